@@ -1,0 +1,29 @@
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench
+
+demo: .venv/core.stamp
+	@$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+bench: .venv/dev.stamp
+	$(BIN)/python benchmarks/stages.py
+
+$(BIN)/python:
+	python3 -m venv .venv
+
+.venv/core.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/dev.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	@touch $@ .venv/core.stamp

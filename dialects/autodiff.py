@@ -1,0 +1,85 @@
+"""Gradients of straight-line code, from the ops' definitions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from .builder import Symbol, named_symbols, symbols
+from .definition import pd
+from .dims import flatten
+from .errors import PirkitError
+from .operation import DefinedOp
+from .signature import call_by_name, parameter_names
+from .types import is_absent, is_float, meta_of
+
+
+class NoGradient(PirkitError):
+    """An op on the path has no gradient definition."""
+
+
+def gradient_inputs(op: DefinedOp, incoming: Sequence[Symbol | None]) -> dict[str, Any]:
+    """All that an op's gradient can name: operands, attributes, results, and `<result>_grad`."""
+    values, start = named_symbols(op), 0
+    for spec, entry, size in zip(op.DEFINITION.results, symbols(op.nested_results()), op.result_sizes):
+        values.setdefault(spec.name, entry)
+        values[f"{spec.name}_grad"] = list(incoming[start : start + size]) if spec.is_list else incoming[start]
+        start += size
+    return values
+
+
+def emit_gradient(op: DefinedOp, incoming: Sequence[Symbol | None]) -> list[Symbol | None]:
+    """Add the ops of one op's gradient to the active builder. Gives a gradient or None for each flat operand."""
+    definition, values = op.DEFINITION, gradient_inputs(op, incoming)
+    function, backward = definition.vjp_function, definition.backward
+    if function is None and backward is None:
+        raise NoGradient(f"{op.name} has no gradient")
+    wanted = parameter_names(function or backward.kernel)  # pyright: ignore[reportOptionalMemberAccess]
+    for spec in definition.results:
+        key = f"{spec.name}_grad"
+        if key in wanted:
+            filled = [_or_zeros(*pair) for pair in zip(flatten([values[key]]), flatten([values[spec.name]]))]
+            values[key] = filled if spec.is_list else filled[0]
+        elif any(gradient is not None for gradient in flatten([values[key]])):
+            raise NoGradient(f"{op.name} has no gradient through its result {spec.name}")
+    if function is not None:
+        made = call_by_name(function, values)
+        entries = list(made) if isinstance(made, tuple) else [made]
+    else:
+        assert backward is not None
+        names = [spec.name for spec in (*backward.operands, *backward.attributes)]
+        made = backward(**{name: values[name] for name in names if name in values})
+        by_name = dict(zip((spec.name for spec in backward.results), made if len(backward.results) > 1 else [made]))
+        entries = [by_name.get(f"{spec.name}_grad") for spec in definition.operands]
+    flat: list[Symbol | None] = []
+    for index, size in enumerate(op.call.sizes):
+        entry = entries[index] if index < len(entries) else None
+        flat += entry if isinstance(entry, list) else [entry] * size
+    return flat
+
+
+def _or_zeros(gradient: Symbol | None, result: Symbol | None) -> Symbol | None:
+    return pd.full_like(result, value=0.0) if gradient is None and result is not None else gradient
+
+
+def backpropagate(
+    ops: Sequence[DefinedOp], seeds: Mapping[SSAValue, SSAValue], sources: Sequence[SSAValue]
+) -> list[SSAValue | None]:
+    """Add the backward pass of `ops` to the active builder. Gives each source's gradient, or None if it has none."""
+    active = set(sources)
+    for op in ops:
+        if any(value in active and i not in op.call.shape_only for i, value in enumerate(op.operands)):
+            active.update(r for r in op.results if not is_absent(r) and is_float(meta_of(r).dtype))
+    terms: dict[SSAValue, list[Symbol]] = {value: [Symbol(seed)] for value, seed in seeds.items()}
+
+    def total(value: SSAValue) -> Symbol | None:
+        if len(terms.get(value, ())) > 1:
+            terms[value] = [pd.add_n(terms[value])]
+        return terms[value][0] if value in terms else None
+
+    for op in reversed(ops):
+        if any(result in terms and result in active for result in op.results):
+            for value, gradient in zip(op.operands, emit_gradient(op, [total(result) for result in op.results])):
+                if gradient is not None and value in active:
+                    terms.setdefault(value, []).append(gradient)
+    return [None if (found := total(source)) is None else found.value for source in sources]

@@ -1,0 +1,1 @@
+"""The `dist` dialect: meshes, placements, annotations and collectives."""

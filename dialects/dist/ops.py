@@ -1,0 +1,186 @@
+"""Annotations, collectives and rank-aware ops.
+
+A collective's kernel gives one rank's result from the operands of its whole group; only an engine can run it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ..definition import Op, op
+from ..dims import REDUCTIONS, Dims, Shaped, axis_of, replaced, shaped
+from ..errors import PirkitError, require
+from ..kinds import Ints, Like, Long, Tensor, Texts
+from ..site import current_site
+from ..types import DYNAMIC, is_float, wide
+from .attributes import Group, Placed
+from .placement import Mesh, Placement
+
+COLLECTIVES: dict[Op, Callable[..., np.ndarray]] = {}
+_COMBINE = dict[str, Any](zip(REDUCTIONS, (np.add, np.maximum, np.minimum, np.multiply, np.logical_or, np.logical_and)))
+
+
+def combine(pieces: Sequence[np.ndarray], kind: str) -> np.ndarray:
+    if len({piece.shape for piece in pieces}) > 1:
+        raise ValueError(f"the ranks hand in different shapes: {[piece.shape for piece in pieces]}")
+    dtype = pieces[0].dtype
+    return np.asarray(reduce(_COMBINE[kind], (piece.astype(wide(dtype), copy=False) for piece in pieces)), dtype)
+
+
+def identity_of(kind: str, dtype: np.dtype) -> Any:
+    """The value that changes nothing in a reduction."""
+    if kind not in ("max", "min"):
+        return int(kind in ("prod", "all"))
+    if dtype.kind == "b":
+        return kind == "min"
+    low, high = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if kind == "max" else high
+
+
+def part(x: np.ndarray, dim: int, over: Mesh, coordinates: Mapping[str, int]) -> np.ndarray:
+    return x[(slice(None),) * axis_of(dim, x.ndim) + (slice(*over.span(x.shape[dim], coordinates)),)]
+
+
+def _unchanged(x: Shaped, placement: Placement) -> Dims:
+    require(len(placement.dims) == x.ndim, f"placement {placement} does not fit a tensor of {x.ndim} dimensions")
+    return Dims(x.like())
+
+
+@op(name="dist.shard_tensor", exact=True)
+def shard_tensor(x: Tensor, *, placement: Placed) -> Tensor:
+    """The value has this placement, and its producers are encouraged to make it so."""
+    return x
+
+
+@op(name="dist.reshard", exact=True)
+def reshard(x: Tensor, *, placement: Placed) -> Tensor:
+    """Move the value to this placement, from wherever it is."""
+    return x
+
+
+for annotation in (shard_tensor, reshard):
+    annotation.dims(_unchanged)
+    annotation.vjp(lambda out_grad: out_grad)
+
+
+def _collective(signature: Callable[..., Any]) -> Op:
+    """The function takes the group's pieces in place of `x`; the site is the rank that receives the result."""
+    defined = Op(signature, name=f"dist.{signature.__name__}", exact=True)
+    COLLECTIVES[defined] = signature
+
+    def needs_engine(*_: Any, **__: Any) -> None:
+        raise PirkitError(f"{defined.name} runs only in a program on a mesh")
+
+    defined.kernel = needs_engine
+    return defined
+
+
+def _gathered(x: Shaped, dim: int, over: Mesh) -> Shaped:
+    size = x.shape[dim]
+    return x.like(replaced(x.dims, dim, DYNAMIC if size == DYNAMIC else size * over.size))
+
+
+def _scattered(x: Shaped, dim: int, over: Mesh) -> Shaped:
+    size = x.shape[dim]
+    return x.like(replaced(x.dims, dim, DYNAMIC if size == DYNAMIC or size % over.size else size // over.size))
+
+
+def _reduced(x: Shaped, kind: str) -> Shaped:
+    require(kind in REDUCTIONS, f"kind {kind!r} is not one of {', '.join(REDUCTIONS)}")
+    return x.like()
+
+
+@_collective
+def all_reduce(x: Tensor, *, over: Group, kind: str = "sum") -> Tensor:
+    return combine(x, kind)
+
+
+@_collective
+def all_gather(x: Tensor, *, over: Group, dim: int) -> Tensor:
+    return np.concatenate(x, dim)
+
+
+@_collective
+def reduce_scatter(x: Tensor, *, over: Group, dim: int, kind: str = "sum") -> Tensor:
+    return combine([part(piece, dim, over, current_site().coordinates) for piece in x], kind)
+
+
+@_collective
+def all_to_all(x: Tensor, *, over: Group, split_dim: int, concat_dim: int) -> Tensor:
+    return np.concatenate([part(piece, split_dim, over, current_site().coordinates) for piece in x], concat_dim)
+
+
+@_collective
+def broadcast(x: Tensor, *, over: Group, root: int = 0) -> Tensor:
+    return x[root]
+
+
+@_collective
+def permute(x: Tensor, *, over: Group, to: Texts) -> Tensor:
+    """Rename axes: what was split over the i-th axis of `over` ends up split over `to[i]`."""
+    here = current_site().coordinates
+    return x[over.rank({old: here[new] for old, new in zip(over.names, to)})]
+
+
+all_reduce.dims(lambda x, kind: Dims(_reduced(x, kind)))
+all_gather.dims(lambda x, over, dim: Dims(_gathered(x, dim, over)))
+reduce_scatter.dims(lambda x, over, dim, kind: Dims(_scattered(_reduced(x, kind), dim, over)))
+
+
+@all_to_all.dims
+def _(x: Shaped, *, over: Mesh, split_dim: int, concat_dim: int) -> Dims:
+    return Dims(_gathered(_scattered(x, split_dim, over), concat_dim, over))
+
+
+@broadcast.dims
+def _(x: Shaped, *, over: Mesh, root: int) -> Dims:
+    require(0 <= root < over.size, f"root {root} is not in a group of {over.size}")
+    return Dims(x.like())
+
+
+@permute.dims
+def _(x: Shaped, *, over: Mesh, to: Sequence[str]) -> Dims:
+    fits = sorted(to) == sorted(over.names) and over.along(to).sizes == over.sizes
+    require(fits, f"{list(to)} does not exchange axes of equal size in {over}")
+    return Dims(x.like())
+
+
+@op(name="dist.slice", exact=True)
+def slice_(x: Tensor, *, over: Group, dim: int) -> Tensor:
+    """Keep this rank's part of a dimension. Nothing is sent."""
+    return part(x, dim, over, current_site().coordinates).copy()
+
+
+@op(name="dist.to_partial", exact=True)
+def to_partial(x: Tensor, *, over: Group, kind: str = "sum") -> Tensor:
+    """Turn a replicated value into a partial one: the group's first rank keeps it. Nothing is sent."""
+    return np.full_like(x, identity_of(kind, x.dtype)) if over.rank(current_site().coordinates) else x
+
+
+@op(name="dist.axis_index")
+def axis_index(*, over: Group) -> Tensor:
+    """This rank's position in its group."""
+    return np.int64(over.rank(current_site().coordinates))
+
+
+@op(name="dist.span", results="start size")
+def span(*, over: Group, size: Long) -> tuple[Tensor, Tensor]:
+    """Where this rank's part of a dimension of the given size starts, and how long it is."""
+    start, stop = over.span(size, current_site().coordinates)
+    return np.int64(start), np.int64(stop - start)
+
+
+@op(name="dist.expect_equal_sizes", results="", effect=True, exact=True)
+def expect_equal_sizes(x: list[Like], *, dims: Ints) -> None:
+    """Sharding took these dynamic sizes to be equal. If one is a broadcast 1, stop rather than be wrong."""
+    if len({tensor.shape[dim] for tensor, dim in zip(x, dims)}) > 1:
+        raise PirkitError("a dynamic dimension that is split is broadcast here; give it a static size, or keep it whole")
+
+
+slice_.dims(lambda x, over, dim: Dims(_scattered(x, dim, over)))
+to_partial.dims(lambda x, kind: Dims(_reduced(x, kind)))
+axis_index.dims(lambda: Dims(shaped([], "int64")))
+span.dims(lambda: Dims(shaped([], "int64"), shaped([], "int64")))
+expect_equal_sizes.dims(lambda: Dims())

@@ -1,0 +1,38 @@
+"""Helpers for bodies. They work on arrays and on symbols alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..definition import pd
+from ..kinds import Tensor
+from ..types import DYNAMIC, product, wide
+
+
+def as_dtype(x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else pd.cast(x, dtype=dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    return as_dtype(x, wide(x.dtype))
+
+
+def narrow(x: Tensor, like: Tensor) -> Tensor:
+    return as_dtype(x, like.dtype)
+
+
+def sum_over(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Unlike `pd.sum`, no axes means no sum."""
+    return pd.sum(x, axis=list(axes)) if axes else x
+
+
+def with_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return pd.unsqueeze(x, axis=list(axes)) if axes else x
+
+
+def count_of(x: Tensor, axes: Sequence[int], dtype: Any) -> Any:
+    """How many elements lie along the axes: a number, or a scalar tensor if a size is dynamic."""
+    count: Any = product(x.shape[axis] for axis in axes if x.shape[axis] != DYNAMIC)
+    for axis in (axis for axis in axes if x.shape[axis] == DYNAMIC):
+        size = pd.slice(pd.shape64(x), axes=[0], starts=[axis], ends=[axis + 1], decrease_axis=[0])
+        count = pd.cast(size, dtype=dtype) * count
+    return count

@@ -1,0 +1,92 @@
+"""Element-wise functions of several tensors."""
+
+import functools
+
+import numpy as np
+
+from ..definition import op
+from ..dims import Dims, Shaped, broadcast, same_dims, same_dtype
+from ..kinds import Like, Mask, Tensor
+from ..types import is_float
+from ._families import binary, sum_to
+
+
+def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Integers round towards zero."""
+    return x / y if is_float(x.dtype) else (x - np.fmod(x, y)) // y
+
+
+def _chosen(first: np.ndarray, tie: np.ndarray, out_grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    share = np.where(tie, 0.5, first).astype(out_grad.dtype)
+    return out_grad * share, out_grad * (1 - share)
+
+
+binary("add", np.add, lambda out_grad: (out_grad, out_grad), commutative=True, linear="xy", grad_has_axis=True)
+binary("subtract", np.subtract, lambda out_grad: (out_grad, -out_grad), linear="xy", grad_has_axis=True)
+binary(
+    "multiply",
+    np.multiply,
+    lambda x, y, out_grad: (out_grad * y, out_grad * x),
+    commutative=True,
+    linear="x y",
+    grad_has_axis=True,
+)
+binary(
+    "divide",
+    _divide,
+    lambda x, y, out_grad: (out_grad / y, -out_grad * (x / y) / y),
+    linear="x",
+    saves_out=True,
+    grad_has_axis=True,
+)
+binary("remainder", np.remainder, lambda x, y, out_grad: (out_grad, -out_grad * np.floor_divide(x, y)))
+binary(
+    "maximum",
+    np.maximum,
+    lambda x, y, out_grad: _chosen(x > y, x == y, out_grad),
+    commutative=True,
+    linear="xy",
+    commutes="max",
+)
+binary(
+    "minimum",
+    np.minimum,
+    lambda x, y, out_grad: _chosen(x < y, x == y, out_grad),
+    commutative=True,
+    linear="xy",
+    commutes="min",
+)
+binary("equal", np.equal, dtype="bool", commutative=True)
+binary("not_equal", np.not_equal, dtype="bool", commutative=True)
+binary("less_than", np.less, dtype="bool")
+binary("less_equal", np.less_equal, dtype="bool")
+binary("greater_than", np.greater, dtype="bool")
+binary("greater_equal", np.greater_equal, dtype="bool")
+binary("logical_and", np.logical_and, dtype="bool", commutative=True)
+binary("logical_or", np.logical_or, dtype="bool", commutative=True)
+binary("logical_xor", np.logical_xor, dtype="bool", commutative=True)
+
+
+@op(overwrites={"out": "x"})
+def where(condition: Mask, x: Tensor, y: Tensor) -> Tensor:
+    return np.where(condition, x, y)
+
+
+@where.dims
+def _(condition: Shaped, x: Shaped, y: Shaped) -> Dims:
+    return Dims(x.like(broadcast(condition.dims, x.dims, y.dims), same_dtype(x, y)), linear=[[x, y]])
+
+
+@where.grad("x y")
+def _(condition: Mask, x: Like, y: Like, out_grad: Tensor) -> tuple[Tensor, Tensor]:
+    return sum_to(np.where(condition, out_grad, 0), x), sum_to(np.where(condition, 0, out_grad), y)
+
+
+@op
+def add_n(inputs: list[Tensor]) -> Tensor:
+    return functools.reduce(np.add, inputs)
+
+
+add_n.dims(lambda inputs: Dims(inputs[0].like(same_dims(*inputs), same_dtype(*inputs)), linear=[inputs]))
+add_n.vjp(lambda inputs, out_grad: ([out_grad] * len(inputs),))
+add_n.simplify(lambda inputs: inputs[0] if len(inputs) == 1 else None)

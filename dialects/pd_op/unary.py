@@ -1,0 +1,98 @@
+"""Element-wise functions of one tensor."""
+
+import math
+
+import numpy as np
+
+from ..builder import Symbol, producer
+from ..definition import op, pd
+from ..dims import Dims, Shaped
+from ..kinds import Double, DType, Fed, Tensor
+from ..types import is_float
+from . import _special
+from ._families import unary
+
+unary("abs", np.abs, lambda x, out_grad: out_grad * np.sign(x))
+unary("square", np.square, lambda x, out_grad: 2 * x * out_grad)
+unary("sqrt", np.sqrt, lambda out, out_grad: out_grad * 0.5 / out, floats=True)
+unary("rsqrt", lambda x: 1 / np.sqrt(x), lambda out, out_grad: -0.5 * out_grad * out**3, floats=True)
+unary("reciprocal", lambda x: 1 / x, lambda out, out_grad: -out_grad * out * out, floats=True)
+unary("exp", np.exp, lambda out, out_grad: out_grad * out, floats=True)
+unary("log", np.log, lambda x, out_grad: out_grad / x, floats=True)
+unary("sin", np.sin, lambda x, out_grad: out_grad * np.cos(x), floats=True)
+unary("cos", np.cos, lambda x, out_grad: -out_grad * np.sin(x), floats=True)
+unary("tanh", np.tanh, lambda out, out_grad: out_grad * (1 - out * out), floats=True)
+unary("erf", _special.erf, lambda x, out_grad: out_grad * (2 / math.sqrt(math.pi)) * np.exp(-x * x), floats=True)
+unary("logical_not", np.logical_not, dtype="bool")
+
+
+@op
+def assign(x: Tensor) -> Tensor:
+    return x
+
+
+assign.dims(lambda x: Dims(x.like(), linear=[[x]]))
+assign.vjp(lambda out_grad: out_grad)
+assign.simplify(lambda x: x)
+
+
+@op(exact=True)
+def cast(x: Tensor, *, dtype: DType) -> Tensor:
+    return x.astype(dtype)
+
+
+cast.dims(lambda x, dtype: Dims(x.like(dtype=dtype)))
+cast.vjp(lambda x, out_grad: pd.cast(out_grad, dtype=x.dtype))
+cast.simplify(lambda x, dtype: x if x.dtype == dtype else None)
+
+
+@op
+def scale(x: Tensor, *, scale: Fed[Double] = 1.0, bias: Double = 0.0, bias_after_scale: bool = True) -> Tensor:
+    factor, shift = (np.asarray(value).astype(x.dtype) for value in (scale, bias))
+    if not bias:
+        return x * factor
+    return x * factor + shift if bias_after_scale else (x + shift) * factor
+
+
+scale.dims(lambda x, bias: Dims(x.like(), linear=[] if bias else [[x]]))
+scale.vjp(lambda out_grad, scale: pd.scale(out_grad, scale=scale))
+
+
+@scale.simplify
+def _(x: Symbol, *, scale: float, bias: float, bias_after_scale: bool) -> Symbol | None:
+    if scale == 1 and bias == 0:
+        return x
+    inner = producer(x, pd.scale)
+    if inner and inner["bias"] == 0 and scale == 1 and is_float(x.dtype) and x.dtype.itemsize > 2:
+        return pd.scale(inner["x"], scale=inner["scale"], bias=bias)
+    return None
+
+
+@op
+def pow_(x: Tensor, *, y: Double = 1.0) -> Tensor:
+    return (x ** (y if is_float(x.dtype) or y < 0 or not y.is_integer() else int(y))).astype(x.dtype, copy=False)
+
+
+@pow_.grad("x")
+def _(x: Tensor, out_grad: Tensor, *, y: Double = 1.0) -> Tensor:
+    return out_grad * y * x ** (y - 1) if y else np.zeros_like(out_grad)
+
+
+@op
+def clip(x: Tensor, *, min: Fed[Double], max: Fed[Double]) -> Tensor:
+    if is_float(x.dtype):
+        return np.clip(x, min, max)
+    limits = np.iinfo(x.dtype)
+    low, high = (int(sorted((limits.min, bound, limits.max))[1]) for bound in (min, max))
+    return np.clip(x, low, high)
+
+
+@clip.grad("x")
+def _(x: Tensor, out_grad: Tensor, *, min: Fed[Double], max: Fed[Double]) -> Tensor:
+    return np.where((x > min) & (x < max), out_grad, 0)
+
+
+@pow_.dims
+@clip.dims
+def _(x: Shaped) -> Dims:
+    return Dims(x.like())

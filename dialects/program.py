@@ -1,0 +1,211 @@
+"""A program is a module with one function. Its inputs, state and results are named ops in that function."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, cast
+
+from xdsl.dialects import builtin, func
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.utils.exceptions import DiagnosticException
+
+from .builder import LAYER_PATH
+from .definition import pd
+from .dist.attributes import MeshAttr, ShardedAttr
+from .dist.placement import Mesh, Placement
+from .errors import PirkitError, ShapeError
+from .kinds import TEXT, python_value
+from .opaque import OpaqueOp
+from .operation import DefinedOp
+from .types import Meta, meta, meta_of
+
+MESH, LOCAL, SHARDED, DIST_ATTR = "mesh", "local", "sharded", "dist_attr"
+"""The function's mesh, and its mark once lowered; a lowered input's whole form; an op's placements."""
+SAVED_STATE = "saved_state"
+"""The names in the program's weights file, recorded once they differ from the program's own state."""
+
+
+def new_program(block: Block) -> builtin.ModuleOp:
+    block.add_op(func.ReturnOp())
+    return builtin.ModuleOp([func.FuncOp("main", ((), ()), Region(block))])
+
+
+def functions(module: builtin.ModuleOp) -> list[func.FuncOp]:
+    found: list[func.FuncOp] = []
+    for op in module.ops:
+        if isinstance(op, builtin.ModuleOp):
+            found += functions(op)
+        elif isinstance(op, func.FuncOp) and op.body.blocks:
+            found.append(op)
+    return found
+
+
+def main_function(module: builtin.ModuleOp) -> func.FuncOp:
+    found = functions(module)
+    if len(found) != 1:
+        found = [function for function in found if function.sym_name.data == "main"]
+    if len(found) != 1 or len(found[0].body.blocks) != 1:
+        raise PirkitError(f"{place(module)}: a program is one func.func of one block, or has one named @main")
+    return found[0]
+
+
+def mesh_of(function: Operation) -> Mesh:
+    found = function.attributes.get(MESH)
+    return found.data if isinstance(found, MeshAttr) else Mesh()
+
+
+def is_local(function: Operation) -> bool:
+    return LOCAL in function.attributes
+
+
+def ops_in(block: Block) -> Iterator[Operation]:
+    """Every op, each before those in its regions. The current op may be removed."""
+    op = block.first_op
+    while op is not None:
+        following = op.next_op
+        yield op
+        for region in op.regions:
+            for inner in region.blocks:
+                yield from ops_in(inner)
+        op = following
+
+
+@lru_cache(maxsize=1 << 17)
+def _number(value: int) -> builtin.IntAttr:
+    return builtin.IntAttr(value)
+
+
+def location(file: str, line: int, column: int) -> builtin.FileLineColLoc:
+    """Column 0 means that `line` counts ops, as in a JSON file. xDSL's checked constructor is too slow per op."""
+    made = object.__new__(builtin.FileLineColLoc)
+    cast(Any, made).__dict__.update(filename=TEXT.encode(file), line=_number(line), column=_number(column))
+    return made
+
+
+def place(op: Operation) -> str:
+    """The file, and the line or the op's number in it."""
+    at: Any = op
+    while at is not None and not isinstance(at.location, builtin.FileLineColLoc):
+        at = at.parent_op()
+    if at is None:
+        return "<program>"
+    file, line, column = python_value(at.location.filename), at.location.line.data, at.location.column.data
+    return file if not line else f"{file}:{line}:{column}" if column else f"{file}: op {line}"
+
+
+def describe(op: Operation) -> str:
+    """An op as errors name it: its place, its name and its layer."""
+    name = op.paddle_name if isinstance(op, OpaqueOp) and "op_name" in op.properties else op.name
+    layer = op.attributes.get(LAYER_PATH)
+    return f"{place(op)}: {name}" + (f" in {python_value(layer)}" if layer is not None else "")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A named input, state or result. `meta` is the whole tensor's, whatever the passes did."""
+
+    name: str
+    op: DefinedOp
+    value: SSAValue
+    meta: Meta
+    placement: Placement
+
+
+def _port(op: DefinedOp, value: SSAValue) -> Port:
+    own, sharded = meta_of(value), op.attributes.get(SHARDED)
+    if not isinstance(sharded, ShardedAttr):
+        return Port(op["name"], op, value, own, Placement.replicated(own.ndim))
+    return Port(op["name"], op, value, meta(sharded.data.shape, own.dtype), sharded.data.placement)
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: dict[str, Port]
+    state: dict[str, Port]
+    """Parameters and other persistables that the program reads."""
+    fetches: dict[str, Port]
+    writes: dict[str, Port]
+
+
+def interface(function: func.FuncOp) -> Interface:
+    found = Interface({}, {}, {}, {})
+    tables = {pd.data: found.inputs, pd.parameter: found.state, pd.fetch: found.fetches, pd.write_back: found.writes}
+    for op in function.body.block.ops:
+        if isinstance(op, DefinedOp) and (table := tables.get(op.DEFINITION)) is not None:
+            if table is found.inputs and op["persistable"]:
+                table = found.state
+            port = _port(op, op.results[0] if op.results else op.operands[0])
+            others = found.inputs if table is found.state else found.state if table is found.inputs else ()
+            if port.name in table or port.name in others:
+                raise PirkitError(f"{describe(op)}: the name {port.name!r} is used twice")
+            table[port.name] = port
+    return found
+
+
+def saved_state(function: func.FuncOp) -> Sequence[str]:
+    """The names of the tensors in the program's `.pdiparams`, in the file's order."""
+    recorded = function.attributes.get(SAVED_STATE)
+    return sorted(interface(function).state if recorded is None else python_value(recorded), key=str.encode)
+
+
+def verify(module: builtin.ModuleOp) -> None:
+    """Check every op, and that each value is defined before it is used. Errors name one op, not the module."""
+    _verify_block(module.body.block, set(), Mesh())
+    for function in functions(module):
+        if len(function.body.blocks) == 1:
+            _verify_interface(function)
+
+
+def _verify_interface(function: func.FuncOp) -> None:
+    ports = interface(function)
+    for name, write in ports.writes.items():
+        read = ports.state.get(name)
+        if read and not (read.meta.admits(write.meta.shape, write.meta.dtype) and read.placement == write.placement):
+            raise PirkitError(f"{describe(write.op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
+
+
+def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
+    own = list[SSAValue](block.args)
+    defined.update(own)
+    for op in block.ops:
+        try:
+            if not defined.issuperset(op._operands):
+                index = next(i for i, operand in enumerate(op.operands) if operand not in defined)
+                raise ShapeError(f"operand {index} is used before it is defined, or outside its region")
+            if isinstance(op, DefinedOp):
+                op.check()
+                if op.name.startswith("dist.") or SHARDED in op.attributes:
+                    _verify_axes(op, mesh)
+                if op.DEFINITION.effect and "name" in op.DEFINITION.attribute and _is_nested(block):
+                    raise ShapeError("inputs, state and fetches belong in the function's own block")
+            else:
+                for region in op.regions:
+                    if len(region.blocks) == 1:
+                        _verify_block(region.block, defined, mesh_of(op) if MESH in op.attributes else mesh)
+                    else:
+                        region.verify()
+                op.verify_()
+        except (ShapeError, DiagnosticException) as error:
+            raise PirkitError(f"{describe(op)}: {str(error).splitlines()[0]}") from None
+        defined.update(op.results)
+        own += op.results
+    defined.difference_update(own)
+
+
+def _is_nested(block: Block) -> bool:
+    return not isinstance(block.parent_op(), func.FuncOp | builtin.ModuleOp)
+
+
+def _verify_axes(op: DefinedOp, mesh: Mesh) -> None:
+    for value in op.call.attributes.values():
+        if isinstance(value, Placement):
+            value.check(mesh, len(value.dims))
+        elif isinstance(value, Mesh):
+            Placement((value.names,)).check(mesh, 1)
+            if mesh.along(value.names) != value:
+                raise ShapeError(f"the group {value} does not fit the mesh {mesh}")
+    if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
+        own, (shape, placement) = meta_of(op.results[0] if op.results else op.operands[0]), sharded.data
+        placement.check(mesh, len(shape))
+        if placement.partial or not own.admits(placement.local_shape(shape, mesh), own.dtype):
+            raise ShapeError(f"{own} is not a piece of {sharded.data}")

@@ -1,0 +1,31 @@
+"""The dialects as xDSL sees them."""
+
+from collections.abc import Callable
+
+from xdsl.ir import Attribute, Dialect, Operation
+
+from .control_flow import IfOp, WhileOp, YieldOp
+from .definition import OPS
+from .dist.attributes import ATTRIBUTES
+from .opaque import OpaqueAttr, OpaqueOp, OpaqueType
+
+PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (IfOp, WhileOp, YieldOp, OpaqueOp)}
+DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {"pd_op": [OpaqueType, OpaqueAttr], "dist": ATTRIBUTES}
+
+
+def op_names() -> list[str]:
+    return sorted([*OPS, *PLAIN_OPS])
+
+
+def op_class(name: str) -> type[Operation] | None:
+    return OPS[name].cls if name in OPS else PLAIN_OPS.get(name)
+
+
+def dialect(name: str) -> Dialect:
+    """One of pirkit's dialects, with every op defined so far, for `Context.load_dialect`."""
+    classes = [op_class(op) for op in op_names() if op.startswith(f"{name}.")]
+    return Dialect(name, [cls for cls in classes if cls], DIALECT_ATTRIBUTES.get(name, []))
+
+
+def dialect_factories() -> dict[str, Callable[[], Dialect]]:
+    return {name: lambda name=name: dialect(name) for name in DIALECT_ATTRIBUTES}

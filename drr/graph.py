@@ -1,0 +1,197 @@
+"""What a pattern is made of. These are plain data, built once when the pattern is defined."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..dialects.definition import Op
+from .shapes import ShapeSpec
+
+if TYPE_CHECKING:
+    from .language import Source
+
+
+class Term:
+    """Anything that has a value once a pattern has matched."""
+
+    def parts(self) -> Iterator[Any]:
+        return iter(())
+
+
+@dataclass(eq=False, repr=False)
+class Capture(Term):
+    """An attribute's value. `samples` serve the pattern's proof; the first stands in if nothing was captured."""
+
+    samples: tuple[Any, ...]
+    is_closed: bool = False
+    name: str = "attribute"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False)
+class Size(Term):
+    name: str
+
+
+ANY: Any = Capture((), name="any")
+"""An attribute whose value does not matter."""
+
+
+class Value(Term):
+    """A tensor of the source graph. Arithmetic on values adds ops to that graph."""
+
+    spec: ShapeSpec | None = None
+    source: Source
+
+    def shaped(self, shape: str) -> Value:
+        """Require a shape."""
+        self.spec = self.source.shape(shape)
+        return self
+
+    def __add__(self, other: Value) -> Value:
+        return self.source.add(self, other)
+
+    def __sub__(self, other: Value) -> Value:
+        return self.source.subtract(self, other)
+
+    def __mul__(self, other: Value) -> Value:
+        return self.source.multiply(self, other)
+
+    def __truediv__(self, other: Value) -> Value:
+        return self.source.divide(self, other)
+
+    def __matmul__(self, other: Value) -> Value:
+        return self.source.matmul(self, other)
+
+
+@dataclass(eq=False, repr=False)
+class Input(Value):
+    shape: str | None
+    dtype: str | None = None
+    optional: bool = False
+    positive: bool = False
+    name: str = "input"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class SourceOp(Term):
+    definition: Op
+    operands: Sequence[Any]
+    attributes: Mapping[str, Any]
+    is_kept: bool = False
+    """It may have other readers, and stays if it has."""
+
+    def parts(self) -> Iterator[Any]:
+        yield from (self.operands, self.attributes)
+
+    def __repr__(self) -> str:
+        given = [*map(repr, self.operands), *(f"{k}={v!r}" for k, v in self.attributes.items() if v is not ANY)]
+        return f"{self.definition.short_name}({', '.join(given)})"
+
+
+@dataclass(eq=False, repr=False)
+class Result(Value):
+    op: SourceOp
+    index: int
+    item: int | None = None
+
+    def __getitem__(self, item: int) -> Result:
+        """One tensor of a list result."""
+        made = Result(self.op, self.index, item)
+        made.source = self.source
+        return made
+
+    __iter__ = None
+
+    def parts(self) -> Iterator[Any]:
+        yield self.op
+
+    def __repr__(self) -> str:
+        name = f".{self.op.definition.results[self.index].name}" if self.index else ""
+        return f"{self.op!r}{name}{'' if self.item is None else [self.item]}"
+
+
+@dataclass(eq=False, repr=False)
+class Either(Value):
+    """The first of several spellings that fits. `which` is its name."""
+
+    options: Mapping[Any, Value]
+    which: Capture
+
+    def parts(self) -> Iterator[Any]:
+        yield from (list(self.options.values()), self.which)
+
+    def __repr__(self) -> str:
+        return f"either({' | '.join(map(repr, self.options.values()))})"
+
+
+@dataclass(eq=False, repr=False)
+class Computed(Term):
+    """A function of the match. It may be an op, or a function that calls ops."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, key: Any) -> Computed:
+        return Computed(_item, [self, key])
+
+    __iter__ = None
+
+    def parts(self) -> Iterator[Any]:
+        yield from (self.arguments, self.keywords)
+
+    def __repr__(self) -> str:
+        if self.function is _item:
+            return f"{self.arguments[0]!r}[{self.arguments[1]!r}]"
+        name = (
+            self.function.short_name if isinstance(self.function, Op) else getattr(self.function, "__name__", "compute")
+        )
+        return f"{name}({', '.join([*map(repr, self.arguments), *(f'{k}={v!r}' for k, v in self.keywords.items())])})"
+
+
+def _item(items: Any, key: Any) -> Any:
+    return None if items is None else items[key]
+
+
+def terms_in(item: Any) -> Iterator[Term]:
+    """The terms that an argument holds directly, in lists and tables too."""
+    if isinstance(item, Term):
+        yield item
+    elif isinstance(item, list | tuple | dict):
+        for inner in item.values() if isinstance(item, dict) else item:
+            yield from terms_in(inner)
+
+
+def reachable(roots: Any, into: type | tuple[type, ...] = Term) -> dict[Term, None]:
+    """Every term behind the roots, looking only into those of some classes."""
+    found: dict[Term, None] = {}
+    waiting = list(terms_in(roots))
+    while waiting:
+        if (term := waiting.pop()) not in found:
+            found[term] = None
+            if isinstance(term, into):
+                waiting += terms_in(list(term.parts()))
+    return found
+
+
+def evaluate(item: Any, known: dict[Any, Any], lookup: Callable[[Term], Any]) -> Any:
+    """An argument with its terms replaced by their values. Each computation runs once."""
+    if isinstance(item, Computed):
+        if item not in known:
+            known[item] = item.function(
+                *evaluate(item.arguments, known, lookup), **evaluate(item.keywords, known, lookup)
+            )
+        return known[item]
+    if isinstance(item, Term):
+        return lookup(item)
+    if isinstance(item, list | tuple):
+        return type(item)([evaluate(inner, known, lookup) for inner in item])
+    return {key: evaluate(inner, known, lookup) for key, inner in item.items()} if isinstance(item, dict) else item

@@ -1,0 +1,292 @@
+"""The pattern language. A pattern is a function that runs once, on symbols, and leaves data behind."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn, overload
+
+from ..dialects.definition import OPS, Op, pd
+from ..dialects.errors import PirkitError, ShapeError, suggest
+from ..dialects.kinds import checked
+from ..dialects.signature import REQUIRED
+from .graph import ANY, Capture, Computed, Either, Input, Result, Size, SourceOp, Term, Value, reachable, terms_in
+from .shapes import ShapeSpec
+
+# Attributes that change no result, so a pattern need not mention them.
+_INERT = {"place", "infer_flags", "sparse", "min_row_size_to_use_multithread"}
+
+
+class PatternError(PirkitError):
+    """A pattern is wrong in itself."""
+
+
+def _refuse(cause: object) -> NoReturn:
+    """Name the line that called into this package."""
+    frame = sys._getframe(1)
+    while frame.f_back and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+        frame = frame.f_back
+    raise PatternError(f"{frame.f_code.co_filename}:{frame.f_lineno}: {cause}") from None
+
+
+def tensor(
+    shape: str | None = None, dtype: str | None = None, *, optional: bool = False, positive: bool = False
+) -> Any:
+    """A pattern's input, as a parameter's default. `positive` only guides the data of the pattern's proof."""
+    return Input(shape, dtype, optional, positive)
+
+
+def attribute(*samples: Any) -> Any:
+    """An attribute of any value, as a parameter's default. The samples are what the pattern's proof tries."""
+    return Capture(samples)
+
+
+def one_of(*values: Any) -> Any:
+    """An attribute that must have one of these values."""
+    return Capture(values, is_closed=True)
+
+
+def _definition(name: str) -> Op:
+    found = OPS.get(name) or OPS.get(f"pd_op.{name}")
+    return found or _refuse(f"there is no op {name}{suggest(name, dir(pd))}")
+
+
+def _bind(definition: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    try:
+        operands, attributes = definition.bind(args, keywords)
+        for spec in definition.attributes:
+            if spec.name not in attributes and spec.default is REQUIRED:
+                raise ShapeError(f"{definition.name} needs attribute {spec.name}")
+            if spec.name in attributes and not any(terms_in(attributes[spec.name])):
+                attributes[spec.name] = checked(spec.kind, spec.name, attributes[spec.name])
+    except ShapeError as error:
+        _refuse(error)
+    return operands, attributes
+
+
+class Source:
+    """`src`: the ops to look for, as `src.matmul(x, w)`. An attribute that is left out must have its default."""
+
+    def __init__(self) -> None:
+        self.ops: list[SourceOp] = []
+        self.conditions: list[tuple[str, Computed]] = []
+        self.group_key: list[Any] | None = None
+        self.size_names: set[str] = set()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return self.op(name)
+
+    def op(self, name: str) -> Callable[..., Any]:
+        definition = _definition(name)
+        if definition.effect:
+            _refuse(f"{definition.name} has an effect, so a pattern cannot replace it")
+
+        def add(*args: Any, **keywords: Any) -> Any:
+            operands, given = _bind(definition, args, keywords)
+            for spec, operand in zip(definition.operands, operands):
+                items = operand if isinstance(operand, list) else [operand]
+                is_shaped = isinstance(operand, list) == spec.is_list
+                if operand is not None and not (is_shaped and all(isinstance(item, Value) for item in items)):
+                    wanted = "a list of source values" if spec.is_list else "a source value"
+                    _refuse(f"operand {spec.name} of {definition.name} must be {wanted}, not {operand!r}")
+            attributes = {
+                spec.name: given.get(spec.name, spec.default)
+                for spec in definition.attributes
+                if spec.name in given or spec.name not in _INERT
+            }
+            self.ops.append(SourceOp(definition, operands, attributes))
+            results = [self._own(Result(self.ops[-1], index)) for index in range(len(definition.results))]
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return add
+
+    def _own(self, value: Any) -> Any:
+        value.source = self
+        return value
+
+    def shape(self, text: str) -> ShapeSpec:
+        try:
+            spec = ShapeSpec.parse(text)
+        except ValueError as error:
+            _refuse(error)
+        self.size_names.update(spec.names)
+        return spec
+
+    def size(self, name: str) -> Any:
+        """The size that a name in a shape stands for."""
+        return Size(name)
+
+    def either(self, *spellings: Value, **named: Value) -> Either:
+        """The first spelling that fits and can be rewritten. Its `which` is that spelling's name, or its position."""
+        options: dict[Any, Value] = {**dict(enumerate(spellings)), **named}
+        if not options or not all(isinstance(option, Value) for option in options.values()):
+            _refuse("either takes source values")
+        return self._own(Either(options, Capture(tuple(options), name="which")))
+
+    def optional(self, present: Value, absent: Value) -> Either:
+        """`present` if it fits, or else `absent`. Its `which` is True for the first."""
+        return self._own(Either({True: present, False: absent}, Capture((False, True), name="present")))
+
+    def reshaped(self, x: Value, shape: str) -> Value:
+        """A reshape to a shape, however its target is spelled."""
+        return self.reshape(x, shape=ANY).shaped(shape)
+
+    def constant(self, value: Any) -> Value:
+        """A tensor of one element."""
+        return self.full(shape=one_of((), (1,)), value=value, dtype=ANY)
+
+    def keep(self, value: Any) -> Any:
+        """Let the op that makes this value have other readers. It then stays, and the result may use the value."""
+        if not isinstance(value, Result):
+            _refuse("keep takes the result of a source op")
+        value.op.is_kept = True
+        return value
+
+    def require(self, condition: str, test: Callable[..., Any], *arguments: Any) -> None:
+        """Match only if the test holds. `condition` says what it asks, for `--explain`."""
+        self.conditions.append((condition, Computed(test, arguments)))
+
+    def compute(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return Computed(function, arguments, keywords)
+
+    def group_by(self, *key: Any) -> None:
+        """Rewrite together all matches that agree on the key. In the result, every other term is a list."""
+        self.group_key = list(key)
+
+
+class Destination:
+    """`dst`: the ops to build, as `dst.fused_gemm_epilogue(x, w, b)`."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return self.op(name)
+
+    def op(self, name: str) -> Callable[..., Any]:
+        definition = _definition(name)
+
+        def add(*args: Any, **keywords: Any) -> Any:
+            made = Computed(definition, *_bind(definition, args, keywords))
+            for operand in terms_in(made.arguments):
+                if isinstance(operand, Result) and not operand.op.is_kept:
+                    _refuse(f"{operand.op.definition.name} is removed by the rewrite, so the result cannot read it")
+            count = len(definition.results)
+            return made if count == 1 else tuple(made[index] for index in range(count))
+
+        return add
+
+    def compute(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """An attribute, or values built from ops. Tensors arrive as symbols, and what was not matched as None."""
+        return Computed(function, arguments, keywords)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pattern:
+    name: str
+    source: Source
+    inputs: tuple[Input, ...]
+    replacements: Mapping[Value, Any]
+    benefit: int = 1
+    doc: str | None = None
+
+    @property
+    def root(self) -> Value:
+        return next(iter(self.replacements))
+
+    @cached_property
+    def root_ops(self) -> list[tuple[Op, Result]]:
+        """The results at which a match can start."""
+        return [(result.op.definition, result) for result in _spellings(self.root)]
+
+    @cached_property
+    def further_roots(self) -> list[Value]:
+        """Replaced values that do not feed the first. They are found through the uses of what is already bound."""
+        covered, roots = reachable(self.root), []
+        for value in self.replacements:
+            if (value.op if isinstance(value, Result) else value) not in covered:
+                roots.append(value)
+                covered |= reachable(value)
+        return roots
+
+    @cached_property
+    def fewest_ops(self) -> int:
+        def least(value: Any) -> frozenset[SourceOp]:
+            if isinstance(value, Either):
+                return min(map(least, value.options.values()), key=len)
+            if isinstance(value, Result):
+                return frozenset({value.op}).union(*map(least, terms_in(value.op.operands)))
+            return frozenset()
+
+        return len(frozenset().union(*map(least, self.replacements)))
+
+    def __repr__(self) -> str:
+        return f"Pattern({self.name})"
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.name}:", *(f"  {old!r} -> {new!r}" for old, new in self.replacements.items())])
+
+
+def _spellings(value: Value) -> Iterator[Result]:
+    if isinstance(value, Either):
+        for option in value.options.values():
+            yield from _spellings(option)
+    elif isinstance(value, Result):
+        yield value
+
+
+def _parameters(function: Callable[..., Any], source: Source) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, parameter in list(inspect.signature(function).parameters.items())[2:]:
+        default = Input(None) if parameter.default is parameter.empty else parameter.default
+        if not isinstance(default, Input | Capture):
+            _refuse(f"the default of {name} must be tensor(...), attribute(...) or one_of(...)")
+        term = found[name] = copy.copy(default)
+        term.name = name
+        if isinstance(term, Input):
+            term.source, term.spec = source, None if term.shape is None else source.shape(term.shape)
+    return found
+
+
+def _validate(made: Pattern) -> None:
+    if not all(isinstance(old, Result | Either) and isinstance(new, Term) for old, new in made.replacements.items()):
+        _refuse(f"{made.name} must return a table from results of source ops to their replacements")
+    matched, connected = reachable(list(made.replacements)), set(reachable(made.root))
+    for op in made.source.ops:
+        if op not in matched:
+            _refuse(f"in {made.name}, source op {op.definition.name} leads to nothing that is replaced")
+    for root in made.further_roots:
+        if not any(isinstance(term, Value) and term in connected for term in reachable(root)):
+            _refuse(f"in {made.name}, {root!r} shares no value with the roots before it")
+        connected.update(reachable(root))
+    used = [list(made.replacements.values()), [test for _, test in made.source.conditions], made.source.group_key]
+    for term in reachable(used, into=Computed):
+        is_bound = term.name in made.source.size_names if isinstance(term, Size) else term in matched
+        if not (is_bound or isinstance(term, Computed) or (isinstance(term, Result) and term.op in matched)):
+            _refuse(f"in {made.name}, {getattr(term, 'name', term)} is used, but the source graph does not bind it")
+
+
+@overload
+def pattern(function: Callable[..., Any], /) -> Pattern: ...
+@overload
+def pattern(*, benefit: int = 1, name: str | None = None) -> Callable[[Callable[..., Any]], Pattern]: ...
+def pattern(function: Callable[..., Any] | None = None, /, *, benefit: int = 1, name: str | None = None) -> Any:
+    """Define a pattern from `function(src, dst, inputs and attributes...)`, which returns `{old: new}`.
+
+    Patterns of greater benefit are applied first.
+    """
+
+    def define(function: Callable[..., Any]) -> Pattern:
+        source = Source()
+        parameters = _parameters(function, source)
+        replacements = function(source, Destination(), **parameters)
+        if not isinstance(replacements, dict) or not replacements:
+            _refuse(f"{function.__name__} must return a table, such as {{out: fused}}")
+        inputs = tuple(term for term in reachable(list(replacements)) if isinstance(term, Input))
+        made = Pattern(name or function.__name__, source, inputs, replacements, benefit, function.__doc__)
+        _validate(made)
+        return made
+
+    return define(function) if function else define

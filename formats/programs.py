@@ -1,0 +1,82 @@
+"""Open and save programs. The form of a file is told by its content."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+
+from ..dialects.errors import PirkitError
+from ..dialects.program import interface, main_function, verify
+from .files import STDIN, decode, read_bytes, write_files
+from .mlir import parse_mlir, print_mlir
+from .paddle_reader import read_paddle
+from .paddle_text import OP_LINE, parse_paddle_text
+from .paddle_writer import write_paddle
+from .weights import Tensors, read_weights, write_pdiparams
+
+_JSON_START = re.compile(r'\s*(\[|\{\s*["}]|\{\s*$)')
+
+
+def read_text(path: str | os.PathLike[str] | None) -> str:
+    data, name = read_bytes(path), os.fspath(path or STDIN)
+    if name.endswith(".pdmodel") and b"\0" in data:
+        raise PirkitError(f"{name}: this is Paddle's legacy format; export PIR with paddle.jit.save in Paddle 3")
+    return decode(data, name)
+
+
+def parse(text: str, name: str = "<text>", context: Context | None = None, first_line: int = 1) -> ModuleOp:
+    """A verified program from `.mlir`, Paddle's JSON or Paddle's printed text."""
+    if not text.strip():
+        raise PirkitError(f"{name}: the file is empty")
+    if _JSON_START.match(text) and not (text.lstrip().startswith("[") and OP_LINE.search(text)):
+        try:
+            document = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise PirkitError(f"{name}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg}") from None
+        except (RecursionError, ValueError):
+            raise PirkitError(f"{name}: this JSON is nested too deeply, or has too long a number") from None
+        module = read_paddle(document, name)
+    elif OP_LINE.search(text):
+        module = read_paddle(parse_paddle_text(text, name), name)
+    else:
+        module = parse_mlir(text, name, context, first_line)
+    verify(module)
+    return module
+
+
+def load(path: str | os.PathLike[str]) -> ModuleOp:
+    return parse(read_text(path), os.fspath(path))
+
+
+def load_weights(path: str | os.PathLike[str], program: ModuleOp) -> Tensors:
+    """A program's weights by name, from `.pdiparams`, `.pdparams` or `.npz`."""
+    return read_weights(Path(path), program)
+
+
+def weights_beside(path: str | os.PathLike[str] | None) -> Path | None:
+    found = Path(path).with_suffix(".pdiparams") if path else None
+    return found if found and found.is_file() else None
+
+
+def paddle_files(program: ModuleOp, path: Path, weights: Mapping[str, np.ndarray] | None) -> dict[Path, bytes]:
+    files = {path: write_paddle(program).encode()}
+    state = interface(main_function(program)).state
+    if weights is not None and state:
+        for name, port in state.items():
+            if name not in weights or not port.meta.admits(weights[name].shape, weights[name].dtype):
+                raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
+        files[path.with_suffix(".pdiparams")] = write_pdiparams({name: weights[name] for name in state})
+    return files
+
+
+def save(program: ModuleOp, path: str | os.PathLike[str], weights: Mapping[str, np.ndarray] | None = None) -> None:
+    """Write Paddle's JSON, with any weights beside it, if the name ends in `.json`; otherwise `.mlir`."""
+    path = Path(path)
+    write_files(
+        paddle_files(program, path, weights) if path.suffix == ".json" else {path: print_mlir(program).encode()}
+    )

@@ -1,0 +1,109 @@
+"""What a pass declares about itself, and what it reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ..dialects.errors import PirkitError
+from ..dialects.program import functions, is_local, place
+from ..drr.language import Pattern
+from ..drr.rewriter import apply_patterns
+from ..runtime.comparison import ROUNDING
+
+
+class Phase(IntEnum):
+    """When a pass runs, if the manager chooses. Within a phase, `Pass.priority` and then the given order decide."""
+
+    GRAPH = 10
+    SHARDING = 20
+    LOCAL = 30
+    JOBS = 40
+    STAGE = 50
+
+
+class Form(Enum):
+    """Which programs a pass can take."""
+
+    ANY = "any program"
+    WHOLE = "a whole program, before spmd-lower"
+    LOCAL = "one rank's program, after spmd-lower"
+
+
+class PassType(IntEnum):
+    """Paddle's kinds of pass."""
+
+    UNKNOWN = 0
+    COMM_OPT = 1
+    CALC_OPT = 2
+    PARALLEL_OPT = 3
+    FUSION_OPT = 4
+    CINN_OPT = 5
+
+
+@dataclass
+class Report:
+    """What one pass did."""
+
+    name: str
+    explain: bool = False
+    seconds: float = 0.0
+    applied: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    near_misses: list[str] = field(default_factory=list)
+
+    def count(self, what: str, times: int = 1) -> None:
+        if times:
+            self.applied[what] = self.applied.get(what, 0) + times
+
+
+@dataclass(frozen=True)
+class Pass(ModulePass):
+    """An xDSL pass over each function. Its fields are its options."""
+
+    phase: ClassVar[Phase] = Phase.GRAPH
+    priority: ClassVar[int] = 0
+    needs: ClassVar[Form] = Form.ANY
+    conflicts: ClassVar[tuple[str, ...]] = ()
+    """Names of passes that cannot share a pipeline with this one."""
+    type: ClassVar[PassType] = PassType.UNKNOWN
+    tolerance: ClassVar[float] = ROUNDING
+    """How far results may move, in units of rounding. 0 promises the same bits."""
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        raise NotImplementedError
+
+    def parts(self) -> Sequence["Pass"]:
+        """The passes that a plan runs for this one, each in its own phase."""
+        return [self]
+
+    def run_on(self, module: ModuleOp, report: Report) -> None:
+        for function in functions(module):
+            if self.needs is not Form.ANY and is_local(function) != (self.needs is Form.LOCAL):
+                raise PirkitError(f"{place(function)}: {self.name} needs {self.needs.value}")
+            if len(function.body.blocks) > 1:
+                raise PirkitError(f"{place(function)}: {self.name} needs a function of one block")
+            self.run(function, report)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.run_on(op, Report(self.name))
+
+
+@dataclass(frozen=True)
+class PatternPass(Pass):
+    """Applies its `patterns` until none matches."""
+
+    patterns: ClassVar[Sequence[Pattern]] = ()
+    type = PassType.FUSION_OPT
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        outcome = apply_patterns(function, self.patterns, explain=report.explain)
+        for name, times in outcome.applied.items():
+            report.count(name, times)
+            report.count(f"{name} (backward)", outcome.with_backward[name])
+        report.near_misses += map(str, outcome.near_misses)

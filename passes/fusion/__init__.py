@@ -1,0 +1,1 @@
+"""Fusions, each written as patterns."""

@@ -1,0 +1,118 @@
+"""Order passes, and run them."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
+from xdsl.passes import ModulePass
+
+from ..dialects.errors import PirkitError
+from ..dialects.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
+from ..formats.mlir import new_context
+from ..formats.plan import Plan
+from .base import Pass, Phase, Report
+from .registry import canonical, new_pass
+
+
+class PassContext:
+    """The passes that have run, their reports, and attributes that callers share."""
+
+    def __init__(self) -> None:
+        self.passes: list[ModulePass] = []
+        self.reports: list[Report] = []
+        self._attributes: dict[str, Any] = {}
+
+    def set_attr(self, key: str, value: Any) -> None:
+        self._attributes[key] = value
+
+    def get_attr(self, key: str, default: Any = None) -> Any:
+        return self._attributes.get(key, default)
+
+
+def _slot(step: ModulePass) -> tuple[int, int]:
+    return (step.phase, step.priority) if isinstance(step, Pass) else (Phase.GRAPH, 0)
+
+
+def _check_conflicts(passes: Sequence[ModulePass]) -> None:
+    for step in passes:
+        barred = set(map(canonical, step.conflicts)) if isinstance(step, Pass) else set()
+        if other := next((other for other in passes if other is not step and canonical(other.name) in barred), None):
+            raise PirkitError(f"passes {step.name} and {other.name} cannot be used together")
+
+
+def run_pass(step: ModulePass, module: ModuleOp, context: Context, explain: bool = False) -> Report:
+    report = Report(step.name, explain)
+    # Our own passes record a change of state themselves; a weights file holds no names, so it must be remembered.
+    before = {} if isinstance(step, Pass) else {f: list(interface(f).state) for f in functions(module)}
+    start = time.perf_counter()
+    if isinstance(step, Pass):
+        step.run_on(module, report)
+        if not report.applied:
+            report.notes.append("nothing to do")
+    else:
+        step.apply(context, module)
+    report.seconds = time.perf_counter() - start
+    if not type(step).__module__.startswith(f"{__package__}."):
+        try:
+            verify(module)
+        except PirkitError as error:
+            raise PirkitError(f"pass {step.name} left an invalid program: {error}") from None
+    for function, names in before.items():
+        if function.parent is not None and set(interface(function).state) != set(names):
+            function.attributes.setdefault(SAVED_STATE, ArrayAttr(map(StringAttr, names)))
+    return report
+
+
+class PassManager:
+    """With `auto_solve_conflict`, passes run by phase and priority; without it, as given. None is ever dropped."""
+
+    def __init__(
+        self, passes: Sequence[ModulePass], context: PassContext | None = None, auto_solve_conflict: bool = True
+    ) -> None:
+        self.context = context or PassContext()
+        self.passes = sorted(passes, key=_slot) if auto_solve_conflict else list(passes)
+        _check_conflicts([*self.context.passes, *self.passes])
+
+    @property
+    def names(self) -> list[str]:
+        """In the order of running, and in Paddle's spelling."""
+        return [step.name.replace("-", "_") for step in self.passes]
+
+    def apply(
+        self,
+        main_programs: ModuleOp | Sequence[ModuleOp],
+        startup_programs: object = None,
+        *,
+        after_each: Callable[[ModulePass, ModuleOp], None] | None = None,
+        explain: bool = False,
+    ) -> PassContext:
+        """Startup programs are accepted, as in Paddle, and left alone: state that a pass adds carries its own value."""
+        modules = [main_programs] if isinstance(main_programs, ModuleOp) else main_programs
+        context = new_context()
+        for step in self.passes:
+            for module in modules:
+                self.context.reports.append(run_pass(step, module, context, explain))
+                if after_each is not None:
+                    after_each(step, module)
+            self.context.passes.append(step)
+        for module in modules if self.passes else ():
+            verify(module)
+        return self.context
+
+
+def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
+    """The plan's passes, and propagation and lowering if there is a mesh, in the order in which they run."""
+    try:
+        passes = [new_pass(name, options) for name, options in plan.passes.items()]
+    except PirkitError as error:
+        raise PirkitError(f"{plan.file}: [passes]: {error}") from None
+    if any(mesh_of(function).names and not is_local(function) for function in functions(module)):
+        listed = {canonical(step.name) for step in passes}
+        passes += [new_pass(name) for name in ("spmd-propagate", "spmd-lower") if name not in listed]
+    return sorted((part for step in passes for part in _parts(step)), key=_slot)
+
+
+def _parts(step: ModulePass) -> Sequence[ModulePass]:
+    return step.parts() if isinstance(step, Pass) else [step]

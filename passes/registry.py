@@ -1,0 +1,116 @@
+"""Passes by name. A name may be spelled with `_` or `-`."""
+
+import dataclasses
+import importlib
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from xdsl.passes import ModulePass
+from xdsl.transforms import get_all_passes
+from xdsl.utils.arg_spec import parse_pipeline
+from xdsl.utils.exceptions import ArgSpecParseError
+
+from ..dialects.errors import PirkitError, suggest
+
+_P = TypeVar("_P", bound=type[ModulePass])
+
+BUILT_IN = {
+    "fuse-gemm-epilogue": "fusion.gemm_epilogue:FuseGemmEpiloguePass",
+    "spmd-propagate": "spmd.propagate:SpmdPropagatePass",
+    "spmd-lower": "spmd.lower:SpmdLowerPass",
+}
+"""Each is imported when it is first asked for."""
+_FROM_XDSL = ("canonicalize", "cse", "dce")
+_registered: dict[str, type[ModulePass]] = {}
+
+
+def canonical(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def pass_names() -> list[str]:
+    return sorted({*BUILT_IN, *_FROM_XDSL, *_registered})
+
+
+def find_pass(name: str) -> type[ModulePass] | None:
+    key = canonical(name)
+    if key in _registered:
+        return _registered[key]
+    if key in BUILT_IN:
+        module, _, cls = BUILT_IN[key].partition(":")
+        return getattr(importlib.import_module(f"{__package__}.{module}"), cls)
+    factory = get_all_passes().get(key)
+    return factory and factory()
+
+
+def register_pass(name: str) -> Callable[[_P], _P]:
+    """A class decorator that makes any `ModulePass` known by name."""
+
+    def register(cls: _P) -> _P:
+        key = canonical(name)
+        if key in BUILT_IN or key in _FROM_XDSL or _registered.setdefault(key, cls) is not cls:
+            raise PirkitError(f"there is already a pass named {name}")
+        cls.name = name
+        return cls
+
+    return register
+
+
+def _coerced(value: Any, wanted: Any) -> Any:
+    """A value as a pipeline or a plan gives it, in the type of an option. Raises ValueError if it has none."""
+    origin, arguments = get_origin(wanted) or wanted, get_args(wanted)
+    if origin in (Union, types.UnionType):
+        if types.NoneType in arguments and value in (None, ()):
+            return None
+        for option in arguments:
+            try:
+                return _coerced(value, option)
+            except ValueError:
+                continue
+        raise ValueError
+    if origin in (tuple, list):
+        items = value if isinstance(value, list | tuple) else [value]
+        return origin(_coerced(item, arguments[0]) if arguments else item for item in items)
+    if isinstance(value, tuple) and len(value) < 2:
+        value = value[0] if value else wanted is bool or None
+    if wanted is float and isinstance(value, int | str) and not isinstance(value, bool):
+        return float(value)
+    if wanted is int and isinstance(value, float | str) and float(value).is_integer():
+        return int(float(value))
+    if isinstance(origin, type) and (not isinstance(value, origin) or isinstance(value, bool) and origin is int):
+        raise ValueError
+    return value
+
+
+def new_pass(name: str, pass_attrs: Mapping[str, Any] = {}) -> ModulePass:
+    """A pass by name, with its options."""
+    cls = find_pass(name)
+    if cls is None:
+        spelled = (known.replace("-", "_") if "_" in name else known for known in pass_names())
+        raise PirkitError(f"there is no pass {name!r}{suggest(name, spelled) or '; --list-passes shows them'}")
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init and field.name != "name"}
+    hints, options = get_type_hints(cls) if fields else {}, {}
+    for key, value in pass_attrs.items():
+        option = key.replace("-", "_")
+        if option not in fields:
+            known = suggest(option, fields) or f"; it has {', '.join(fields) or 'none'}"
+            raise PirkitError(f"pass {name} has no option {key!r}{known}")
+        try:
+            options[option] = _coerced(value, hints[option])
+        except (ValueError, OverflowError):
+            shown = value[0] if isinstance(value, tuple) and len(value) == 1 else value
+            wanted = hints[option].__name__ if isinstance(hints[option], type) else hints[option]
+            raise PirkitError(f"option {key} of pass {name} must be {wanted}, not {shown!r}") from None
+    if missing := sorted(cls.required_fields() - set(options)):
+        raise PirkitError(f"pass {name} needs option {missing[0]}")
+    return cls(**options)
+
+
+def parse_passes(pipeline: str) -> list[ModulePass]:
+    """From xDSL's pipeline syntax: `a,b{option=1 other=2,3}`."""
+    try:
+        specs = list(parse_pipeline(pipeline.strip().replace(", ", ",")))
+    except ArgSpecParseError as error:
+        raise PirkitError(f"cannot read the pipeline: {str(error).strip()}") from None
+    return [new_pass(spec.name, spec.parameters) for spec in specs]

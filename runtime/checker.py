@@ -1,0 +1,131 @@
+"""Run a program after each pass, and compare every fetch and all state with the run before."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from ..dialects.definition import pd
+from ..dialects.errors import PirkitError
+from ..dialects.operation import DefinedOp
+from ..dialects.program import Port, interface, main_function, place
+from ..dialects.types import DYNAMIC, is_float, meta_of, product
+from .comparison import ROUNDING, difference, unit_of
+from .rank import Tensors
+from .runner import run
+
+MAX_SAMPLED_BYTES = 4 << 30
+_DYNAMIC_SIZE = 6
+_SEE_THROUGH = {"reshape", "unsqueeze", "squeeze", "flatten", "cast", "assign", "slice", "transpose", "shard_tensor"}
+
+
+class CheckFailed(PirkitError):
+    """A pass changed a result."""
+
+
+class NotChecked(PirkitError):
+    """The program cannot be run, so nothing is known. This is never a pass."""
+
+
+def _roles(value: SSAValue) -> list[tuple[DefinedOp, str]]:
+    """The ops that read a value, and as which operand, looking through changes of shape."""
+    found: list[tuple[DefinedOp, str]] = []
+    waiting = [value]
+    while waiting and len(found) < 64:
+        for use in waiting.pop().uses:
+            op: Operation = use.operation
+            if isinstance(op, DefinedOp) and op.DEFINITION.short_name in _SEE_THROUGH:
+                waiting.append(op.results[0])
+            elif isinstance(op, DefinedOp):
+                names = [spec.name for spec, size in zip(op.DEFINITION.operands, op.call.sizes) for _ in range(size)]
+                found += [(op, name) for name in names[use.index : use.index + 1]]
+    return found
+
+
+def _index_limit(roles: list[tuple[DefinedOp, str]]) -> int:
+    limits: list[int] = []
+    for op, role in roles:
+        if op.DEFINITION is pd.embedding and role == "x":
+            limits.append(meta_of(op["weight"]).shape[0])
+        elif op.DEFINITION is pd.cross_entropy_with_softmax and role == "label":
+            limits.append(meta_of(op["input"]).shape[op["axis"]])
+    return min((limit for limit in limits if limit > 0), default=2)
+
+
+def sample(port: Port, is_state: bool, seed: int) -> np.ndarray:
+    """Seeded values that the program's ops accept, of a size that neither vanishes nor overflows with depth."""
+    rng = np.random.default_rng([seed, zlib.crc32(port.name.encode())])
+    shape, roles = [_DYNAMIC_SIZE if size == DYNAMIC else size for size in port.meta.shape], _roles(port.value)
+    names = " ".join(role for _, role in roles)
+    if not is_float(port.meta.dtype):
+        values = rng.integers(_index_limit(roles), size=shape) if product(shape) > 1 else np.ones(shape)
+    elif "learning_rate" in names:
+        values = np.full(shape, 0.01)
+    elif any(word in names for word in ("_pow", "moment2", "var", "label")):
+        values = rng.uniform(0.2, 0.9, shape)
+    elif is_state and len(shape) < 2:
+        values = rng.uniform(0.3, 1.0, shape)
+    else:
+        fan_in = 1 if not is_state else product(shape[1:]) if len(shape) > 3 else shape[-2]
+        values = rng.standard_normal(shape, np.float32) / max(fan_in, 1) ** 0.5
+    return np.asarray(values).astype(port.meta.dtype)
+
+
+class Checker:
+    """Tensors that are not given are drawn from the seed. A program that writes state runs for two steps."""
+
+    def __init__(
+        self,
+        program: ModuleOp,
+        inputs: Mapping[str, np.ndarray] | None = None,
+        params: Mapping[str, np.ndarray] | None = None,
+        seed: int = 0,
+    ) -> None:
+        ports = interface(main_function(program))
+        self.steps = 2 if ports.writes else None
+        if not ports.fetches and not ports.writes:
+            raise NotChecked(f"{place(program)}: not checked: the program fetches nothing and writes no state")
+        metas = [port.meta for port in (ports.inputs | ports.state).values()]
+        size = sum(product(_DYNAMIC_SIZE if n == DYNAMIC else n for n in m.shape) * m.dtype.itemsize for m in metas)
+        if size > MAX_SAMPLED_BYTES and (inputs is None or params is None):
+            raise NotChecked(f"{place(program)}: not checked: its inputs and state take {size >> 20} MiB")
+        self.inputs = (
+            {name: sample(port, False, seed) for name, port in ports.inputs.items()} if inputs is None else inputs
+        )
+        self.params = (
+            {name: sample(port, True, seed) for name, port in ports.state.items()} if params is None else params
+        )
+        try:
+            self.expected = self._run(program)
+        except PirkitError as error:
+            raise NotChecked(f"not checked: the program does not run before any pass: {error}") from error
+        for name, value in self.expected.items():
+            if is_float(value.dtype) and value.size and np.isnan(value).all() and (inputs is None or params is None):
+                raise NotChecked(
+                    f"{place(program)}: not checked: seeded inputs make {name} NaN; give --inputs and --params"
+                )
+
+    def _run(self, program: ModuleOp) -> Tensors:
+        return run(program, self.inputs, self.params, steps=self.steps).outputs
+
+    def check(self, program: ModuleOp, after: str, tolerance: float = ROUNDING) -> None:
+        """Raises `CheckFailed`, naming the pass and the first fetch or state that differs."""
+        try:
+            got = self._run(program)
+        except PirkitError as error:
+            raise CheckFailed(f"check failed: after {after} the program does not run: {error}") from error
+        for name in [*self.expected, *(name for name in got if name.removeprefix("state/") in self.params)]:
+            unwritten = self.params.get(name.removeprefix("state/")) if name.startswith("state/") else None
+            want, have = self.expected.get(name, unwritten), got.get(name, unwritten)
+            if want is None or have is None:
+                raise CheckFailed(f"check failed: {after} removes {name}")
+            # Sums that should cancel, such as a key bias's gradient, leave noise that no tensor of theirs bounds.
+            if found := difference(have, want, tolerance, floor=tolerance * unit_of(want.dtype) * self._floor(name)):
+                raise CheckFailed(f"check failed: {after} changes {name}: {found}")
+        self.expected = got
+
+    @staticmethod
+    def _floor(name: str) -> float:
+        return 1e-2 if name.startswith("state/") else 1e-3

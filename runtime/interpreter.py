@@ -1,0 +1,194 @@
+"""Run one rank's step on NumPy. The step is a generator that stops at each collective, for an engine to serve."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects.control_flow import IfOp, WhileOp, YieldOp
+from ..dialects.definition import pd
+from ..dialects.dims import flatten
+from ..dialects.dist.ops import COLLECTIVES
+from ..dialects.errors import PirkitError, ShapeError
+from ..dialects.kinds import ListKind, checked
+from ..dialects.operation import DefinedOp
+from ..dialects.program import describe, ops_in
+from ..dialects.site import Site, enter_site
+from ..dialects.types import meta_of_type, show_shape
+
+MAX_ITERATIONS = 1_000_000
+
+
+class CannotRun(PirkitError):
+    """The program holds an op that has no kernel here."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A rank waits at a collective, with the tensor that it hands in."""
+
+    op: DefinedOp
+    tensor: np.ndarray
+
+
+Step = Generator[Request, np.ndarray, Any]
+
+
+@dataclass
+class Lifetimes:
+    """When each value's data is last needed. It is the same for every rank and step."""
+
+    dying: dict[Operation | Block, list[SSAValue]] = field(default_factory=dict)
+
+    def of(self, block: Block) -> "Lifetimes":
+        last: dict[SSAValue, Operation | Block] = dict.fromkeys(block.args, block)
+        for op in block.ops:
+            for reader in (op, *(inner for region in op.regions for b in region.blocks for inner in ops_in(b))):
+                unread = reader.call.shape_only if isinstance(reader, DefinedOp) else ()
+                last.update((v, op) for i, v in enumerate(reader.operands) if v in last and i not in unread)
+            last.update(dict.fromkeys(op.results, op))
+            for inner in (inner for region in op.regions for inner in region.blocks):
+                self.of(inner)
+        for value, holder in last.items():
+            self.dying.setdefault(holder, []).append(value)
+        return self
+
+
+class Memory:
+    """Counts the bytes that are live, as a runtime would that updates state in place."""
+
+    def __init__(self, state: Iterable[np.ndarray]) -> None:
+        self._state = {id(array): array for array in state}
+        self._holders: dict[int, int] = {}
+        self.live = self.peak = sum(array.nbytes for array in self._state.values())
+
+    def update_in_place(self, operands: Sequence[np.ndarray], results: Sequence[np.ndarray | None]) -> None:
+        """An update's results take the place of the state that it reads."""
+        spare = [(x.shape, x.dtype) for x in operands if id(x) in self._state]
+        for result in results:
+            if result is not None and (result.shape, result.dtype) in spare and id(result) not in self._holders:
+                spare.remove((result.shape, result.dtype))
+                self._state[id(result)] = result
+
+    def hold(self, array: np.ndarray) -> None:
+        if id(array) not in self._state:
+            holders = self._holders[id(array)] = self._holders.get(id(array), 0) + 1
+            if holders == 1:
+                self.live += array.nbytes
+                self.peak = max(self.peak, self.live)
+
+    def release(self, array: np.ndarray) -> None:
+        if id(array) in self._holders:
+            self._holders[id(array)] -= 1
+            if not self._holders[id(array)]:
+                del self._holders[id(array)]
+                self.live -= array.nbytes
+
+
+def _outline(array: np.ndarray) -> np.ndarray:
+    """The shape and dtype without the data, for ops that read no more."""
+    return np.ndarray(array.shape, array.dtype, _ZEROS, strides=(0,) * array.ndim)
+
+
+_ZEROS = bytes(16)
+
+
+class Interpreter:
+    """One step of one rank. `tensors` are its pieces of the inputs and the state."""
+
+    def __init__(
+        self, lifetimes: Lifetimes, site: Site, inputs: Mapping[str, np.ndarray], state: Mapping[str, np.ndarray]
+    ) -> None:
+        self.lifetimes, self.site = lifetimes, site
+        self.tensors = {**inputs, **state}
+        self.values: dict[SSAValue, np.ndarray] = {}
+        self.fetched: dict[str, np.ndarray] = {}
+        self.written: dict[str, np.ndarray] = {}
+        self.memory = Memory(state.values())
+
+    def run(self, block: Block, arguments: Sequence[np.ndarray] = ()) -> Step:
+        self.define(block.args, arguments)
+        self.free(block)
+        yielded: list[np.ndarray] = []
+        for op in block.ops:
+            operands = [self.values[value] for value in op._operands]
+            if isinstance(op, DefinedOp):
+                if op.DEFINITION in COLLECTIVES:
+                    results = [(yield Request(op, operands[0]))]
+                else:
+                    results = self.compute(op, operands)
+            elif isinstance(op, YieldOp | func.ReturnOp):
+                yielded, results = operands, []
+            elif isinstance(op, IfOp):
+                results = yield from self.run(op.regions[0 if _truth(op, operands[0]) else 1].block)
+            elif isinstance(op, WhileOp):
+                results = yield from self.loop(op, operands)
+            else:
+                raise CannotRun(f"{describe(op)}: there is no kernel for this op; define it and pass it with --load")
+            self.check(op, results)
+            self.define(op.results, results)
+            self.free(op)
+        return yielded
+
+    def loop(self, op: WhileOp, operands: list[np.ndarray]) -> Step:
+        outer = self.site.moment
+        for iteration in range(MAX_ITERATIONS):
+            if not _truth(op, operands[0]):
+                self.site.moment = outer
+                return operands[1:]
+            self.site.moment = (*outer, iteration)
+            operands = yield from self.run(op.block, operands[1:])
+        raise PirkitError(f"{describe(op)}: the loop has not ended after {MAX_ITERATIONS} iterations")
+
+    def compute(self, op: DefinedOp, operands: list[np.ndarray]) -> Sequence[np.ndarray | None]:
+        definition, call = op.DEFINITION, op.call
+        if definition is pd.data or definition is pd.parameter:
+            return [self.tensors[op["name"]]]
+        if definition is pd.fetch or definition is pd.write_back:
+            (self.fetched if definition is pd.fetch else self.written)[op["name"]] = operands[0]
+            self.memory.hold(operands[0])
+            return []
+        try:
+            attributes = dict(call.attributes)
+            for name, tensors in call.fed(operands).items():
+                kind, numbers = definition.attribute[name].kind, [n for x in tensors for n in x.reshape(-1).tolist()]
+                attributes[name] = checked(kind, name, numbers if isinstance(kind, ListKind) else numbers[0])
+            enter_site(self.site)
+            results = list(flatten(definition.run(call.nest(operands), attributes)))
+        except (PirkitError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError) as error:
+            shapes = ", ".join(show_shape(x.shape) for x in operands)
+            raise PirkitError(f"{describe(op)}: failed on operands of shapes ({shapes}): {error}") from error
+        if definition.in_place:
+            self.memory.update_in_place(operands, results)
+        return results
+
+    def check(self, op: Operation, results: Sequence[np.ndarray | None]) -> None:
+        """Kernels never read result types, so a difference shows a fault in a rule or a pass."""
+        if len(results) != len(op.results):
+            raise ShapeError(f"{describe(op)}: it gave {len(results)} results, not {len(op.results)}")
+        for value, array in zip(op.results, results):
+            declared = meta_of_type(value.type)
+            if declared is not None and (array is None or not declared.admits(array.shape, array.dtype)):
+                got = "nothing" if array is None else f"{show_shape(array.shape)} {array.dtype}"
+                raise ShapeError(f"{describe(op)}: result {value.index} is declared {declared}, but it gave {got}")
+
+    def define(self, values: Sequence[SSAValue], arrays: Sequence[np.ndarray | None]) -> None:
+        for value, array in zip(values, arrays):
+            if array is not None and meta_of_type(value.type) is not None:
+                self.values[value] = array
+                self.memory.hold(array)
+
+    def free(self, after: Operation | Block) -> None:
+        for value in self.lifetimes.dying.get(after, ()):
+            if (array := self.values.get(value)) is not None:
+                self.memory.release(array)
+                self.values[value] = _outline(array)
+
+
+def _truth(op: Operation, condition: np.ndarray) -> bool:
+    if condition.size != 1:
+        raise PirkitError(f"{describe(op)}: the condition has {condition.size} elements")
+    return bool(condition.item())

@@ -1,0 +1,80 @@
+"""Run a program on whole tensors, whatever the passes did to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+
+from ..dialects.dist.placement import Mesh
+from ..dialects.errors import PirkitError, suggest
+from ..dialects.program import describe, interface, is_local, main_function, mesh_of
+from .pieces import assemble, conformed, pieces_for
+from .rank import RankResult, Tensors
+from .simulation import simulate
+
+Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int], list[RankResult]]
+"""Takes each rank's pieces of the inputs and the state, the number of steps and the seed."""
+ENGINES: dict[str, Engine] = {"sim": simulate}
+MAX_RANKS = 4096
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: Tensors
+    """Each fetch by name, and `state/<name>` for each persistable that the program writes."""
+    ranks: list[dict[str, Any]]
+    """For each rank, what its last step did: `state_bytes`, `peak_bytes` and `collectives`."""
+
+
+def run(
+    program: ModuleOp,
+    inputs: Mapping[str, np.ndarray] = {},
+    params: Mapping[str, np.ndarray] = {},
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    engine: str = "sim",
+) -> Result:
+    """With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis."""
+    function = main_function(program)
+    ports, mesh = interface(function), mesh_of(function) if is_local(function) else Mesh()
+    if engine not in ENGINES:
+        raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")
+    if steps is not None and steps < 1:
+        raise PirkitError(f"cannot run {steps} steps")
+    if function.body.block.args:
+        raise PirkitError(f"{describe(function)}: to be run, a program takes its inputs from pd_op.data ops")
+    if mesh.size > MAX_RANKS:
+        raise PirkitError(f"{describe(function)}: cannot run {mesh.size} ranks here; the limit is {MAX_RANKS}")
+    whole = conformed(ports.inputs, inputs, "input", "inputs") | conformed(ports.state, params, "parameter", "params")
+    handed = [
+        [pieces_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
+    ]
+    with np.errstate(all="ignore"):
+        ranks = ENGINES[engine](function, *handed, steps or 1, seed)  # pyright: ignore[reportCallIssue]
+    outputs: Tensors = {}
+    for name, port in ports.fetches.items():
+        series = [
+            assemble(name, port, mesh, [rank.fetches[step][name] for rank in ranks]) for step in range(steps or 1)
+        ]
+        if len({value.shape for value in series}) > 1:
+            raise PirkitError(f"fetch {name!r} changes shape between steps, so the steps cannot be stacked")
+        outputs[name] = np.stack(series) if steps else series[0]
+    for name, port in ports.writes.items():
+        outputs[f"state/{name}"] = assemble(f"state/{name}", port, mesh, [rank.written[name] for rank in ranks])
+    return Result(outputs, [rank.stats for rank in ranks])
+
+
+def bytes_sent(collective: Mapping[str, Any]) -> float:
+    """What one rank sends for an entry of its statistics, with ring algorithms."""
+    n = collective["group_size"]
+    shares = {
+        "all_reduce": 2 * (n - 1) / n,
+        "all_gather": n - 1,
+        "reduce_scatter": (n - 1) / n,
+        "all_to_all": (n - 1) / n,
+    }
+    return shares.get(collective["kind"], 1) * collective["bytes"]

@@ -1,0 +1,73 @@
+"""Simulated ranks: they take turns in one process, and meet only in collectives."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from xdsl.dialects import func
+
+from ..dialects.dist.ops import COLLECTIVES
+from ..dialects.dist.placement import Mesh
+from ..dialects.errors import PirkitError
+from ..dialects.program import describe, mesh_of
+from ..dialects.site import Site, enter_site
+from .interpreter import CannotRun, Lifetimes, Request
+from .rank import RankResult, Tensors, run_rank
+
+
+class Deadlock(PirkitError):
+    """Ranks wait at collectives that the rest of their groups never reach."""
+
+    def __init__(self, waiting: Mapping[int, str], ranks: int) -> None:
+        lines = [
+            f"\n  rank {r} waits at {waiting[r]}" if r in waiting else f"\n  rank {r} has finished"
+            for r in range(ranks)
+        ]
+        super().__init__("deadlock:" + "".join(lines[:16]) + f"\n  and {ranks - 16} more" * (ranks > 16))
+
+
+def waiting_at(request: Request) -> str:
+    return f"{describe(request.op)} over {request.op['over']}"
+
+
+def _agree(a: Request, b: Request) -> bool:
+    return a.op.DEFINITION is b.op.DEFINITION and a.op.call.attributes == b.op.call.attributes
+
+
+def _serve(mesh: Mesh, requests: Sequence[Request], rank: int) -> np.ndarray:
+    op = requests[0].op
+    enter_site(Site(mesh.coordinates(rank)))
+    try:
+        return np.array(COLLECTIVES[op.DEFINITION]([request.tensor for request in requests], **op.call.attributes))
+    except ValueError as error:
+        raise PirkitError(f"{describe(op)}: {error}") from None
+
+
+def simulate(
+    function: func.FuncOp, inputs: Sequence[Tensors], state: Sequence[Tensors], steps: int, seed: int
+) -> list[RankResult]:
+    mesh, lifetimes, count = mesh_of(function), Lifetimes().of(function.body.block), len(inputs)
+    ranks = [run_rank(function, lifetimes, rank, inputs[rank], state[rank], steps, seed) for rank in range(count)]
+    ready: deque[tuple[int, np.ndarray | None]] = deque((rank, None) for rank in range(count))
+    waiting: dict[int, Request] = {}
+    finished: dict[int, RankResult] = {}
+    while ready:
+        rank, reply = ready.popleft()
+        try:
+            request = waiting[rank] = ranks[rank].send(reply)  # pyright: ignore[reportArgumentType]
+        except StopIteration as end:
+            finished[rank] = end.value
+            continue
+        except PirkitError as error:
+            if count == 1 or isinstance(error, CannotRun):
+                raise
+            raise PirkitError(f"rank {rank}: {error}") from error
+        if count < mesh.size:
+            raise PirkitError(f"{describe(request.op)}: collectives run only in a function that is marked local")
+        group = mesh.group(rank, request.op["over"])
+        if all(member in waiting and _agree(waiting[member], request) for member in group):
+            requests = [waiting.pop(member) for member in group]
+            ready.extend((member, _serve(mesh, requests, member)) for member in group)
+    if waiting:
+        raise Deadlock({rank: waiting_at(request) for rank, request in waiting.items()}, count)
+    return [finished[rank] for rank in range(count)]

@@ -1,0 +1,5 @@
+"""Sharding: rules, propagation, resharding and lowering."""
+
+from .annotation import annotate
+
+__all__ = ["annotate"]

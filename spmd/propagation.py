@@ -1,0 +1,273 @@
+"""Give every op a placement.
+
+A forward sweep places each op from its operands and from what its readers wished. A backward sweep gathers those
+wishes, and splits the inputs and state that the user left open as far as all their readers agree. The sweeps
+alternate until nothing changes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects.bodies import data_uses
+from ..dialects.control_flow import IfOp, WhileOp, yielded
+from ..dialects.definition import dist, pd
+from ..dialects.dist.attributes import OpPlacementAttr
+from ..dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
+from ..dialects.errors import PirkitError
+from ..dialects.operation import DefinedOp, is_op
+from ..dialects.program import DIST_ATTR, describe, interface, mesh_of
+from ..dialects.types import meta_of_type
+from .choice import ANYWHERE, Rule, choose, rule_for
+
+MOST_ROUNDS = 8
+Placements = dict[Operation, OpPlacement]
+
+
+def whole(value: SSAValue) -> Placement | None:
+    tensor = meta_of_type(value.type)
+    return tensor and Placement.replicated(tensor.ndim)
+
+
+def _common(a: Placement, b: Placement) -> Placement:
+    """The splits that both have, so that either follows by slicing."""
+
+    def prefix(x: Axes, y: Axes) -> Axes:
+        return x[: next((i for i, (p, q) in enumerate(zip(x, y)) if p != q), min(len(x), len(y)))]
+
+    return Placement(tuple(map(prefix, a.dims, b.dims)))
+
+
+def _extended(base: Placement, more: Placement) -> Placement:
+    """`base`, with the further splits of `more` that fit in."""
+    dims = list(base.dims)
+    for i, axes in enumerate(more.dims):
+        if axes[: len(dims[i])] == dims[i] and not any(axis in own for own in dims for axis in axes[len(dims[i]) :]):
+            dims[i] = axes
+    return Placement(tuple(dims))
+
+
+@dataclass(slots=True)
+class _Node:
+    """An ordinary op, with what every sweep needs at hand."""
+
+    op: DefinedOp
+    rule: Rule
+    operands: tuple[SSAValue, ...]
+    results: tuple[SSAValue, ...]
+    shared: tuple[bool, ...]
+    """Operands with other readers too. A partial one is reduced once for all, so it does not stay partial here."""
+    unread: tuple[Placement | None, ...]
+    """Each result's wish while no reader has one."""
+    anchored: tuple[Axes, ...]
+
+
+class Propagation:
+    def __init__(self, mesh: Mesh, returned: Iterable[SSAValue | None] = ()) -> None:
+        self.mesh, self.returned = mesh, set(returned)
+        self.at: dict[SSAValue, Placement] = {}
+        self.wishes: dict[SSAValue, Placement] = {}
+        self.stored: dict[SSAValue, Placement] = {}
+        """Inputs, state and loop-carried values: those that keep one placement from step to step."""
+        self.pinned: set[SSAValue] = set()
+        self.anchors: dict[SSAValue, Axes] = {}
+        self.state: dict[str, SSAValue] = {}
+        self.placements: Placements = {}
+        self.changed = False
+        self._nodes: dict[Block, list[_Node | Operation]] = {}
+        self._choices: dict[tuple[object, ...], OpPlacement] = {}
+
+    def pin(self, value: SSAValue, placement: Placement) -> None:
+        self.stored[value] = self.at[value] = placement
+        self.pinned.add(value)
+
+    def solve(self, block: Block, ops: Iterable[Operation], wanted: Mapping[SSAValue, Placement]) -> Placements:
+        self.prepare(block, ops)
+        self.forward(block)
+        for _ in range(MOST_ROUNDS):
+            self.changed, self.wishes = False, dict(wanted)
+            self.backward(block)
+            self.forward(block)
+            if not self.changed:
+                break
+        return self.placements
+
+    def prepare(self, block: Block, ops: Iterable[Operation]) -> None:
+        nodes = self._nodes[block] = []
+        for op in ops:
+            for inner in (inner for region in op.regions for inner in region.blocks):
+                self.prepare(inner, inner.ops)
+            rule = rule_for(op.call) if isinstance(op, DefinedOp) and op.DEFINITION not in _SPECIAL else None
+            if not isinstance(op, DefinedOp) or rule is None:
+                nodes.append(op)
+                continue
+            operands, results = tuple(op._operands), tuple(op.results)
+            anchored = tuple(self.anchors.get(value, ()) for value in operands)
+            if anchored and all(anchored):
+                self.anchors.update(dict.fromkeys(results, anchored[0]))
+            shared = tuple(self.readers(value) > 1 for value in operands)
+            unread = tuple(ANYWHERE if self.readers(value) else None for value in results)
+            nodes.append(_Node(op, rule, operands, results, shared, unread, anchored if any(anchored) else ()))
+
+    def readers(self, value: SSAValue) -> int:
+        return data_uses(value) + (value in self.returned)
+
+    def place(self, node: _Node) -> OpPlacement:
+        at, wishes = self.at, self.wishes
+        operands = tuple([at[value] for value in node.operands])
+        wished = tuple([wishes.get(value, unread) for value, unread in zip(node.results, node.unread)])
+        key = (node.rule, operands, wished, node.shared, node.anchored)
+        if (found := self._choices.get(key)) is None:
+            seen = [p.settled if is_shared else p for p, is_shared in zip(operands, node.shared)]
+            found = self._choices[key] = choose(node.rule, self.mesh, seen, wished, node.anchored)
+        return found
+
+    def forward(self, block: Block) -> None:
+        at, placements = self.at, self.placements
+        at.update((arg, found) for arg in block.args if (found := self.stored.get(arg) or whole(arg)))
+        for node in self._nodes[block]:
+            if isinstance(node, _Node):
+                op, results, placement = node.op, node.results, self.place(node)
+            else:
+                op, results, placement = node, node.results, self.place_special(node)
+            placements[op] = placement
+            for value, result in zip(results, placement.results):
+                if result is not None:
+                    at[value] = result
+
+    def backward(self, block: Block) -> None:
+        for node in reversed(self._nodes[block]):
+            if isinstance(node, _Node):
+                unread = node.rule.relation.shape_only
+                for i, (value, need) in enumerate(zip(node.operands, self.place(node).operands)):
+                    if need is not None and i not in unread:
+                        self.wish(value, need.settled)
+            elif is_op(node, pd.data, pd.parameter):
+                self.grow(node.results[0], self.wishes.get(node.results[0]))
+            elif is_op(node, pd.fetch, dist.reshard, pd.write_back):
+                self.wish_for_port(node)  # pyright: ignore[reportArgumentType]
+            else:
+                if isinstance(node, WhileOp):
+                    for argument, result in zip(node.block.args, node.results):
+                        self.grow(argument, self.wishes.get(result))
+                for inner in (inner for region in reversed(node.regions) for inner in region.blocks):
+                    self.backward(inner)
+                for value, need in zip(node.operands, self.placements[node].operands):
+                    if need is not None:
+                        self.wish(value, need)
+
+    def wish_for_port(self, op: DefinedOp) -> None:
+        if op.DEFINITION is pd.write_back and (state := self.state.get(op["name"])) is not None:
+            # State that nothing else reads for its data follows the value that replaces it.
+            if not data_uses(state):
+                self.grow(state, self.at[op.operands[0]])
+            self.wish(op.operands[0], self.at[state])
+
+    def wish(self, value: SSAValue, need: Placement) -> None:
+        known = self.wishes.get(value)
+        if known is not need:
+            self.wishes[value] = need if known is None or known == need else _common(known, need)
+
+    def grow(self, value: SSAValue, more: Placement | None) -> None:
+        if more is not None and value not in self.pinned and (now := self.stored.get(value) or whole(value)):
+            self.stored[value] = _extended(now, more)
+            self.changed |= self.stored[value] != now
+
+    def place_special(self, op: Operation) -> OpPlacement:
+        if isinstance(op, DefinedOp):
+            if op.DEFINITION is pd.data or op.DEFINITION is pd.parameter:
+                return OpPlacement((), (self.stored.get(op.results[0]) or whole(op.results[0]),))
+            if op.DEFINITION is pd.fetch or op.DEFINITION is pd.write_back:
+                state = self.state.get(op["name"]) if op.DEFINITION is pd.write_back else None
+                kept = self.at[op.operands[0]].settled if state is None else self.stored.get(state) or whole(state)
+                return OpPlacement((kept,), ())
+            if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
+                placement = op["placement"].without_trivial_axes(self.mesh)
+                return OpPlacement((placement,), (placement,))
+        if isinstance(op, IfOp | WhileOp):
+            return self.place_control_flow(op)
+        for inner in (inner for region in op.regions for inner in region.blocks):
+            self.forward(inner)
+        return OpPlacement(tuple(map(whole, op.operands)), tuple(map(whole, op.results)))
+
+    def place_control_flow(self, op: IfOp | WhileOp) -> OpPlacement:
+        """The condition is whole, so every rank takes the same path."""
+        conditions = [whole(op.condition)]
+        if isinstance(op, WhileOp):
+            for argument, initial in zip(op.block.args, op.inputs):
+                self.grow(argument, self.at.get(initial))
+            self.forward(op.block)
+            carried = tuple(self.at.get(argument) for argument in op.block.args)
+            for argument, last in zip(op.block.args, yielded(op.body)[1:]):
+                self.grow(argument, self.at.get(last))
+            self.placements[_terminator(op.block)] = OpPlacement((whole(yielded(op.body)[0]), *carried), ())
+            return OpPlacement((*conditions, *carried), carried)
+        for region in op.regions:
+            self.forward(region.block)
+        results = tuple(
+            None if first not in self.at else _extended(self.at[first].settled, self.at[second])
+            for first, second in zip(*map(yielded, op.regions))
+        )
+        self.placements.update((_terminator(region.block), OpPlacement(results, ())) for region in op.regions)
+        return OpPlacement(tuple(conditions), results)
+
+
+_SPECIAL = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.shard_tensor, dist.reshard}
+
+
+def _terminator(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
+
+
+def _annotation(value: SSAValue) -> DefinedOp | None:
+    """The one `shard_tensor` that says how an input or a state is stored."""
+    found = [use.operation for use in value.uses if is_op(use.operation, dist.shard_tensor)]
+    annotations = [op for op in found if isinstance(op, DefinedOp)]
+    if len({op["placement"] for op in annotations}) > 1:
+        first, second = sorted({str(op["placement"]) for op in annotations})[:2]
+        name = value.owner["name"] if isinstance(value.owner, DefinedOp) else ""
+        raise PirkitError(f"{describe(annotations[0])}: {name!r} is annotated both {first} and {second}")
+    return annotations[0] if annotations else None
+
+
+def propagate(function: func.FuncOp) -> Placements:
+    """Attach a `dist_attr` to every op. Nothing else changes."""
+    mesh, ports = mesh_of(function), interface(function)
+    solver = Propagation(mesh)
+    solver.state = {name: port.value for name, port in ports.state.items()}
+    batch_axes: set[str] = set()
+    for name, port in (ports.inputs | ports.state).items():
+        if annotation := _annotation(port.value):
+            placement = annotation["placement"].without_trivial_axes(mesh).settled
+            solver.pin(port.value, placement)
+            if name in ports.inputs:
+                batch_axes.update(placement.dims[0] if placement.dims else ())
+            else:
+                solver.anchors[annotation.results[0]] = tuple(axis for axis in placement.axes if axis not in batch_axes)
+    block = function.body.block
+    placements = solver.solve(block, block.ops, {})
+    attribute = cache(OpPlacementAttr)
+    for op, placement in placements.items():
+        if op is not block.last_op:
+            op.attributes[DIST_ATTR] = attribute(placement)
+    return placements
+
+
+def propagate_body(
+    mesh: Mesh,
+    block: Block,
+    ops: Sequence[Operation],
+    operands: Sequence[Placement | None],
+    wanted: Mapping[SSAValue, Placement],
+) -> Placements:
+    """Place the ops of a body whose arguments are placed, and whose results should be."""
+    solver = Propagation(mesh, wanted)
+    for argument, placement in zip(block.args, operands):
+        if placement is not None:
+            solver.pin(argument, placement)
+            solver.anchors[argument] = placement.settled.axes
+    return solver.solve(block, ops, wanted)

@@ -1,0 +1,107 @@
+"""The cheapest way from one placement to another: a shortest path over collectives, by bytes sent."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ..dialects.definition import Op, dist
+from ..dialects.dist.placement import Axes, Mesh, Placement
+from ..dialects.types import DYNAMIC, Meta
+
+ASSUMED_SIZE = 64
+"""What a dynamic size counts as, when costs are compared."""
+_MOST_PERMUTED = 5
+
+
+class Move(NamedTuple):
+    op: Op
+    axes: Axes
+    attributes: tuple[tuple[str, Any], ...]
+    result: Placement
+
+
+class Route(NamedTuple):
+    moves: tuple[Move, ...]
+    share: float
+    """The bytes that each rank sends, as a fraction of the whole tensor's."""
+    messages: int
+
+
+def whole_bytes(tensor: Meta) -> int:
+    return math.prod(ASSUMED_SIZE if size == DYNAMIC else size for size in tensor.shape) * tensor.dtype.itemsize
+
+
+def _with_dim(dims: tuple[Axes, ...], dim: int, axes: Axes) -> tuple[Axes, ...]:
+    return (*dims[:dim], axes, *dims[dim + 1 :])
+
+
+def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: list[int]) -> Iterator[tuple[float, Move]]:
+    """Each move, with what it sends as a multiple of the local tensor."""
+    dims, partial = at
+    idle = [axis for axis in axes if axis not in at.axes]
+    for dim, axis in itertools.product(usable, idle):
+        yield (
+            0,
+            Move(dist.slice, (axis,), (("dim", dim),), Placement(_with_dim(dims, dim, (*dims[dim], axis)), partial)),
+        )
+    for axis, kind in target.partial:
+        if axis in idle and all(kind == other for _, other in partial):
+            yield (
+                0,
+                Move(
+                    dist.to_partial,
+                    (axis,),
+                    (("kind", kind),),
+                    Placement(dims, tuple(sorted((*partial, (axis, kind))))),
+                ),
+            )
+    for count in range(1, len(partial) + 1):
+        for chosen in itertools.permutations(partial, count):
+            names, kind = tuple(axis for axis, _ in chosen), ("kind", chosen[0][1])
+            n, rest = mesh.ways(names), tuple(entry for entry in partial if entry not in chosen)
+            yield 2 * (n - 1) / n, Move(dist.all_reduce, names, (kind,), Placement(dims, rest))
+            for dim in usable:
+                result = Placement(_with_dim(dims, dim, dims[dim] + names), rest)
+                yield (n - 1) / n, Move(dist.reduce_scatter, names, (("dim", dim), kind), result)
+    for dim in usable:
+        for cut in range(len(dims[dim])):
+            names, rest = dims[dim][cut:], _with_dim(dims, dim, dims[dim][:cut])
+            n = mesh.ways(names)
+            yield n - 1, Move(dist.all_gather, names, (("dim", dim),), Placement(rest, partial))
+            for other in (other for other in usable if other != dim):
+                result = Placement(_with_dim(rest, other, dims[other] + names), partial)
+                yield (n - 1) / n, Move(dist.all_to_all, names, (("split_dim", other), ("concat_dim", dim)), result)
+    movable = [axis for axis in axes if axis not in dict(partial)]
+    for order in itertools.permutations(movable) if len(movable) <= _MOST_PERMUTED else ():
+        renamed = {old: new for old, new in zip(movable, order) if old != new}
+        if renamed and mesh.along(renamed).sizes == mesh.along(renamed.values()).sizes:
+            result = Placement(tuple(tuple(renamed.get(axis, axis) for axis in names) for names in dims), partial)
+            yield 1, Move(dist.permute, tuple(renamed), (("to", tuple(renamed.values())),), result)
+
+
+@lru_cache(maxsize=1 << 14)
+def route(mesh: Mesh, source: Placement, target: Placement) -> Route:
+    """Among routes of equal bytes, the one with the fewest messages, and then the fewest steps."""
+    axes = tuple(axis for axis in mesh.names if axis in source.axes or axis in target.axes)
+    usable = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims)) if a or b]
+    order = itertools.count()
+    frontier: list[tuple[float, int, int, int, Placement, tuple[Move, ...]]] = [(0.0, 0, 0, next(order), source, ())]
+    reached: set[Placement] = set()
+    while True:
+        share, messages, steps, _, at, moves = heapq.heappop(frontier)
+        if at == target:
+            return Route(moves, share, messages)
+        if at in reached:
+            continue
+        reached.add(at)
+        local = 1 / mesh.ways(at.settled.axes)
+        for cost, move in _moves(mesh, at, target, axes, usable):
+            if move.result not in reached:
+                # Rounded, so that equal totals tie however they were added up.
+                total = float(f"{share + cost * local:.12g}")
+                heapq.heappush(
+                    frontier, (total, messages + (cost > 0), steps + 1, next(order), move.result, (*moves, move))
+                )

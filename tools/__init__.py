@@ -1,0 +1,1 @@
+"""The commands `pirkit-opt` and `pirkit-run`."""

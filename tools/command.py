@@ -1,0 +1,86 @@
+"""What the commands share: users' files of definitions, and errors without tracebacks."""
+
+import gc
+import importlib.util
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from xdsl.passes import ModulePass
+
+from ..dialects.errors import PirkitError, PirkitWarning
+from ..drr.language import Pattern
+from ..passes.base import PatternPass
+from ..passes.registry import find_pass, register_pass
+
+_loaded: set[str] = set()
+
+
+def load_definitions(paths: Sequence[str]) -> None:
+    """Import users' files. Their ops and rules register themselves; each pass and pattern gets a pass name."""
+    for index, path in enumerate(paths):
+        spec = importlib.util.spec_from_file_location(f"pirkit_loaded_{index}", path)
+        if spec is None or spec.loader is None or not Path(path).is_file():
+            raise PirkitError(f"{path}: --load needs a Python file that exists")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        _loaded.add(os.path.abspath(path))
+        try:
+            spec.loader.exec_module(module)
+        except SyntaxError as error:
+            raise PirkitError(f"{error.filename}:{error.lineno}: {error.msg}") from None
+        found = list(vars(module).values())
+        for item in found:
+            is_own_pass = isinstance(item, type) and issubclass(item, ModulePass) and item.__module__ == spec.name
+            if is_own_pass and isinstance(name := vars(item).get("name"), str):
+                register_pass(name)(item)
+        for item in found:
+            if isinstance(item, Pattern) and find_pass(item.name) is None:
+                register_pass(item.name)(type(item.name, (PatternPass,), {"patterns": (item,), "__doc__": item.doc}))
+
+
+def _in_users_file(error: BaseException) -> str | None:
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if os.path.abspath(frame.filename) in _loaded
+    ]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
+
+
+def run_command(name: str, body: Callable[[], None]) -> int:
+    """Bad input, and faults in a loaded file, are one message. A fault of ours keeps its traceback."""
+    gc.disable()  # the IR is one large graph that lives until the end, so collecting only costs time
+    show = warnings.showwarning
+
+    def show_warning(message: Any, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, PirkitWarning):
+            print(f"{name}: warning: {message}", file=sys.stderr)
+        else:
+            show(message, category, *rest)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            body()
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        where, message = _in_users_file(error), str(error)
+        if isinstance(error, MemoryError):
+            message = f"out of memory: {message}"
+        elif not isinstance(error, PirkitError):
+            if where is None:
+                raise
+            message = f"{type(error).__name__}: {message}"
+        prefix = f"{where}: " if where and not message.startswith(where.rpartition(":")[0]) else ""
+        print(f"{name}: error: {prefix}{message[:3000]}", file=sys.stderr)
+        return 1
+    finally:
+        gc.enable()
+    return 0

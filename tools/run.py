@@ -1,0 +1,73 @@
+"""`pirkit-run`: run a program, on as many ranks as its mesh has."""
+
+import argparse
+import gc
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..dialects.errors import PirkitError
+from ..dialects.program import interface, main_function
+from ..dialects.types import show_shape
+from ..formats.files import write_files
+from ..formats.programs import load, weights_beside
+from ..formats.weights import read_tensors, read_weights, write_npz
+from ..runtime.pieces import conformed
+from ..runtime.runner import ENGINES, run
+from .command import load_definitions, run_command
+from .listing import table
+
+
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="pirkit-run", description="Run a Paddle program on NumPy.")
+    add = parser.add_argument
+    add("program", metavar="PROGRAM", help=".mlir, Paddle's JSON or Paddle's printed text")
+    add("--inputs", metavar="IN.npz", help="whole input tensors, by name")
+    add("--params", metavar="FILE", help=".pdiparams, .pdparams or .npz (default: the .pdiparams beside PROGRAM)")
+    add("-o", "--output-file", metavar="OUT.npz", help="each fetch, and state/<name> for each written persistable")
+    add("--steps", type=int, metavar="N", help="feed the inputs N times; each fetch gains a leading axis")
+    add("--seed", type=int, default=0, help="for random ops")
+    add("--stats", metavar="FILE.json", help="what each rank held and sent in the last step")
+    add("--engine", choices=list(ENGINES), default="sim", help="how the ranks run")
+    add("--load", metavar="FILE.py", action="append", default=[], help="import ops")
+    return parser.parse_args(argv)
+
+
+def _preview(tensor: np.ndarray) -> str:
+    shown = ", ".join(f"{value:.6g}" for value in tensor.reshape(-1)[:4].tolist())
+    return shown + ", ..." * (tensor.size > 4)
+
+
+def _run(args: argparse.Namespace) -> None:
+    load_definitions(args.load)
+    program = load(args.program)
+    ports = interface(main_function(program))
+    if not ports.fetches and not ports.writes:
+        needs = f"; it needs the weights {', '.join(list(ports.state)[:20])}" * bool(ports.state)
+        raise PirkitError(f"{args.program}: the program has no outputs: it fetches nothing and writes no state{needs}")
+    weights = args.params or weights_beside(args.program)
+    given = read_tensors(Path(args.inputs)) if args.inputs else {}
+    inputs = conformed(ports.inputs, given, "input", args.inputs or f"{args.program}: there is no --inputs")
+    given = read_weights(Path(weights), program) if weights else {}
+    params = conformed(
+        ports.state,
+        given,
+        "parameter",
+        str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it"),
+    )
+    gc.enable()
+    result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine)
+    files = {Path(args.output_file): write_npz(result.outputs)} if args.output_file else {}
+    if args.stats:
+        files[Path(args.stats)] = json.dumps({"ranks": result.ranks}).encode()
+    write_files(files)
+    if not args.output_file:
+        shown = {name: x for name, x in result.outputs.items() if name in ports.fetches or not ports.fetches}
+        print(table([[name, show_shape(x.shape), x.dtype.name, _preview(x)] for name, x in shown.items()]), end="")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _arguments(argv)
+    return run_command("pirkit-run", lambda: _run(args))
