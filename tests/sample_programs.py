@@ -1,0 +1,61 @@
+"""The program of a sample: the op, its backward pass, and a fetch for every result and gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from pirkit.dialects import Builder, DefinedOp, pd
+from pirkit.dialects.autodiff import backpropagate
+from pirkit.dialects.definition import OPS, map_tensors
+from pirkit.dialects.dims import flatten
+from pirkit.dialects.program import new_program
+from pirkit.dialects.signature import parameter_names
+from pirkit.dialects.types import is_float
+from support import floats
+from xdsl.ir import Block
+
+
+@dataclass
+class Built:
+    program: object
+    inputs: dict
+    ops: list
+    """The sample's op, then those of its backward pass."""
+
+
+def plain_input(name, array):
+    """The symbol for an operand, and the arrays to feed for it."""
+    return pd.data(name=name, shape=array.shape, dtype=array.dtype), {name: array}
+
+
+def _differentiable(op, results):
+    """The float results through which the op's gradient is defined."""
+    function = op.vjp_function or (op.backward and op.backward.kernel)
+    names = parameter_names(function) if function else ()
+    named = (entry for spec, entry in zip(op.results, results) if f"{spec.name}_grad" in names)
+    return [x for x in flatten(named) if x is not None and is_float(x.dtype)]
+
+
+def sample_program(name, sample, make_input=plain_input, backward=True):
+    op, block, inputs = OPS[name], Block(), {}
+
+    def fed(array):
+        symbol, arrays = make_input(f"in{len(inputs)}", np.asarray(array))
+        inputs.update(arrays)
+        return symbol
+
+    with Builder(block) as builder:
+        arrays, attributes = op.bind(sample.operands, sample.attributes)
+        operands = map_tensors(fed, arrays)
+        results = builder.apply(op, operands, attributes)
+        ops, fetched = [builder.ops[-1]], [x for x in flatten(results) if x is not None]
+        sources = [x.value for x in flatten(operands) if x is not None and is_float(x.dtype)]
+        if backward and sample.has_backward and sources and (ends := _differentiable(op, results)):
+            computed = flatten(op.run(map_tensors(np.asarray, arrays), op.complete(attributes)))
+            shapes = {x: y.shape for x, y in zip(flatten(results), computed) if x is not None}
+            seeds = {x.value: fed(floats(*shapes[x], seed=9 + i, dtype=x.dtype)).value for i, x in enumerate(ends)}
+            start = len(builder.ops)
+            fetched += filter(None, backpropagate(ops, seeds, sources))
+            ops = ops + [made for made in builder.ops[start:] if isinstance(made, DefinedOp)]
+        for index, value in enumerate(fetched):
+            pd.fetch(value, name=f"out{index}", col=index)
+    return Built(new_program(block), inputs, ops)
