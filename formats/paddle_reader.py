@@ -128,7 +128,12 @@ class _Reader:
             return
         name, operands = _COPIES.get(name, name), _ids(raw, "I")
         definition = OPS.get(name) or OPS.get(name.removesuffix("_"))
-        if definition is None or definition.effect or definition.name.startswith("dist."):
+        if (
+            definition is None
+            or definition is pd.write_back
+            or definition is pd.parameter
+            or definition.name.startswith("dist.")
+        ):
             self.read_unknown(name, raw)
             return
         target = operands.pop(0) if name in _INTO_FIRST_OPERAND else None

@@ -9,11 +9,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import kinds
-from ..dialects.bodies import expand
 from ..dialects.control_flow import IfOp, WhileOp, YieldOp
 from ..dialects.definition import AT_RUN_TIME, pd
 from ..dialects.dims import flatten
 from ..dialects.errors import PirkitError, ShapeError
+from ..dialects.expansion import expand_all, is_foreign
 from ..dialects.kinds import IntKind, Kind, ListKind, fits_float32, python_value
 from ..dialects.opaque import OpaqueOp
 from ..dialects.operation import DefinedOp, is_op
@@ -142,6 +142,8 @@ class _Writer:
         definition, call = op.DEFINITION, op.call
         if not definition.name.startswith("pd_op."):
             raise ShapeError("Paddle has no such op")
+        if changed := _own_changes(op):
+            raise ShapeError(f"Paddle's op has no attribute {changed[0]}")
         named, results, copies = call.named(op.operands), op.nested_results(), {}
         in_place = definition.in_place
         if in_place and (in_place is True or call_by_name(in_place, dict(call.attributes))):
@@ -248,12 +250,10 @@ class _Writer:
             raise ShapeError("Paddle has no such op")
 
 
-def _is_foreign(op: Operation) -> bool:
-    """Whether Paddle lacks the op, or its op cannot say what this one does. Random keys only name a stream."""
-    if not isinstance(op, DefinedOp) or op.DEFINITION.body_function is None:
-        return False
+def _own_changes(op: DefinedOp) -> list[str]:
+    """The attributes that change what the op does, and that Paddle lacks. Random keys only name a stream."""
     own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.name.endswith("key"))
-    return any(op[spec.name] != spec.default for spec in own)
+    return [spec.name for spec in own if op[spec.name] != spec.default and op.DEFINITION is not pd.data]
 
 
 def write_paddle(module: ModuleOp) -> str:
@@ -262,11 +262,9 @@ def write_paddle(module: ModuleOp) -> str:
         raise PirkitError(f"{place(module)}: the program is for {mesh_of(function).size} ranks; choose one with --rank")
     if function.body.block.args:
         raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
-    if any(map(_is_foreign, ops_in(function.body.block))):
+    if any(map(is_foreign, ops_in(function.body.block))):
         function = function.clone()
-        while foreign := [op for op in ops_in(function.body.block) if isinstance(op, DefinedOp) and _is_foreign(op)]:
-            for op in foreign:
-                expand(op)
+        expand_all(function.body.block, is_foreign)
     region = _Writer(function).write_region(function.body.block)
     header = {"magic": "pir", "trainable": True, "version": VERSION}
     return compact({"base_code": header, "program": {"regions": [region]}})

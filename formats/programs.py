@@ -11,13 +11,13 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import interface, main_function, verify
+from ..dialects.program import verify
 from .files import STDIN, decode, read_bytes, write_files
 from .mlir import parse_mlir, print_mlir
+from .paddle_files import paddle_files
 from .paddle_reader import read_paddle
 from .paddle_text import OP_LINE, parse_paddle_text
-from .paddle_writer import write_paddle
-from .weights import Tensors, read_weights, write_pdiparams
+from .weights import Tensors, read_weights
 
 _JSON_START = re.compile(r'\s*(\[|\{\s*["}]|\{\s*$)')
 
@@ -63,20 +63,23 @@ def weights_beside(path: str | os.PathLike[str] | None) -> Path | None:
     return found if found and found.is_file() else None
 
 
-def paddle_files(program: ModuleOp, path: Path, weights: Mapping[str, np.ndarray] | None) -> dict[Path, bytes]:
-    files = {path: write_paddle(program).encode()}
-    state = interface(main_function(program)).state
-    if weights is not None and state:
-        for name, port in state.items():
-            if name not in weights or not port.meta.admits(weights[name].shape, weights[name].dtype):
-                raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
-        files[path.with_suffix(".pdiparams")] = write_pdiparams({name: weights[name] for name in state})
-    return files
+def save(
+    program: ModuleOp,
+    path: str | os.PathLike[str],
+    weights: Mapping[str, np.ndarray] | None = None,
+    *,
+    rank: int | None = None,
+    target: str = "cpu",
+) -> None:
+    """Write Paddle's JSON, with any weights beside it, if the name ends in `.json`; otherwise `.mlir`.
 
-
-def save(program: ModuleOp, path: str | os.PathLike[str], weights: Mapping[str, np.ndarray] | None = None) -> None:
-    """Write Paddle's JSON, with any weights beside it, if the name ends in `.json`; otherwise `.mlir`."""
+    With `rank`, the JSON is that rank's program for a `target` of "cpu" or "gpu". Its pieces of the weights and its
+    process groups go beside it.
+    """
     path = Path(path)
-    write_files(
-        paddle_files(program, path, weights) if path.suffix == ".json" else {path: print_mlir(program).encode()}
-    )
+    if path.suffix.lower() == ".json":
+        write_files(paddle_files(program, path, weights, rank, target))
+    elif rank is None:
+        write_files({path: print_mlir(program).encode()})
+    else:
+        raise PirkitError(f"{path}: a rank's program is Paddle's JSON, so its name must end in .json")

@@ -37,6 +37,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("-p", "--passes", metavar="PIPELINE", help="passes to run in this order, as a,b{option=1}")
     add("--plan", metavar="PLAN.toml", help="a mesh, placements and passes; with -p it only annotates")
     add("-o", "--output-file", metavar="OUT", help="x.json gets Paddle's JSON, any other name .mlir (default: stdout)")
+    add("--rank", type=int, metavar="N", help="with -o x.json: write this rank's program, weights and process groups")
+    add("--target", choices=["cpu", "gpu"], help="with --rank: whose collectives Paddle will run (default: cpu)")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
     add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded)")
     add("--params", metavar="FILE", help="weights for --check and -o x.json (default: the .pdiparams beside INPUT)")
@@ -76,6 +78,8 @@ class _Job:
         self.to_paddle = args.output_file is not None and args.output_file.lower().endswith(".json")
         if self.to_paddle and (args.split_input_file or args.describe):
             raise PirkitError(f"{args.output_file}: Paddle's JSON holds one program, and no description")
+        if (args.rank is not None and not self.to_paddle) or (args.target and args.rank is None):
+            raise PirkitError("one rank's program is written with --rank N -o x.json; .mlir serves all ranks")
         if args.report and not args.report.endswith(".json"):
             raise PirkitError(f"{args.report}: the report's name must end in .json")
 
@@ -109,7 +113,8 @@ class _Job:
             if args.print_between_passes and step is not passes[-1]:
                 print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
             if checker:
-                checker.check(module, step.name, step.tolerance if isinstance(step, Pass) else ROUNDING)
+                promise = (step.tolerance, step.prunes_results) if isinstance(step, Pass) else (ROUNDING, False)
+                checker.check(module, step.name, *promise)
 
         manager = PassManager(passes, auto_solve_conflict=False)
         reports = manager.apply(module, after_each=after_each, explain=bool(args.explain or args.report)).reports
@@ -148,7 +153,7 @@ class _Job:
                     continue
                 self.transform(module)
                 if self.to_paddle:
-                    files = paddle_files(module, Path(args.output_file), self.weights)
+                    files = paddle_files(module, Path(args.output_file), self.weights, args.rank, args.target or "cpu")
                 else:
                     texts.append(print_mlir(module, args.print_op_generic))
             except PirkitError as error:

@@ -1,0 +1,67 @@
+"""Paddle's collectives, as they appear in one rank's exported program. A `ring_id` names a process group.
+
+They count as effects, because the other ranks wait for them even where this rank has no use for the result.
+"""
+
+from typing import NoReturn
+
+from ..definition import op
+from ..dims import Dims, Shaped
+from ..errors import PirkitError, require
+from ..kinds import Tensor
+from ..types import DYNAMIC
+
+REDUCE_TYPES = {"sum": 0, "max": 1, "min": 2, "prod": 3}
+
+
+def _needs_peers() -> NoReturn:
+    raise PirkitError("this is one rank's program, and the op needs the others; run the lowered .mlir instead")
+
+
+@op(effect=True)
+def all_reduce(x: Tensor, *, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
+    _needs_peers()
+
+
+@op(effect=True)
+def all_gather(x: Tensor, *, ring_id: int = 0, nranks: int = 0) -> Tensor:
+    """Joins pieces of one shape along dimension 0."""
+    _needs_peers()
+
+
+@op(effect=True)
+def broadcast(x: Tensor, *, ring_id: int = 0, root: int = 0) -> Tensor:
+    _needs_peers()
+
+
+@op(effect=True)
+def reduce_scatter(x: Tensor, *, ring_id: int = 0, nranks: int = 1) -> Tensor:
+    """Sums, and keeps one equal part of dimension 0."""
+    _needs_peers()
+
+
+@op(effect=True)
+def all_to_all(x: Tensor, *, ring_id: int = 0) -> Tensor:
+    """Exchanges equal parts of dimension 0."""
+    _needs_peers()
+
+
+@all_reduce.dims
+@broadcast.dims
+@all_to_all.dims
+def _(x: Shaped) -> Dims:
+    return Dims(x.like(x.shape))
+
+
+@all_gather.dims
+def _(x: Shaped, *, nranks: int) -> Dims:
+    require(nranks > 0, f"cannot gather from {nranks} ranks")
+    rows, *rest = x.shape or (1,)
+    return Dims(x.like([DYNAMIC if rows == DYNAMIC else rows * nranks, *rest]))
+
+
+@reduce_scatter.dims
+def _(x: Shaped, *, nranks: int) -> Dims:
+    rows, *rest = x.shape
+    require(nranks > 0 and (rows == DYNAMIC or rows % nranks == 0), f"cannot cut {rows} rows into {nranks} equal parts")
+    return Dims(x.like([DYNAMIC if rows == DYNAMIC else rows // nranks, *rest]))

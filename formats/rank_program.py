@@ -1,0 +1,321 @@
+"""Specialise the one program that serves all ranks into one rank's, in ops that Paddle has."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from ..dialects.builder import Builder, Symbol, value_of
+from ..dialects.call import Call
+from ..dialects.control_flow import IfOp, WhileOp
+from ..dialects.definition import AT_RUN_TIME, dist, pd
+from ..dialects.dims import flatten
+from ..dialects.dist.ops import identity_of
+from ..dialects.dist.placement import Mesh
+from ..dialects.errors import PirkitError, ShapeError, require, suggest
+from ..dialects.expansion import expand_all, is_foreign
+from ..dialects.operation import DefinedOp
+from ..dialects.program import DIST_ATTR, SHARDED, describe, is_local, main_function, mesh_of, new_program, ops_in
+from ..dialects.types import Meta, is_absent, meta_of
+from . import rank_collectives as spelled
+from .rank_facts import Facts, known_attributes, specialised
+
+TARGETS = ("cpu", "gpu")
+_SEEDS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A process group. A collective's `root`, and the order of gathered pieces, follow the order of `ranks`."""
+
+    ring_id: int
+    axes: tuple[str, ...]
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RankProgram:
+    program: ModuleOp
+    rings: list[Ring]
+    """In the order in which to create them."""
+
+
+def _nested(op: Operation) -> Iterable[Operation]:
+    return (inner for region in op.regions for block in region.blocks for inner in ops_in(block))
+
+
+def _remove_unused(block: Block, kept: set[Operation]) -> None:
+    def has_effect(op: Operation) -> bool:
+        if isinstance(op, DefinedOp):
+            return op.DEFINITION.effect or op in kept
+        return op.name not in ("pd_op.if", "pd_op.while", "pd_op.yield")
+
+    for op in reversed(list(block.ops)):
+        is_used = op is block.last_op or any(value.first_use for value in op.results)
+        if is_used or has_effect(op) or any(map(has_effect, _nested(op))):
+            for inner in (inner for region in op.regions for inner in region.blocks):
+                _remove_unused(inner, kept)
+        else:
+            block.erase_op(op)
+
+
+def _draws(op: Operation) -> bool:
+    """Whether the op is random. Its key names its stream of numbers."""
+    return isinstance(op, DefinedOp) and "key" in op.call.attributes and not op.call.attributes.get("is_test")
+
+
+def repeated_keys(block: Block) -> set[int]:
+    """The streams that several ops draw from, as after recomputation. Paddle would give each op other numbers."""
+    counts = Counter(op["key"] for op in ops_in(block) if isinstance(op, DefinedOp) and _draws(op))
+    return {key for key, count in counts.items() if key and count > 1}
+
+
+def needs_resolving(op: Operation) -> bool:
+    """Whether the op must be specialised even in a program for one rank."""
+    attributes = op.call.attributes if isinstance(op, DefinedOp) else {}
+    is_piece = "key" in attributes and attributes.get("offset", ()) != ()
+    return op.name.startswith("dist.") or is_piece or bool(attributes.get("allow_zero"))
+
+
+class Exporter:
+    """Works out once what the ranks know; `for_rank` then gives any rank's program."""
+
+    def __init__(self, program: ModuleOp | func.FuncOp, target: str = "cpu", unfuse: bool = True) -> None:
+        if target not in TARGETS:
+            raise PirkitError(f"there is no target {target!r}{suggest(target, TARGETS)}")
+        function = main_function(program) if isinstance(program, ModuleOp) else program
+        if function.body.block.args:
+            raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
+        self.mesh, self.on_gpu = mesh_of(function) if is_local(function) else Mesh(), target == "gpu"
+        self.location = (function.parent_op() or function).location
+        self.block = function.clone().body.block
+        expand_all(self.block, lambda op: self._expands(op, unfuse))
+        _remove_unused(self.block, set())
+        self.facts, self.repeated = Facts(self.block, self.mesh), repeated_keys(self.block)
+        used = (op for op in ops_in(self.block) if isinstance(op, DefinedOp) and op.DEFINITION in spelled.SPELLINGS)
+        families = [(self.mesh, None), (Mesh(), None), *((op["over"], op.call.attributes.get("to")) for op in used)]
+        self.families = {family: index for index, family in enumerate(dict.fromkeys(families))}
+        """A number for each way of grouping the ranks, which is the same on all of them."""
+
+    def _expands(self, op: Operation, unfuse: bool) -> bool:
+        if not isinstance(op, DefinedOp) or is_foreign(op):
+            return is_foreign(op)
+        is_wanted = op.name.startswith("dist.") or (unfuse and op.DEFINITION.is_fused and not self.on_gpu)
+        return is_wanted and op.call.body is not None
+
+    def for_rank(self, rank: int) -> RankProgram:
+        emitter, block = _Emitter(self, rank), Block()
+        with emitter.builder:
+            emitter.emit_block(self.block, block)
+        program = new_program(block)
+        program.location = self.location
+        _remove_unused(block, emitter.checks)
+        return RankProgram(program, [emitter.rings[ring_id] for ring_id in sorted(emitter.rings)])
+
+
+class _Emitter:
+    def __init__(self, exporter: Exporter, rank: int) -> None:
+        self.exporter, self.facts, self.mesh, self.rank = exporter, exporter.facts, exporter.mesh, rank
+        self.builder = Builder()
+        self.values: dict[SSAValue, SSAValue] = {}
+        self.rings: dict[int, Ring] = {}
+        self.checks: set[Operation] = set()
+        self.entropy: Symbol | None = None
+        """A fresh number for this step or iteration, the same on all ranks."""
+
+    def ring(self, over: Mesh, to: Any = None, *pair: int) -> int:
+        members = self.facts.group(self.rank, over)
+        members = tuple(members[position] for position in pair) or members
+        ring_id = self.exporter.families[over, to] * self.mesh.size + members[0]
+        return self.rings.setdefault(ring_id, Ring(ring_id, over.names, members)).ring_id
+
+    def group(self, over: Mesh, value: SSAValue, to: Any = None) -> spelled.Group:
+        position, shapes = over.rank(self.mesh.coordinates(self.rank)), self.facts.shapes(value, self.rank, over)
+        return spelled.Group(over, position, shapes, lambda *pair: self.ring(over, to, *pair), self.exporter.on_gpu)
+
+    def types(self, values: Sequence[SSAValue]) -> list[Attribute]:
+        return [tensor.type if (tensor := self.facts.of(v, self.rank).tensor) else v.type for v in values]
+
+    def emit_block(self, block: Block, into: Block) -> Block:
+        outer, entropy, self.builder.at = self.builder.at, self.entropy, into
+        self.values.update(zip(block.args, into.args))
+        if not isinstance(block.parent_op(), IfOp) and any(map(self.needs_entropy, ops_in(block))):
+            drawn = pd.cast(pd.uniform(shape=[1], dtype="float64", min=0, max=_SEEDS), dtype="int64")
+            self.entropy = pd.broadcast(drawn, ring_id=self.ring(self.mesh)) if self.mesh.size > 1 else drawn
+        for op in block.ops:
+            self.builder.imitate(op)
+            try:
+                if isinstance(op, DefinedOp):
+                    made = self.emit_defined(op, [self.values[value] for value in op.operands])
+                else:
+                    made = () if isinstance(op, func.ReturnOp) and not op.operands else self.emit_other(op)
+            except ShapeError as error:
+                raise PirkitError(f"{describe(op)}: cannot be written for Paddle: {error}") from None
+            self.values.update((old, value_of(new)) for old, new in zip(op.results, made) if new is not None)
+        self.builder.at, self.entropy = outer, entropy
+        return into
+
+    def emit_other(self, op: Operation) -> Sequence[SSAValue]:
+        operands, start = [self.values[value] for value in op.operands], len(self.builder.ops)
+        regions = [
+            Region([self.emit_block(block, Block(arg_types=self.types(block.args))) for block in region.blocks])
+            for region in op.regions
+        ]
+        # Paddle keeps a block's collectives in order, but not those within its ops. So data orders these.
+        is_fenced = isinstance(op, IfOp | WhileOp) and any(map(is_collective, self.builder.ops[start:]))
+        if is_fenced:
+            never = pd.less_than(pd.sum(self.fence(pd.shape64(operands[0]))), spelled.integer(0))
+            operands[0] = value_of(pd.logical_or(operands[0], never))
+        made = op.create(
+            operands=operands,
+            result_types=self.types(op.results),
+            properties=op.properties,
+            attributes=_kept(op),
+            regions=regions,
+            location=op.location,
+        )
+        self.builder.insert(made)
+        if is_fenced:
+            require(made.results, "it holds collectives, but has no result by which to order them")
+            self.fence(pd.shape64(made.results[0]))
+        return made.results
+
+    def fence(self, sizes: Symbol) -> Symbol:
+        """A collective of this rank alone."""
+        return pd.all_reduce(pd.concat([sizes, spelled.zeros([1], "int64")]), ring_id=self.ring(Mesh()))
+
+    def emit_defined(self, op: DefinedOp, operands: list[SSAValue]) -> Sequence[Any]:
+        if op.name.startswith("dist."):
+            return self.emit_dist(op, [Symbol(value) for value in operands])
+        facts, types = [self.facts.of(value, self.rank) for value in op.operands], self.types(op.results)
+        call, definition = specialised(op.call, facts), op.DEFINITION
+        if not definition.effect and (constants := self.without_data(op, call)):
+            return constants
+        named = op.call.named(operands)
+        attributes = {**op.call.attributes, **op.call.fed(operands), **known_attributes(op.call, facts)}
+        if definition in (pd.data, pd.parameter):
+            attributes["shape"] = self.facts.of(op.results[0], self.rank).shape
+        elif attributes.get("allow_zero"):
+            attributes["allow_zero"] = False
+            if call.attributes["shape"] is AT_RUN_TIME and (exact := self.reshape_exactly(op, attributes["shape"])):
+                return [exact]
+        elif definition is pd.dropout:
+            if self.needs_seed(op):
+                named["seed_tensor"] = self.seed(op, named["seed_tensor"], attributes["offset"])
+            attributes["offset"] = ()
+        self.builder.apply(definition, list(named.values()), attributes, types)
+        made = self.builder.ops[-1]
+        made.attributes.update(_kept(op))
+        return self.agreed(op, made.results) if _draws(op) and definition is not pd.dropout else made.results
+
+    def without_data(self, op: DefinedOp, call: Call) -> list[Symbol | None] | None:
+        """The results of an op on an empty piece, if they need no kernel: many of Paddle's fail on one."""
+        relation, fills = call.relation, list[tuple[Meta, Any] | None]()
+        operands = zip(relation.operands, call.metas) if relation else ()
+        empty = {factor for factors, tensor in operands for factor, size in zip(factors, tensor.shape) if size == 0}
+        for index, value in enumerate(op.results):
+            tensor = self.facts.of(value, self.rank).tensor
+            kinds = [kind for factor, kind in relation.pending[index] if factor in empty] if relation else []
+            if tensor is None or value.first_use is None:
+                fills.append(None)
+            elif tensor.is_static and (0 in tensor.shape or kinds):
+                fills.append((tensor, identity_of(kinds[0], tensor.dtype) if kinds else 0))
+            else:
+                return None
+        return [fill and pd.full(shape=fill[0].shape, value=fill[1], dtype=fill[0].dtype) for fill in fills]
+
+    def reshape_exactly(self, op: DefinedOp, sizes: Sequence[SSAValue]) -> Symbol | None:
+        """Paddle reads a size of 0 as "copy", so take the shape from a tensor that has it."""
+        if any(-1 in (self.facts.of(value, self.rank).numbers or ()) for value in op.operands[1:]):
+            return None
+        x, shape = self.values[op["x"]], self.facts.of(op.results[0], self.rank).shape
+        fill = pd.full(shape=[1], value=0, dtype=meta_of(x).dtype)
+        like = spelled.typed(pd.full_with_tensor, [fill], shape, fill.dtype, shape=sizes, dtype=fill.dtype)
+        return pd.reshape_grad(like, x)
+
+    def needs_seed(self, op: Operation) -> bool:
+        if not isinstance(op, DefinedOp) or op.DEFINITION is not pd.dropout or not _draws(op):
+            return False
+        return self.mesh.size > 1 or op["key"] in self.exporter.repeated
+
+    def needs_entropy(self, op: Any) -> bool:
+        return self.needs_seed(op) and op["seed_tensor"] is None and not op["fix_seed"]
+
+    def seed(self, op: DefinedOp, given: SSAValue | None, offset: Sequence[Any]) -> Symbol:
+        """Pieces that start at one place get one seed, and all others another. It is odd, because 0 means none."""
+
+        def weight(*words: Any) -> int:
+            return zlib.crc32(repr(words).encode()) % _SEEDS | 1
+
+        if given is not None:
+            seed = pd.reshape(pd.cast(given, dtype="int64"), shape=[1])
+        elif self.entropy is None or op["fix_seed"]:
+            seed = pd.full(shape=[1], value=op["seed"], dtype="int64")
+        else:
+            seed = self.entropy + weight("key", op["key"])
+        for index, start in enumerate(offset):
+            if isinstance(start, SSAValue):
+                start = pd.reshape(pd.cast(start, dtype="int64"), shape=[-1])
+                weights = [weight("offset", index + i) for i in range(start.shape[0])]
+                seed = seed + pd.sum(start * pd.assign_value(shape=start.shape, dtype="int64", values=weights))
+            elif start:
+                seed = seed + start * weight("offset", index) % _SEEDS
+        return pd.cast(pd.remainder(seed, spelled.integer(_SEEDS)) * 2 + 1, dtype="int32")
+
+    def agreed(self, op: DefinedOp, results: Sequence[SSAValue]) -> Sequence[Any]:
+        """Any other random op is replicated, so all ranks take the first one's numbers."""
+        is_fixed = op.call.attributes.get("seed", 0) != 0
+        require(
+            is_fixed or op["key"] not in self.exporter.repeated, "Paddle cannot draw the same numbers a second time"
+        )
+        if self.mesh.size == 1:
+            return results
+        is_split = op.call.attributes.get("offset", ()) != ()
+        require(not is_split, "Paddle cannot draw one piece of a random tensor; keep its result replicated")
+        return [
+            None if is_absent(new) else spelled.broadcast(Symbol(new), self.group(self.mesh, old), 0)
+            for old, new in zip(op.results, results)
+        ]
+
+    def emit_dist(self, op: DefinedOp, operands: list[Symbol]) -> Sequence[Any]:
+        definition, attributes = op.DEFINITION, dict(op.call.attributes)
+        if definition in (dist.shard_tensor, dist.reshard):
+            return operands
+        if definition is dist.expect_equal_sizes:
+            # Stacking fails unless the sizes are equal.
+            probes = [spelled.zeros([spelled.sizes_of(x)[dim] + 1], "int32") for x, dim in zip(operands, op["dims"])]
+            self.checks.add(value_of(pd.stack(probes)).owner)  # pyright: ignore[reportArgumentType]
+            return ()
+        facts = [self.facts.of(value, self.rank) for value in op.results]
+        if facts and all(fact.numbers is not None for fact in facts):
+            return [_constant(fact.tensor, fact.numbers) for fact in facts]
+        require(definition in (*spelled.SPELLINGS, dist.slice, dist.to_partial), "Paddle has no such op")
+        (x,), over = operands, attributes.pop("over")
+        require(over.size <= self.mesh.size, "collectives belong in a function that is marked local")
+        if over.size == 1:
+            return operands
+        group = self.group(over, op["x"], attributes.get("to"))
+        if definition is dist.slice:
+            return [spelled.part(x, op["dim"], over, group.position)]
+        if definition is dist.to_partial:
+            return [pd.full_like(x, value=identity_of(op["kind"], x.dtype)) if group.position else x]
+        return list(flatten([spelled.SPELLINGS[definition](x, group, **attributes)]))
+
+
+def is_collective(op: Operation) -> bool:
+    return isinstance(op, DefinedOp) and "ring_id" in op.call.attributes
+
+
+def _kept(op: Operation) -> dict[str, Attribute]:
+    return {key: value for key, value in op.attributes.items() if key not in (DIST_ATTR, SHARDED)}
+
+
+def _constant(tensor: Any, numbers: Any) -> Symbol:
+    if len(set(numbers)) == 1:
+        return pd.full(shape=tensor.shape, value=numbers[0], dtype=tensor.dtype)
+    return pd.assign_value(shape=tensor.shape, dtype=tensor.dtype, values=numbers)
