@@ -141,6 +141,16 @@ def _(split: Split) -> Any:
     return split.same_op(shape=[-1 if size == -1 else wide.size(dim) for dim, size in enumerate(split["shape"])])
 
 
+@partitioner(pd.expand_as, pd.expand_as_grad)
+def _(split: Split) -> Any:
+    if split.call.op is pd.expand_as_grad:
+        return split.same_op(target_shape=split["out_grad"].shape)
+    if split["y"] is not None:
+        return split.same_op(target_shape=split.out.shape)
+    sizes = [-1 if size == -1 else split.out.size(dim) for dim, size in enumerate(split["target_shape"])]
+    return split.builder.apply(pd.expand, [split["x"].local], {"shape": sizes}, split.types)
+
+
 @partitioner(pd.shape, pd.shape64)
 def _(split: Split) -> Any:
     tensor: Piece = split["input"]
@@ -149,10 +159,10 @@ def _(split: Split) -> Any:
     return as_dtype(pd.stack(scalars), split.out.whole.dtype)
 
 
-@partitioner(pd.dropout)
+@partitioner(pd.dropout, pd.bernoulli, pd.poisson)
 def _(split: Split) -> Any:
     x: Piece = split["x"]
-    if split["is_test"]:
+    if split.call.attributes.get("is_test"):
         return split.same_op()
     if split["offset"] != ():
         raise ValueError("it already has an offset")
@@ -175,7 +185,8 @@ def _(split: Split) -> Any:
     return pd.c_embedding_grad(weight.local, own, split["out_grad"].local)
 
 
-@partitioner(*CONVOLUTIONS, *(op.backward for op in CONVOLUTIONS if op.backward))
+@partitioner(*(each for op in (*CONVOLUTIONS, pd.conv2d_transpose) for each in (op, op.backward) if each))
 def _(split: Split) -> Any:
-    channels: Axes = parts(split["input"].placement.dims, split["data_format"])[1]
-    return split.same_op(groups=max(split["groups"] // split["input"].mesh.ways(channels), 1))
+    images = split.operands[0]
+    channels: Axes = parts(images.placement.dims, split["data_format"])[1]
+    return split.same_op(groups=max(split["groups"] // images.mesh.ways(channels), 1))

@@ -37,6 +37,9 @@ def _differentiable(op, results):
 
 def sample_program(name, sample, make_input=plain_input, backward=True):
     op, block, inputs = OPS[name], Block(), {}
+    arrays, attributes = op.bind(sample.operands, sample.attributes)
+    with np.errstate(all="ignore"):
+        computed = flatten(op.run(map_tensors(np.asarray, arrays), op.complete(attributes)))
 
     def fed(array):
         symbol, arrays = make_input(f"in{len(inputs)}", np.asarray(array))
@@ -44,13 +47,11 @@ def sample_program(name, sample, make_input=plain_input, backward=True):
         return symbol
 
     with Builder(block) as builder:
-        arrays, attributes = op.bind(sample.operands, sample.attributes)
         operands = map_tensors(fed, arrays)
         results = builder.apply(op, operands, attributes)
         ops, fetched = [builder.ops[-1]], [x for x in flatten(results) if x is not None]
         sources = [x.value for x in flatten(operands) if x is not None and is_float(x.dtype)]
         if backward and sample.has_backward and sources and (ends := _differentiable(op, results)):
-            computed = flatten(op.run(map_tensors(np.asarray, arrays), op.complete(attributes)))
             shapes = {x: y.shape for x, y in zip(flatten(results), computed) if x is not None}
             seeds = {x.value: fed(floats(*shapes[x], seed=9 + i, dtype=x.dtype)).value for i, x in enumerate(ends)}
             start = len(builder.ops)

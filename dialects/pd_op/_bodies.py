@@ -36,3 +36,20 @@ def count_of(x: Tensor, axes: Sequence[int], dtype: Any) -> Any:
         size = pd.slice(pd.shape64(x), axes=[0], starts=[axis], ends=[axis + 1], decrease_axis=[0])
         count = pd.cast(size, dtype=dtype) * count
     return count
+
+
+def constant(value: Any, like: Tensor) -> Tensor:
+    return pd.full(shape=(), value=value, dtype=like.dtype)
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """Each element's index along an axis, in a shape that broadcasts against x."""
+    axis %= x.ndim
+    if x.shape[axis] == DYNAMIC:
+        return pd.cumsum(pd.full_like(x, value=1, dtype="int64"), axis=axis, exclusive=True)
+    return with_axes(pd.arange(start=0, end=x.shape[axis], step=1, dtype="int64"), range(1, x.ndim - axis))
+
+
+def element_of(vector: Tensor, index: int) -> Tensor:
+    """One element, as a vector."""
+    return pd.slice(vector, axes=[0], starts=[index], ends=[index + 1])

@@ -8,18 +8,30 @@ import numpy as np
 
 from ..definition import Op
 from ..dims import Dims, Shaped, broadcast, same_dtype
-from ..kinds import Like, Tensor
+from ..kinds import Double, Like, Tensor
 from ..signature import call_by_name, parameter_names
 from ..types import is_float
 
 Formula = Callable[..., Any]
 
 
+class double(float):
+    """The default of an attribute that Paddle stores in 64 bits."""
+
+
+def _attribute(name: str, default: Any) -> inspect.Parameter:
+    kind = Double if isinstance(default, double) else inspect.Parameter.empty
+    parameter = inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+    # The constructor refuses Python's keywords, and Paddle has an attribute named `lambda`.
+    parameter._name = name  # pyright: ignore[reportAttributeAccessIssue]
+    return parameter
+
+
 def with_signature(function: Formula, operands: dict[str, Any], attributes: dict[str, Any]) -> Formula:
     """Give a generic kernel the signature from which an op is defined. Attributes map to their defaults."""
     parameter = inspect.Parameter
     parameters = [parameter(name, parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for name, kind in operands.items()]
-    parameters += [parameter(name, parameter.KEYWORD_ONLY, default=value) for name, value in attributes.items()]
+    parameters += [_attribute(name, value) for name, value in attributes.items()]
     function.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportFunctionMemberAccess]
     return function
 

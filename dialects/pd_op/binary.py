@@ -21,6 +21,20 @@ def _chosen(first: np.ndarray, tie: np.ndarray, out_grad: np.ndarray) -> tuple[n
     return out_grad * share, out_grad * (1 - share)
 
 
+def _first_if(first: np.ndarray, out_grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.where(first, out_grad, 0), np.where(first, 0, out_grad)
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """An integer to a negative power rounds towards zero."""
+    return x**y if is_float(x.dtype) else np.where((y < 0) & (np.abs(x) != 1), 0, x ** np.abs(y))
+
+
+def _power_grad(x: np.ndarray, y: np.ndarray, out_grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    for_x = np.where(y == 0, 0, out_grad * y * _power(x, y - 1))
+    return for_x, np.where((x == 0) & (y >= 0), 0, out_grad * np.log(x) * _power(x, y))
+
+
 binary("add", np.add, lambda out_grad: (out_grad, out_grad), commutative=True, linear="xy", grad_has_axis=True)
 binary("subtract", np.subtract, lambda out_grad: (out_grad, -out_grad), linear="xy", grad_has_axis=True)
 binary(
@@ -56,6 +70,15 @@ binary(
     linear="xy",
     commutes="min",
 )
+binary("floor_divide", np.floor_divide)
+binary("trunc_divide", lambda x, y: np.trunc(x / y) if is_float(x.dtype) else _divide(x, y))
+binary("elementwise_pow", _power, _power_grad)
+binary("fmax", np.fmax, lambda x, y, out_grad: _first_if((x >= y) | np.isnan(y), out_grad))
+binary("fmin", np.fmin, lambda x, y, out_grad: _first_if((x <= y) | np.isnan(y), out_grad))
+binary("heaviside", np.heaviside, lambda x, out_grad: (np.zeros_like(out_grad), np.where(x == 0, out_grad, 0)))
+binary("bitwise_and", np.bitwise_and, commutative=True)
+binary("bitwise_or", np.bitwise_or, commutative=True)
+binary("bitwise_xor", np.bitwise_xor, commutative=True)
 binary("equal", np.equal, dtype="bool", commutative=True)
 binary("not_equal", np.not_equal, dtype="bool", commutative=True)
 binary("less_than", np.less, dtype="bool")

@@ -50,6 +50,19 @@ full_like.dims(lambda x, dtype: Dims(x.like(dtype=dtype)))
 
 
 @op
+def fill(x: Like, *, value: Fed[Double] = 0.0) -> Tensor:
+    return _filled(x.shape, value, x.dtype)
+
+
+fill.dims(lambda x: Dims(x.like()))
+
+
+@fill.grad("x")
+def _(out_grad: Like, *, value: Fed[Double] = 0.0) -> Tensor:
+    return np.zeros(out_grad.shape, out_grad.dtype)
+
+
+@op
 def full_int_array(*, value: Longs, dtype: DType = "int64", place: Place = "cpu") -> Tensor:
     return np.array(value, dtype)
 

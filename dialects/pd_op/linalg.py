@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
-from ..definition import op
+from ..definition import composite, op, pd
 from ..dims import Dim, Dims, Shaped, broadcast, same, same_dtype
 from ..errors import ShapeError, require
-from ..kinds import Tensor
+from ..kinds import Float, Like, Tensor
+from ..types import wide
+from ._bodies import as_dtype, sum_over
 from ._families import sum_to
 
 
@@ -74,6 +76,44 @@ def _(x: Shaped, y: Shaped) -> Dims:
 @bmm.grad("x y")
 def _(x: Tensor, y: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
     return matmul_grad.kernel(x, y, out_grad)
+
+
+@composite(fused=True)
+def linear_v2(input: Float, weight: Float, bias: Float, *, transpose_weight: bool = False) -> Tensor:
+    require(weight.ndim == 2 and bias.ndim < 2, "the weight needs two dimensions, and the bias at most one")
+    return matmul(input, weight, transpose_y=transpose_weight) + bias
+
+
+@linear_v2.grad("input weight bias")
+def _(
+    input: Float, weight: Float, bias: Like, out_grad: Float, *, transpose_weight: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    for_bias = pd.add_grad(out_grad, bias, out_grad)[1]
+    return *matmul_grad(input, weight, out_grad, transpose_y=transpose_weight), for_bias
+
+
+@composite(fused=True, results="dweight_out dbias_out")
+def fused_linear_param_grad_add(
+    x: Float,
+    dout: Float,
+    dweight: Float | None = None,
+    dbias: Float | None = None,
+    *,
+    multi_precision: bool = True,
+    has_bias: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Add a linear layer's parameter gradients to those so far. `multi_precision` keeps 16-bit sums in float32."""
+    require(2 <= x.ndim == dout.ndim <= 9, "x and dout need the same number of dimensions, at least two")
+    dtype, rows = wide(dout.dtype) if multi_precision else dout.dtype, "abcdefgh"[: x.ndim - 1]
+    x, dout = as_dtype(x, dtype), as_dtype(dout, dtype)
+
+    def added(total: Tensor | None, term: Tensor) -> Tensor:
+        return term if total is None else as_dtype(total, dtype) + term
+
+    product = (
+        matmul(x, dout, transpose_x=True) if x.ndim == 2 else einsum([x, dout], equation=f"{rows}k,{rows}n->kn")[0]
+    )
+    return added(dweight, product), added(dbias, sum_over(dout, range(x.ndim - 1))) if has_bias else None
 
 
 def _subscripts(equation: str, ndims: list[int]) -> tuple[list[list[int]], list[int]]:

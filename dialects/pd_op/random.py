@@ -7,12 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..definition import op
-from ..dims import Dims, Shaped, same_dims
+from ..definition import composite, op, pd
+from ..dims import Dims, Shaped, same_dims, same_dtype, shaped
 from ..errors import require
 from ..kinds import Double, DType, Fed, Float, Long, Longs, Own, Place, Tensor
 from ..site import current_site
+from ._bodies import as_dtype, element_of
+from ._special import lgamma
 from .creation import sized
+from .unary import no_gradient
 
 Key = Own[Long]
 Offset = Own[Fed[Longs]]
@@ -74,6 +77,57 @@ def _(*, shape: Sequence[int], dtype: str) -> Dims:
     return Dims(sized(shape, dtype))
 
 
+@op
+def bernoulli(x: Float, *, key: Key = 0, offset: Offset = ()) -> Tensor:
+    if not np.all((x >= 0) & (x <= 1)):
+        raise ValueError("a probability is outside 0 to 1")
+    return np.asarray(draw(x.shape, key, 0, offset) < x).astype(x.dtype)
+
+
+_NEARLY_NORMAL = 1e5
+
+
+@op
+def poisson(x: Float, *, key: Key = 0, offset: Offset = ()) -> Tensor:
+    """The distribution function is inverted, from eight deviations below the mean. Large rates draw a normal."""
+    if not np.all(x >= 0):
+        raise ValueError("a rate is negative")
+    rate, left = np.minimum(x.astype(np.float64), _NEARLY_NORMAL), draw(x.shape, key, 0, offset)
+    normal = np.sqrt(-2 * np.log1p(-left)) * np.cos(2 * np.pi * draw(x.shape, key, 0, offset, stream=1))
+    count = np.floor(np.maximum(rate - 8 * np.sqrt(rate), 0))
+    chance = np.exp(count * np.log(np.maximum(rate, 1)) - rate - lgamma(count + 1))
+    while (goes_on := (left >= chance) & (chance > 1e-30)).any():
+        count, left = count + goes_on, np.where(goes_on, left - chance, -1)
+        chance = chance * rate / np.maximum(count, 1)
+    return np.where(x > _NEARLY_NORMAL, np.round(x + np.sqrt(x) * normal), count).astype(x.dtype)
+
+
+poisson.grad("x")(no_gradient).dims(lambda out_grad: Dims(out_grad.like()))
+
+
+@bernoulli.dims
+@poisson.dims
+def _(x: Shaped) -> Dims:
+    return Dims(x.like(), aware=x.dims)
+
+
+_SEEDS = {"shape": (1,), "dtype": "float64", "min": 1.0, "max": 2.0**30}
+
+
+def step_seed(key: int) -> Tensor:
+    """A new seed at every step. Given it as `seed_tensor`, dropout draws what it draws from this key."""
+    return pd.cast(uniform(**_SEEDS, key=key), dtype="int32")
+
+
+def packed_seed(seed: Tensor) -> Tensor:
+    """Paddle's `seed_offset`: all that a grad op needs to draw the same mask again."""
+    return pd.concat([as_dtype(seed, "int64"), pd.full(shape=[1], value=0, dtype="int64")])
+
+
+def unpacked_seed(seed_offset: Tensor) -> Tensor:
+    return as_dtype(element_of(seed_offset, 0), "int32")
+
+
 def _dropped(x: np.ndarray, mask: np.ndarray, p: float, is_test: bool, mode: str) -> np.ndarray:
     upscale = mode == "upscale_in_train"
     if is_test:
@@ -94,7 +148,9 @@ def dropout(
     key: Key = 0,
     offset: Offset = (),
 ) -> tuple[Tensor, Tensor]:
-    fixed = int(seed_tensor.item()) + 1 if seed_tensor is not None else (seed + 1) * fix_seed
+    if seed_tensor is None:
+        seed_tensor = np.asarray(seed) if fix_seed else uniform.kernel(**_SEEDS, key=key)
+    fixed = int(seed_tensor.item()) % 2**32 + 1
     mask = np.ones(x.shape, np.uint8) if is_test else np.asarray(draw(x.shape, key, fixed, offset) >= p, np.uint8)
     return _dropped(x, mask, p, is_test, mode), mask
 
@@ -115,3 +171,42 @@ def dropout_grad(
 @dropout_grad.dims
 def _(mask: Shaped, out_grad: Shaped) -> Dims:
     return Dims(out_grad.like(same_dims(mask, out_grad)))
+
+
+@composite(fused=True, results="out seed_offset")
+def fused_dropout_add(
+    x: Float,
+    y: Float,
+    seed_tensor: Tensor | None = None,
+    *,
+    p: float = 0.5,
+    is_test: bool = False,
+    mode: str = "upscale_in_train",
+    seed: int = 0,
+    fix_seed: bool = False,
+    key: Key = 0,
+) -> tuple[Tensor, Tensor]:
+    """`dropout(x) + y`, with the mask that `dropout` draws from the same key."""
+    if seed_tensor is None:
+        seed_tensor = pd.full(shape=[1], value=seed, dtype="int32") if fix_seed else step_seed(key)
+    seed_tensor = as_dtype(pd.reshape(seed_tensor, shape=[1]), "int32")
+    return dropout(x, seed_tensor, p=p, is_test=is_test, mode=mode)[0] + y, packed_seed(seed_tensor)
+
+
+@fused_dropout_add.dims
+def _(x: Shaped, y: Shaped, *, is_test: bool) -> Dims:
+    out = x.like(same_dims(x, y), same_dtype(x, y))
+    return Dims(out, shaped([2], "int64"), aware=() if is_test else out.dims)
+
+
+@fused_dropout_add.grad("x y")
+def _(
+    seed_offset: Tensor,
+    out_grad: Float,
+    *,
+    p: float = 0.5,
+    is_test: bool = False,
+    mode: str = "upscale_in_train",
+    fix_seed: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return dropout(out_grad, unpacked_seed(seed_offset), p=p, is_test=is_test, mode=mode)[0], out_grad

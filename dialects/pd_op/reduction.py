@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..definition import Op, composite, op, pd
-from ..dims import Dim, Dims, Shaped, axes_of, axis_of, replaced, shaped
+from ..dims import Dim, Dims, Shaped, axes_of, axis_of, replaced, same_dims, shaped
 from ..dist.ops import identity_of
 from ..errors import require
 from ..kinds import DType, Fed, Float, Like, Longs, Tensor
 from ..types import is_float, product, wide
-from ._bodies import as_dtype, count_of, narrow, widen
+from ._bodies import as_dtype, constant, count_of, narrow, widen, with_axes
 
 
 def reduce_dims(x: Shaped, axis: Sequence[int], keepdim: bool) -> tuple[list[Dim | int], list[Dim]]:
@@ -85,6 +85,32 @@ def _(x: Like, out_grad: Float) -> Tensor:
     return pd.mean_grad(x, out_grad)
 
 
+def spread_back(reduced: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`unreduce` for bodies."""
+    return reduced if reduced.ndim in (x.ndim, 0) else with_axes(reduced, axes)
+
+
+def reduction_dims(x: Shaped, axis: Sequence[int], keepdim: bool, kind: str, dtype: str = "") -> Dims:
+    kept, gone = reduce_dims(x, axis, keepdim)
+    out = x.like(kept, dtype)
+    return Dims(out, reduced=gone, reduction=kind, linear=[[x]] if out.dtype == x.dtype else [], commutes=[kind])
+
+
+def counting_grad_dims(
+    x: Shaped, out: Shaped, out_grad: Shaped, *, axis: Sequence[int], keepdim: bool, reduce_all: bool
+) -> Dims:
+    """For a gradient that looks along the reduced axes again."""
+    kept, gone = reduce_dims(x, () if reduce_all else axis, keepdim)
+    same_dims(x.like(kept), out, out_grad)
+    return Dims(x.like(), cooperative=gone, linear=[[out_grad]])
+
+
+def shared_among(chosen: Tensor, incoming: Tensor, axes: Sequence[int]) -> Tensor:
+    """Elements that tie for an extreme share its gradient evenly."""
+    weights = pd.cast(chosen, dtype=wide(incoming.dtype))
+    return narrow(widen(incoming) * weights / pd.sum(weights, axis=axes, keepdim=True), incoming)
+
+
 def extreme(name: str, kind: str, reduce: Callable[..., np.ndarray]) -> Op:
     def kernel(x: Tensor, *, axis: Fed[Longs] = (), keepdim: bool = False) -> Tensor:
         return reduce(x, axes_of(axis, x.ndim), keepdims=keepdim, initial=identity_of(kind, x.dtype))
@@ -93,8 +119,7 @@ def extreme(name: str, kind: str, reduce: Callable[..., np.ndarray]) -> Op:
 
     @defined.dims
     def _(x: Shaped, *, axis: Sequence[int], keepdim: bool) -> Dims:
-        kept, gone = reduce_dims(x, axis, keepdim)
-        return Dims(x.like(kept), reduced=gone, reduction=kind, linear=[[x]], commutes=[kind])
+        return reduction_dims(x, axis, keepdim, kind)
 
     @defined.grad("x")
     def _(
@@ -114,6 +139,57 @@ def extreme(name: str, kind: str, reduce: Callable[..., np.ndarray]) -> Op:
 
 extreme("max", "max", np.max)
 extreme("min", "min", np.min)
+
+
+def plain_reduction(name: str, kind: str, reduce: Callable[..., np.ndarray], dtype: str = "") -> Op:
+    """A reduction whose axes Paddle stores as an attribute."""
+
+    def kernel(x: Tensor, *, axis: Longs = (), keepdim: bool = False) -> Tensor:
+        x = x.astype(dtype or x.dtype, copy=False)
+        return reduce(x, axes_of(axis, x.ndim), keepdims=keepdim, initial=identity_of(kind, x.dtype))
+
+    defined = Op(kernel, name=name)
+    defined.dims(lambda x, axis, keepdim: reduction_dims(x, axis, keepdim, kind, dtype))
+    return defined
+
+
+def _shared_gradient(
+    x: Tensor, out: Tensor, out_grad: Tensor, *, axis: Longs = (), keepdim: bool = False, reduce_all: bool = False
+) -> Tensor:
+    axes = axes_of(() if reduce_all else axis, x.ndim)
+    return shared_among(pd.equal(x, spread_back(out, x, axes)), spread_back(out_grad, x, axes), axes)
+
+
+plain_reduction("all", "all", np.minimum.reduce, "bool")
+plain_reduction("any", "any", np.maximum.reduce, "bool")
+for _op in (plain_reduction("amax", "max", np.max), plain_reduction("amin", "min", np.min)):
+    _backward = _op.grad("x")(_shared_gradient)
+    _backward.body(_shared_gradient)
+    _backward.dims(counting_grad_dims)
+
+
+@op
+def prod(x: Tensor, *, axis: Fed[Longs] = (), keepdim: bool = False, reduce_all: bool = False) -> Tensor:
+    return x.prod(axes_of(() if reduce_all else axis, x.ndim), x.dtype, keepdims=keepdim)
+
+
+prod.dims(lambda x, axis, keepdim, reduce_all: reduction_dims(x, () if reduce_all else axis, keepdim, "prod"))
+
+
+@prod.grad("x")
+def prod_grad(
+    x: Tensor, out: Like, out_grad: Tensor, *, axis: Fed[Longs] = (), keepdim: bool = False, reduce_all: bool = False
+) -> Tensor:
+    """The product of the other elements. Zeros are counted, since nothing can be divided by them."""
+    axes = axes_of(() if reduce_all else axis, x.ndim)
+    is_zero = pd.cast(pd.equal(x, constant(0, x)), dtype=x.dtype)
+    others = prod(x + is_zero, axis=axes, keepdim=True) / (x + is_zero)
+    alone = pd.equal(pd.sum(is_zero, axis=axes, keepdim=True, dtype=x.dtype), is_zero)
+    return narrow(spread_back(out_grad, x, axes) * others * pd.cast(alone, dtype=x.dtype), x)
+
+
+prod_grad.body(prod_grad.kernel)
+prod_grad.dims(counting_grad_dims)
 
 
 @op

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..builder import Symbol, producer
 from ..definition import op, pd
-from ..dims import REDUCTIONS, Dim, Dims, Shaped, axis_of, regroup, same, shaped
+from ..dims import REDUCTIONS, Dim, Dims, Shaped, axis_of, broadcast, regroup, same, shaped
 from ..errors import require
 from ..kinds import Fed, Ints, Like, Longs, Own, Tensor
 from ..types import DYNAMIC, product
@@ -217,3 +217,34 @@ def _(x: Shaped, *, shape: Sequence[int]) -> Dims:
 @expand.grad("x")
 def _(x: Like, out_grad: Tensor, *, shape: Fed[Longs]) -> Tensor:
     return sum_to(out_grad, x)
+
+
+@op(exact=True)
+def expand_as(x: Tensor, y: Like | None = None, *, target_shape: Longs = ()) -> Tensor:
+    return expand.kernel(x, shape=target_shape if y is None else y.shape)
+
+
+def _stretched(x: Shaped, wide: Shaped) -> list[Dim]:
+    dims = broadcast(x.dims, wide.dims)
+    fits = len(dims) == wide.ndim and all(size != 1 or dim.size in (1, DYNAMIC) for dim, size in zip(dims, wide.shape))
+    require(fits, f"cannot expand {x} to {wide}")
+    return [own if own.size == 1 else dim for dim, own in zip(dims, wide.dims)]
+
+
+@expand_as.dims
+def _(x: Shaped, y: Shaped | None, *, target_shape: Sequence[int]) -> Dims:
+    if y is None:
+        return expand.dims_function(x, shape=target_shape)  # pyright: ignore[reportOptionalCall]
+    dims = _stretched(x, y)
+    return Dims(x.like(dims), aware=dims, linear=[[x]], commutes=REDUCTIONS)
+
+
+@expand_as.grad("x")
+def expand_as_grad(x: Like, out_grad: Tensor, *, target_shape: Longs = ()) -> Tensor:
+    return sum_to(out_grad, x)
+
+
+@expand_as_grad.dims
+def _(x: Shaped, out_grad: Shaped) -> Dims:
+    dims = _stretched(x, out_grad)
+    return Dims(x.like(), reduced=dims, aware=dims, linear=[[out_grad]])

@@ -10,7 +10,7 @@ from ..dims import Dims, Shaped
 from ..kinds import Double, DType, Fed, Tensor
 from ..types import is_float
 from . import _special
-from ._families import unary
+from ._families import double, unary
 
 unary("abs", np.abs, lambda x, out_grad: out_grad * np.sign(x))
 unary("square", np.square, lambda x, out_grad: 2 * x * out_grad)
@@ -24,6 +24,55 @@ unary("cos", np.cos, lambda x, out_grad: -out_grad * np.sin(x), floats=True)
 unary("tanh", np.tanh, lambda out, out_grad: out_grad * (1 - out * out), floats=True)
 unary("erf", _special.erf, lambda x, out_grad: out_grad * (2 / math.sqrt(math.pi)) * np.exp(-x * x), floats=True)
 unary("logical_not", np.logical_not, dtype="bool")
+unary("bitwise_not", np.invert)
+unary("tan", np.tan, lambda x, out_grad: out_grad / np.cos(x) ** 2, floats=True)
+unary("asin", np.arcsin, lambda x, out_grad: out_grad / np.sqrt(1 - x * x), floats=True)
+unary("acos", np.arccos, lambda x, out_grad: -out_grad / np.sqrt(1 - x * x), floats=True)
+unary("atan", np.arctan, lambda x, out_grad: out_grad / (1 + x * x), floats=True)
+unary("sinh", np.sinh, lambda x, out_grad: out_grad * np.cosh(x), floats=True)
+unary("cosh", np.cosh, lambda x, out_grad: out_grad * np.sinh(x), floats=True)
+unary("asinh", np.arcsinh, lambda x, out_grad: out_grad / np.sqrt(x * x + 1), floats=True)
+unary("acosh", np.arccosh, lambda x, out_grad: out_grad / np.sqrt(x * x - 1), floats=True)
+unary("atanh", np.arctanh, lambda x, out_grad: out_grad / (1 - x * x), floats=True)
+unary("expm1", np.expm1, lambda out, out_grad: out_grad * (out + 1), floats=True)
+unary("log1p", np.log1p, lambda x, out_grad: out_grad / (1 + x), floats=True)
+unary("log2", np.log2, lambda x, out_grad: out_grad / (x * math.log(2)), floats=True)
+unary("log10", np.log10, lambda x, out_grad: out_grad / (x * math.log(10)), floats=True)
+unary("erfinv", _special.erfinv, lambda out, out_grad: out_grad * math.sqrt(math.pi / 4) * np.exp(out**2), floats=True)
+unary("lgamma", _special.lgamma, lambda x, out_grad: out_grad * _special.digamma(x), floats=True)
+unary("digamma", _special.digamma, lambda x, out_grad: out_grad * _special.trigamma(x), floats=True)
+unary("conj", np.conj).vjp(lambda out_grad: pd.conj(out_grad))
+
+
+def _logit(x: np.ndarray, eps: float) -> np.ndarray:
+    x = np.clip(x, eps, 1 - eps) if eps else x
+    return np.log(x / (1 - x))
+
+
+def _logit_grad(x: np.ndarray, out_grad: np.ndarray, eps: float) -> np.ndarray:
+    return np.where((x < eps) | (x > 1 - eps), 0 if eps else np.nan, out_grad / (x * (1 - x)))
+
+
+unary("logit", _logit, _logit_grad, floats=True, eps=double(1e-6))
+
+
+def no_gradient(out_grad: Tensor) -> Tensor:
+    return np.zeros_like(out_grad)
+
+
+unary("sign", np.sign, no_gradient)
+unary("floor", np.floor, no_gradient)
+unary("ceil", np.ceil, no_gradient)
+unary("round", lambda x, decimals: np.round(x, decimals), decimals=0).grad("x")(no_gradient)
+
+
+@op
+def trunc(input: Tensor) -> Tensor:
+    return np.trunc(input).astype(input.dtype, copy=False)
+
+
+trunc.dims(lambda input: Dims(input.like()))
+trunc.grad("input")(no_gradient)
 
 
 @op
