@@ -43,6 +43,9 @@ class _Writer:
         self.last_id = self.last_argument = self.regions = 0
         self.homes = {port.value: name for name, port in (self.ports.inputs | self.ports.state).items()}
         """The named buffer in which a value lives."""
+        fetches = sorted(self.ports.fetches.values(), key=lambda port: port.op["col"])
+        self.columns = {port.name: column for column, port in enumerate(fetches)}
+        """Paddle returns results by column, so none may be skipped or repeated."""
         self.last_use: dict[SSAValue, float] = {}
         self.order: dict[Operation, int] = {}
         self.number(function.body.block)
@@ -175,7 +178,7 @@ class _Writer:
         self.ops.append({"#": "p", "A": fields, "DA": [], "O": result, "OA": flags, "QA": []})
 
     def write_fetch(self, op: DefinedOp) -> None:
-        attributes = [_entry("name", kinds.TEXT, op["name"]), _entry("col", kinds.INT32, op["col"])]
+        attributes = [_entry("name", kinds.TEXT, op["name"]), _entry("col", kinds.INT32, self.columns[op["name"]])]
         self.emit(op.name, [self.ids[op["x"]]], [write_type(op["x"].type)], attributes, flags={"persistable": (True,)})
 
     def write_state(self) -> None:

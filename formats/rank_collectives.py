@@ -1,9 +1,14 @@
 """Spell `dist` collectives with Paddle's, for one rank.
 
-Paddle's join and cut only equal pieces along dimension 0, and its CPU build has just all-reduce, all-gather and
-broadcast. Each choice here follows from what all ranks of the group know, so they all make the same calls.
+Paddle's take only pieces of one shape that are not empty, and join and cut only dimension 0. Its CPU build has just
+all-reduce, all-gather and broadcast, and on one ring a process: it runs every collective on the first ring that it
+meets. So there a ring may hold several groups, which then send together.
+
+Each choice here follows from what all ranks of the ring know, so they all make the same calls.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +16,13 @@ from typing import Any
 from ..dialects.builder import Symbol
 from ..dialects.definition import OPS, Op, active_builder, dist, pd
 from ..dialects.dims import replaced
+from ..dialects.dist.ops import identity_of
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import require
 from ..dialects.pd_op._bodies import as_dtype
 from ..dialects.pd_op.collectives import REDUCE_TYPES
 from ..dialects.types import DYNAMIC, meta, wide
-from .rank_facts import Shape, common_shape, permute_source
+from .rank_facts import Shape, permute_source
 
 Size = Any
 """A number, or a scalar that is computed at run time."""
@@ -24,15 +30,32 @@ Size = Any
 
 @dataclass(frozen=True)
 class Group:
-    """This rank's view of a collective's group."""
+    """This rank's view of a collective's group, and of the ring that carries it."""
 
     over: Mesh
     position: int
+    groups: Sequence[tuple[int, ...]]
+    """The ring's groups: the members of each, as positions in the ring."""
+    members: tuple[int, ...]
+    """The one that this rank is in."""
     shapes: Sequence[Shape]
-    """What each member hands in."""
+    """What each rank of the ring hands in."""
     ring: Callable[..., int]
-    """The id of the whole group's ring, or, given two positions, of that pair's."""
+    """The ring's id, or, given two positions in it, that of a ring for the pair."""
     on_gpu: bool
+
+    @property
+    def is_static(self) -> bool:
+        return not any(DYNAMIC in shape for shape in self.shapes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all ranks of the ring hand in one shape that Paddle can send."""
+        return self.is_static and len(set(self.shapes)) == 1 and 0 not in self.shapes[0]
+
+    @property
+    def is_ring(self) -> bool:
+        return self.members == tuple(range(len(self.shapes)))
 
 
 def typed(op: Op, operands: Sequence[Any], sizes: Sequence[Size], element: Any, /, **attributes: Any) -> Symbol:
@@ -50,23 +73,26 @@ def _element(vector: Symbol, index: int) -> Symbol:
     return pd.slice(vector, axes=[0], starts=[index], ends=[index + 1], decrease_axis=[0])
 
 
-def sizes_of(x: Symbol, known: Shape | None = None) -> list[Size]:
-    shape = x.shape if known is None else list(map(max, x.shape, known))
-    measured = pd.shape64(x) if DYNAMIC in shape else x
-    return [_element(measured, dim) if size == DYNAMIC else size for dim, size in enumerate(shape)]
+def sizes_of(x: Symbol) -> list[Size]:
+    measured = pd.shape64(x) if DYNAMIC in x.shape else x
+    return [_element(measured, dim) if size == DYNAMIC else size for dim, size in enumerate(x.shape)]
 
 
-def zeros(sizes: Sequence[Size], dtype: Any) -> Symbol:
+def filled(sizes: Sequence[Size], dtype: Any, value: Any = 0) -> Symbol:
     if not any(isinstance(size, Symbol) for size in sizes):
-        return pd.full(shape=sizes, value=0, dtype=dtype)
-    return typed(
-        pd.full_with_tensor, [pd.full(shape=[1], value=0, dtype=dtype)], sizes, dtype, shape=sizes, dtype=dtype
-    )
+        return pd.full(shape=sizes, value=value, dtype=dtype)
+    fill = pd.full(shape=[1], value=value, dtype=dtype)
+    return typed(pd.full_with_tensor, [fill], sizes, dtype, shape=sizes, dtype=dtype)
+
+
+def expect_equal(sizes: Sequence[Size]) -> Symbol:
+    """Paddle fails at the op that makes this value, unless the sizes are equal."""
+    return pd.stack([filled([size + 1], "int32") for size in sizes])
 
 
 def _window(x: Symbol, dim: int, start: Size, length: Size) -> Symbol:
     if length == 0:
-        return zeros(replaced(sizes_of(x), dim, 0), x.dtype)
+        return filled(replaced(sizes_of(x), dim, 0), x.dtype)
     if length == x.shape[dim]:
         return x
     bounds = {"axes": [dim % x.ndim], "starts": [start], "ends": [start + length], "infer_flags": [-1]}
@@ -74,8 +100,8 @@ def _window(x: Symbol, dim: int, start: Size, length: Size) -> Symbol:
 
 
 def _joined(pieces: Sequence[Symbol], dim: int) -> Symbol:
-    filled = [piece for piece in pieces if piece.shape[dim]] or pieces[:1]
-    return pd.concat(filled, axis=dim) if len(filled) > 1 else filled[0]
+    kept = [piece for piece in pieces if piece.shape[dim]] or pieces[:1]
+    return pd.concat(kept, axis=dim) if len(kept) > 1 else kept[0]
 
 
 def _swapped(x: Symbol, dim: int) -> Symbol:
@@ -113,89 +139,115 @@ def _sent(x: Symbol, group: Group, send: Callable[[Symbol], Symbol], is_summed: 
 
 
 def _stacked(x: Symbol, group: Group) -> Symbol:
-    return _sent(x, group, lambda x: pd.all_gather(x, ring_id=group.ring(), nranks=group.over.size))
+    return _sent(x, group, lambda x: pd.all_gather(x, ring_id=group.ring(), nranks=len(group.shapes)))
 
 
-def _pieces(x: Symbol, group: Group, dim: int) -> list[Symbol]:
-    """Every member's tensor. They may differ along `dim`, so each is padded to the longest."""
-    lengths: list[Size] = [shape[dim] for shape in group.shapes]
-    common = common_shape(group.shapes, dim)
-    sizes = sizes_of(x, tuple(replaced(common, dim, lengths[group.position])))
-    if DYNAMIC in lengths:
-        measured = _stacked(pd.unsqueeze(integer(sizes[dim]), axis=[0]), group)
-        lengths, longest = [_element(measured, i) for i in range(len(lengths))], pd.max(measured)
-    else:
-        longest = max(lengths)
-    if 0 in common:
-        return [zeros(replaced(sizes, dim, length), x.dtype) for length in lengths]
-    padded = _joined([x, zeros(replaced(sizes, dim, longest - lengths[group.position]), x.dtype)], dim)
-    rows = _stacked(_swapped(padded, dim), group)
-    return [_swapped(_window(rows, 0, longest * i, length), dim) for i, length in enumerate(lengths)]
+def _reshaped(x: Symbol, sizes: Sequence[Size]) -> Symbol:
+    """To or from one dimension, where Paddle's reading of a size 0 as "copy" does no harm."""
+    return filled(sizes, x.dtype) if 0 in sizes else typed(pd.reshape, [x], sizes, x.dtype, shape=sizes)
+
+
+def _flat(x: Symbol) -> Symbol:
+    if DYNAMIC not in x.shape:
+        return _reshaped(x, [math.prod(x.shape)])
+    return pd.flatten(x, start_axis=0, stop_axis=x.ndim - 1)
+
+
+def _measured(x: Symbol, group: Group) -> tuple[list[list[Size]], list[Size], Size]:
+    """The sizes and the number of elements on each rank of the ring, and a number that none exceeds."""
+    if group.is_static:
+        counts = [math.prod(shape) for shape in group.shapes]
+        return [list(shape) for shape in group.shapes], counts, max(counts)
+    table = _stacked(pd.shape64(x), group)
+    sizes = [
+        [_element(table, rank * x.ndim + dim) if size == DYNAMIC else size for dim, size in enumerate(shape)]
+        for rank, shape in enumerate(group.shapes)
+    ]
+    counts = [math.prod(row) for row in sizes]
+    return sizes, counts, pd.max(pd.stack([integer(count) for count in counts])) + 1
+
+
+def _pieces(x: Symbol, group: Group) -> list[Symbol]:
+    """Every member's tensor, whatever its shape."""
+    sizes, counts, room = _measured(x, group)
+    if room == 0:
+        return [filled(sizes[member], x.dtype) for member in group.members]
+    padding = filled([room - counts[group.members[group.position]]], x.dtype)
+    rows = _stacked(_joined([_flat(x), padding], 0), group)
+    return [_reshaped(_window(rows, 0, room * member, counts[member]), sizes[member]) for member in group.members]
 
 
 def all_gather(x: Symbol, group: Group, dim: int) -> Symbol:
-    lengths = {shape[dim] for shape in group.shapes}
-    if len(lengths) == 1 and DYNAMIC not in lengths and 0 not in common_shape(group.shapes, dim):
+    if group.is_plain and group.is_ring:
         return _swapped(_stacked(_swapped(x, dim), group), dim)
-    return _joined(_pieces(x, group, dim), dim)
+    return _joined(_pieces(x, group), dim)
+
+
+def _reduced(x: Symbol, group: Group, kind: str) -> Symbol:
+    def reduce(x: Symbol) -> Symbol:
+        return pd.all_reduce(x, ring_id=group.ring(), reduce_type=REDUCE_TYPES[kind])
+
+    if group.is_plain and len(group.groups) == 1:
+        return reduce(x)
+    # Each group has a stretch of one buffer, and leaves the others' unchanged.
+    sizes, counts, room = _measured(x, group)
+    if room == 0:
+        return x
+    lengths, index = [counts[members[0]] for members in group.groups], group.groups.index(group.members)
+    before, after = sum(lengths[:index]), sum(lengths[index + 1 :]) + (not group.is_static)
+    left, right = (filled([length], x.dtype, identity_of(kind, x.dtype)) for length in (before, after))
+    own = _flat(x) if group.is_static else _reshaped(_flat(x), [lengths[index]])
+    total = reduce(_joined([left, own, right], 0))
+    return _reshaped(_window(total, 0, before, lengths[index]), sizes[group.members[0]])
 
 
 def all_reduce(x: Symbol, group: Group, kind: str) -> Symbol:
-    if 0 in common_shape(group.shapes):
-        return x
+    operand = x
     if kind in ("any", "all") or x.dtype.kind == "b":
         kind, operand = "max" if kind in ("any", "sum", "max") else "min", as_dtype(x, "bool")
-    else:
-        require(x.dtype.kind != "c" or kind == "sum", f"Paddle cannot take the {kind} of complex numbers over ranks")
-        operand = x
-    total = _sent(
-        operand, group, lambda x: pd.all_reduce(x, ring_id=group.ring(), reduce_type=REDUCE_TYPES[kind]), True
-    )
-    return as_dtype(total, x.dtype)
+    if operand.dtype.kind == "c":
+        require(kind in ("sum", "prod"), f"complex numbers have no {kind}")
+        return functools.reduce(pd.add if kind == "sum" else pd.multiply, _pieces(x, group))
+    return as_dtype(_sent(operand, group, lambda x: _reduced(x, group, kind), is_summed=True), x.dtype)
 
 
 def _cuts_evenly(group: Group, dim: int) -> bool:
-    shape = group.shapes[0]
-    return len(set(group.shapes)) == 1 and 0 not in shape and shape[dim] > 0 and shape[dim] % group.over.size == 0
+    return group.on_gpu and group.is_plain and group.shapes[0][dim] % group.over.size == 0
 
 
 def reduce_scatter(x: Symbol, group: Group, dim: int, kind: str) -> Symbol:
-    if not (group.on_gpu and kind == "sum" and _cuts_evenly(group, dim)):
-        return part(all_reduce(x, group, kind), dim, group.over, group.position)
-    ring, count = group.ring(), group.over.size
-    return _swapped(
-        _sent(_swapped(x, dim), group, lambda x: pd.reduce_scatter(x, ring_id=ring, nranks=count), True), dim
-    )
+    def scatter(x: Symbol) -> Symbol:
+        return pd.reduce_scatter(x, ring_id=group.ring(), nranks=group.over.size)
+
+    if kind == "sum" and _cuts_evenly(group, dim):
+        return _swapped(_sent(_swapped(x, dim), group, scatter, is_summed=True), dim)
+    return part(all_reduce(x, group, kind), dim, group.over, group.position)
 
 
 def all_to_all(x: Symbol, group: Group, split_dim: int, concat_dim: int) -> Symbol:
-    over = group.over
-    if group.on_gpu and _cuts_evenly(group, split_dim) and x.shape[concat_dim] != DYNAMIC:
+    if _cuts_evenly(group, split_dim):
         rows = _sent(_swapped(x, split_dim), group, lambda x: pd.all_to_all(x, ring_id=group.ring()))
-        return _joined(pd.split_with_num(_swapped(rows, split_dim), num=over.size, axis=split_dim), concat_dim)
-    if (split_dim - concat_dim) % x.ndim:
-        return part(all_gather(x, group, concat_dim), split_dim, over, group.position)
-    return _joined(
-        [part(piece, split_dim, over, group.position) for piece in _pieces(x, group, concat_dim)], concat_dim
-    )
+        return _joined(pd.split_with_num(_swapped(rows, split_dim), num=group.over.size, axis=split_dim), concat_dim)
+    return _joined([part(piece, split_dim, group.over, group.position) for piece in _pieces(x, group)], concat_dim)
 
 
 def _handed_over(x: Symbol, group: Group, source: int, ring: Callable[[], int], root: int) -> Symbol:
     """The tensor of the member `source`, which is at position `root` of the ring."""
-    sizes: list[Size] = list(group.shapes[source])
-    if DYNAMIC in sizes:
-        measured = pd.broadcast(pd.shape64(x), ring_id=ring(), root=root)
-        sizes = [_element(measured, dim) if size == DYNAMIC else size for dim, size in enumerate(sizes)]
-    buffer = x if source == group.position else zeros(sizes, x.dtype)
-    return buffer if 0 in sizes else _sent(buffer, group, lambda x: pd.broadcast(x, ring_id=ring(), root=root))
+    shape = group.shapes[group.members[source]]
+    buffer = x if source == group.position else filled(shape, x.dtype)
+    return buffer if 0 in shape else _sent(buffer, group, lambda x: pd.broadcast(x, ring_id=ring(), root=root))
 
 
 def broadcast(x: Symbol, group: Group, root: int) -> Symbol:
-    return _handed_over(x, group, root, group.ring, root)
+    if group.is_static and len(group.groups) == 1:
+        return _handed_over(x, group, root, group.ring, group.members[root])
+    return _pieces(x, group)[root]
 
 
 def permute(x: Symbol, group: Group, to: Sequence[str]) -> Symbol:
-    """A broadcast in each pair. All members take the pairs in one order, so none waits in a circle."""
+    if not (group.on_gpu and group.is_static):
+        return _pieces(x, group)[permute_source(group.over, to, group.position)]
+    # A broadcast in each pair. All members take the pairs in one order, so none waits in a circle.
     received = x
     for target in range(group.over.size):
         source = permute_source(group.over, to, target)

@@ -12,7 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ..dialects.builder import Builder, Symbol, value_of
 from ..dialects.call import Call
-from ..dialects.control_flow import IfOp, WhileOp
+from ..dialects.control_flow import IfOp, WhileOp, YieldOp
 from ..dialects.definition import AT_RUN_TIME, dist, pd
 from ..dialects.dims import flatten
 from ..dialects.dist.ops import identity_of
@@ -69,6 +69,14 @@ def _draws(op: Operation) -> bool:
     return isinstance(op, DefinedOp) and "key" in op.call.attributes and not op.call.attributes.get("is_test")
 
 
+def _sends(op: Operation) -> bool:
+    return isinstance(op, DefinedOp) and op.DEFINITION in spelled.SPELLINGS and op["over"].size > 1
+
+
+def _pairs(op: Any) -> Any:
+    return op.call.attributes.get("to") if _sends(op) else None
+
+
 def repeated_keys(block: Block) -> set[int]:
     """The streams that several ops draw from, as after recomputation. Paddle would give each op other numbers."""
     counts = Counter(op["key"] for op in ops_in(block) if isinstance(op, DefinedOp) and _draws(op))
@@ -97,10 +105,17 @@ class Exporter:
         expand_all(self.block, lambda op: self._expands(op, unfuse))
         _remove_unused(self.block, set())
         self.facts, self.repeated = Facts(self.block, self.mesh), repeated_keys(self.block)
-        used = (op for op in ops_in(self.block) if isinstance(op, DefinedOp) and op.DEFINITION in spelled.SPELLINGS)
-        families = [(self.mesh, None), (Mesh(), None), *((op["over"], op.call.attributes.get("to")) for op in used)]
-        self.families = {family: index for index, family in enumerate(dict.fromkeys(families))}
+        self.carrier = self.reach(ops_in(self.block))
+        """The group that holds all others: on CPU, each rank's only ring."""
+        families = [(self.reach([op, *_nested(op)]), _pairs(op)) for op in ops_in(self.block) if self.on_gpu]
+        self.families = {key: index for index, key in enumerate(dict.fromkeys([(self.carrier, None), *families]))}
         """A number for each way of grouping the ranks, which is the same on all of them."""
+
+    def reach(self, ops: Iterable[Any]) -> Mesh:
+        """The smallest group within which the ops communicate."""
+        groups = {self.mesh if _draws(op) else op["over"] for op in ops if _draws(op) or _sends(op)}
+        axes = {axis for group in groups for axis in group.names}
+        return groups.pop() if len(groups) == 1 else self.mesh.along(axis for axis in self.mesh.names if axis in axes)
 
     def _expands(self, op: Operation, unfuse: bool) -> bool:
         if not isinstance(op, DefinedOp) or is_foreign(op):
@@ -128,15 +143,29 @@ class _Emitter:
         self.entropy: Symbol | None = None
         """A fresh number for this step or iteration, the same on all ranks."""
 
+    def carrier(self, over: Mesh) -> Mesh:
+        return over if self.exporter.on_gpu else self.exporter.carrier
+
     def ring(self, over: Mesh, to: Any = None, *pair: int) -> int:
+        over, to = self.carrier(over), to if self.exporter.on_gpu else None
         members = self.facts.group(self.rank, over)
         members = tuple(members[position] for position in pair) or members
-        ring_id = self.exporter.families[over, to] * self.mesh.size + members[0]
+        ring_id = (2 * self.exporter.families[over, to] + bool(pair)) * self.mesh.size + members[0]
         return self.rings.setdefault(ring_id, Ring(ring_id, over.names, members)).ring_id
 
     def group(self, over: Mesh, value: SSAValue, to: Any = None) -> spelled.Group:
-        position, shapes = over.rank(self.mesh.coordinates(self.rank)), self.facts.shapes(value, self.rank, over)
-        return spelled.Group(over, position, shapes, lambda *pair: self.ring(over, to, *pair), self.exporter.on_gpu)
+        ranks = self.facts.group(self.rank, self.carrier(over))
+        index = {rank: position for position, rank in enumerate(ranks)}
+        groups = {rank: self.facts.group(rank, over) for rank in (ranks if len(ranks) > over.size else [self.rank])}
+        return spelled.Group(
+            over,
+            groups[self.rank].index(self.rank),
+            [tuple(index[rank] for rank in members) for members in dict.fromkeys(groups.values())],
+            tuple(index[rank] for rank in groups[self.rank]),
+            [self.facts.of(value, rank).shape for rank in ranks],
+            lambda *pair: self.ring(over, to, *pair),
+            self.exporter.on_gpu,
+        )
 
     def types(self, values: Sequence[SSAValue]) -> list[Attribute]:
         return [tensor.type if (tensor := self.facts.of(v, self.rank).tensor) else v.type for v in values]
@@ -161,16 +190,18 @@ class _Emitter:
         return into
 
     def emit_other(self, op: Operation) -> Sequence[SSAValue]:
-        operands, start = [self.values[value] for value in op.operands], len(self.builder.ops)
+        operands, holder = (
+            [self.values[value] for value in op.operands],
+            op.parent_op() if isinstance(op, YieldOp) else op,
+        )
+        has_condition = isinstance(holder, WhileOp) or isinstance(op, IfOp)
+        over = self.exporter.reach(_nested(holder)) if holder and has_condition else Mesh()
+        if over.size > 1:
+            operands[0] = value_of(self.common_condition(op.operands[0], over))
         regions = [
             Region([self.emit_block(block, Block(arg_types=self.types(block.args))) for block in region.blocks])
             for region in op.regions
         ]
-        # Paddle keeps a block's collectives in order, but not those within its ops. So data orders these.
-        is_fenced = isinstance(op, IfOp | WhileOp) and any(map(is_collective, self.builder.ops[start:]))
-        if is_fenced:
-            never = pd.less_than(pd.sum(self.fence(pd.shape64(operands[0]))), spelled.integer(0))
-            operands[0] = value_of(pd.logical_or(operands[0], never))
         made = op.create(
             operands=operands,
             result_types=self.types(op.results),
@@ -180,14 +211,27 @@ class _Emitter:
             location=op.location,
         )
         self.builder.insert(made)
-        if is_fenced:
+        if over.size > 1 and regions:
+            # Paddle keeps a block's collectives in order, but not those within its ops. Data must order these.
             require(made.results, "it holds collectives, but has no result by which to order them")
-            self.fence(pd.shape64(made.results[0]))
+            sizes = pd.concat([pd.shape64(made.results[0]), spelled.filled([1], "int64")])
+            pd.all_reduce(sizes, ring_id=self.ring(over))
         return made.results
 
-    def fence(self, sizes: Symbol) -> Symbol:
-        """A collective of this rank alone."""
-        return pd.all_reduce(pd.concat([sizes, spelled.zeros([1], "int64")]), ring_id=self.ring(Mesh()))
+    def common_condition(self, condition: SSAValue, over: Mesh) -> Symbol:
+        """The ranks of a ring must take one path. Where they do not, Paddle stops rather than mix up their data."""
+        ranks = self.facts.group(self.rank, self.carrier(over))
+        known = {self.facts.of(condition, rank).numbers for rank in ranks} - {None}
+        require(
+            len(known) < 2, f"ranks {list(ranks[:8])} share a ring, but differ in this condition around collectives"
+        )
+        own = pd.reshape(pd.cast(self.values[condition], dtype="int64"), shape=[1])
+        votes = pd.all_reduce(own, ring_id=self.ring(over))
+        self.keep(spelled.expect_equal([pd.sum(votes), pd.sum(own) * len(ranks)]))
+        return pd.reshape(pd.cast(votes, dtype="bool"), shape=[1] * meta_of(condition).ndim)
+
+    def keep(self, check: Any) -> None:
+        self.checks.add(check.value.owner)
 
     def emit_defined(self, op: DefinedOp, operands: list[SSAValue]) -> Sequence[Any]:
         if op.name.startswith("dist."):
@@ -287,9 +331,7 @@ class _Emitter:
         if definition in (dist.shard_tensor, dist.reshard):
             return operands
         if definition is dist.expect_equal_sizes:
-            # Stacking fails unless the sizes are equal.
-            probes = [spelled.zeros([spelled.sizes_of(x)[dim] + 1], "int32") for x, dim in zip(operands, op["dims"])]
-            self.checks.add(value_of(pd.stack(probes)).owner)  # pyright: ignore[reportArgumentType]
+            self.keep(spelled.expect_equal([spelled.sizes_of(x)[dim] for x, dim in zip(operands, op["dims"])]))
             return ()
         facts = [self.facts.of(value, self.rank) for value in op.results]
         if facts and all(fact.numbers is not None for fact in facts):

@@ -1,5 +1,6 @@
 """One rank: its piece of the state, and what its last step did."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from ..dialects.site import Site
 from .interpreter import Interpreter, Lifetimes, Request, Step
 
 Tensors = dict[str, np.ndarray]
+_RANK_SETTINGS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
 
 @dataclass
@@ -21,6 +23,11 @@ class RankResult:
     fetches: list[Tensors] = field(default_factory=list)
     written: Tensors = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if an MPI launcher started it."""
+    return next((int(os.environ[key]) for key in _RANK_SETTINGS if os.environ.get(key, "").isdigit()), None)
 
 
 def collective_stats(request: Request) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Run a program on whole tensors, whatever the passes did to it."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,20 @@ from .pieces import assemble, conformed, pieces_for
 from .rank import RankResult, Tensors
 from .simulation import simulate
 
-Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int], list[RankResult]]
-"""Takes each rank's pieces of the inputs and the state, the number of steps and the seed."""
-ENGINES: dict[str, Engine] = {"sim": simulate}
+Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int, Sequence[str]], list[RankResult]]
+"""Takes each rank's pieces of the inputs and the state, the number of steps, the seed and the files of ops."""
+
+
+def _imported(module: str, name: str) -> Engine:
+    """Imported on first use, to keep the start quick."""
+    return lambda *job: getattr(importlib.import_module(f"{__package__}.{module}"), name)(*job)
+
+
+ENGINES: dict[str, Engine] = {
+    "sim": simulate,
+    "mpi": _imported("mpi_engine", "run_on_mpi"),
+    "paddle": _imported("paddle_engine", "run_on_paddle"),
+}
 MAX_RANKS = 4096
 
 
@@ -37,8 +49,12 @@ def run(
     steps: int | None = None,
     seed: int = 0,
     engine: str = "sim",
+    load: Sequence[str] = (),
 ) -> Result:
-    """With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis."""
+    """With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
+
+    `engine` is "sim", "mpi" or "paddle". MPI's ranks first import the Python files in `load`, for their ops.
+    """
     function = main_function(program)
     ports, mesh = interface(function), mesh_of(function) if is_local(function) else Mesh()
     if engine not in ENGINES:
@@ -54,7 +70,7 @@ def run(
         [pieces_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
     ]
     with np.errstate(all="ignore"):
-        ranks = ENGINES[engine](function, *handed, steps or 1, seed)  # pyright: ignore[reportCallIssue]
+        ranks = ENGINES[engine](function, *handed, steps or 1, seed, load)  # pyright: ignore[reportCallIssue]
     outputs: Tensors = {}
     for name, port in ports.fetches.items():
         series = [

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
@@ -9,7 +10,7 @@ from xdsl.dialects import func
 from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError
-from ..dialects.program import describe, mesh_of
+from ..dialects.program import describe, is_local, mesh_of
 from ..dialects.site import Site, enter_site
 from .interpreter import CannotRun, Lifetimes, Request
 from .rank import RankResult, Tensors, run_rank
@@ -24,14 +25,32 @@ class Deadlock(PirkitError):
             for r in range(ranks)
         ]
         super().__init__("deadlock:" + "".join(lines[:16]) + f"\n  and {ranks - 16} more" * (ranks > 16))
+        self.waiting, self.ranks = waiting, ranks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Deadlock, (self.waiting, self.ranks)
 
 
 def waiting_at(request: Request) -> str:
     return f"{describe(request.op)} over {request.op['over']}"
 
 
+def signature(request: Request) -> str:
+    """What the ranks of a group must have in common for their collectives to be one."""
+    return f"{request.op.name} {dict(request.op.call.attributes)} {request.tensor.dtype} {request.tensor.ndim}"
+
+
+def blame(error: PirkitError, rank: int, count: int) -> PirkitError:
+    return error if count == 1 or isinstance(error, CannotRun) else PirkitError(f"rank {rank}: {error}")
+
+
+def expect_local(function: func.FuncOp, request: Request) -> None:
+    if not is_local(function) and mesh_of(function).size > 1:
+        raise PirkitError(f"{describe(request.op)}: collectives run only in a function that is marked local")
+
+
 def _agree(a: Request, b: Request) -> bool:
-    return a.op.DEFINITION is b.op.DEFINITION and a.op.call.attributes == b.op.call.attributes
+    return a.op is b.op or signature(a) == signature(b)
 
 
 def _serve(mesh: Mesh, requests: Sequence[Request], rank: int) -> np.ndarray:
@@ -44,7 +63,12 @@ def _serve(mesh: Mesh, requests: Sequence[Request], rank: int) -> np.ndarray:
 
 
 def simulate(
-    function: func.FuncOp, inputs: Sequence[Tensors], state: Sequence[Tensors], steps: int, seed: int
+    function: func.FuncOp,
+    inputs: Sequence[Tensors],
+    state: Sequence[Tensors],
+    steps: int,
+    seed: int,
+    load: Sequence[str] = (),
 ) -> list[RankResult]:
     mesh, lifetimes, count = mesh_of(function), Lifetimes().of(function.body.block), len(inputs)
     ranks = [run_rank(function, lifetimes, rank, inputs[rank], state[rank], steps, seed) for rank in range(count)]
@@ -59,11 +83,8 @@ def simulate(
             finished[rank] = end.value
             continue
         except PirkitError as error:
-            if count == 1 or isinstance(error, CannotRun):
-                raise
-            raise PirkitError(f"rank {rank}: {error}") from error
-        if count < mesh.size:
-            raise PirkitError(f"{describe(request.op)}: collectives run only in a function that is marked local")
+            raise blame(error, rank, count) from error.__cause__
+        expect_local(function, request)
         group = mesh.group(rank, request.op["over"])
         if all(member in waiting and _agree(waiting[member], request) for member in group):
             requests = [waiting.pop(member) for member in group]

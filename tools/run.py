@@ -15,13 +15,14 @@ from ..formats.files import write_files
 from ..formats.programs import load, weights_beside
 from ..formats.weights import read_tensors, read_weights, write_npz
 from ..runtime.pieces import conformed
+from ..runtime.rank import launched_rank
 from ..runtime.runner import ENGINES, run
 from .command import load_definitions, run_command
 from .listing import table
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="pirkit-run", description="Run a Paddle program on NumPy.")
+    parser = argparse.ArgumentParser(prog="pirkit-run", description="Run a Paddle program, on as many ranks as it has.")
     add = parser.add_argument
     add("program", metavar="PROGRAM", help=".mlir, Paddle's JSON or Paddle's printed text")
     add("--inputs", metavar="IN.npz", help="whole input tensors, by name")
@@ -30,7 +31,12 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=int, metavar="N", help="feed the inputs N times; each fetch gains a leading axis")
     add("--seed", type=int, default=0, help="for random ops")
     add("--stats", metavar="FILE.json", help="what each rank held and sent in the last step")
-    add("--engine", choices=list(ENGINES), default="sim", help="how the ranks run")
+    add(
+        "--engine",
+        choices=list(ENGINES),
+        default="sim",
+        help="simulated ranks, MPI processes, or Paddle's kernels over gloo",
+    )
     add("--load", metavar="FILE.py", action="append", default=[], help="import ops")
     return parser.parse_args(argv)
 
@@ -58,7 +64,9 @@ def _run(args: argparse.Namespace) -> None:
         str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it"),
     )
     gc.enable()
-    result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine)
+    result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
+    if args.engine == "mpi" and launched_rank():
+        return  # under a launcher, rank 0 writes for all
     files = {Path(args.output_file): write_npz(result.outputs)} if args.output_file else {}
     if args.stats:
         files[Path(args.stats)] = json.dumps({"ranks": result.ranks}).encode()

@@ -1,0 +1,160 @@
+"""Ranks as processes of this machine. They talk to their parent through a private folder, and never outlive it."""
+
+import contextlib
+import importlib.util
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ..dialects.errors import PirkitError
+
+MAX_PROCESSES = 256
+_POLL_SECONDS = 0.02
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def missing_extra(engine: str, cause: str) -> PirkitError:
+    return PirkitError(f"the {engine} engine {cause}; install it with: pip install 'pirkit[{engine}]'")
+
+
+def require_module(engine: str, module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise missing_extra(engine, f"needs the Python package {module}")
+
+
+def _store(path: Path, value: Any) -> None:
+    """Whoever sees the file sees all of it."""
+    draft = path.with_name(f"draft-{os.getpid()}")
+    with draft.open("wb") as stream:
+        pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)
+    draft.replace(path)
+
+
+def _fetch(path: Path) -> Any:
+    with path.open("rb") as stream:
+        return pickle.load(stream)
+
+
+class Job:
+    """The parent's side. Leaving the `with` block, in any way, ends every process that it started."""
+
+    def __init__(self, count: int) -> None:
+        if count > MAX_PROCESSES:
+            raise PirkitError(f"cannot start {count} processes on one machine; the limit is {MAX_PROCESSES}")
+        if os.name != "posix":
+            raise PirkitError("ranks run as processes only on Linux and macOS; use --engine sim")
+        self.count = count
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        import fcntl
+
+        self.folder = Path(tempfile.mkdtemp(prefix="pirkit-"))
+        # The system frees this lock however the parent ends, and the ranks wait for just that.
+        self._alive = (self.folder / "parent").open("wb")
+        fcntl.flock(self._alive, fcntl.LOCK_EX)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes.values():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        self._alive.close()
+        for process in self._processes.values():
+            process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def give(self, rank: int, task: Any) -> None:
+        _store(self.folder / f"task-{rank}", task)
+
+    def command(self, module: str) -> list[str]:
+        """What runs `main` of one of this package's modules on the folder."""
+        return [sys.executable, "-P", "-c", f"from {__package__}.{module} import main; main()", str(self.folder)]
+
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        threads = dict.fromkeys(_THREAD_SETTINGS, str(max(1, (os.cpu_count() or 1) // self.count)))
+        with (self.folder / f"log-{name}").open("wb") as log:
+            self._processes[name] = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+                env={**threads, **os.environ, **environment},
+                start_new_session=True,
+            )
+
+    def results(self) -> list[Any]:
+        """Waits for all ranks. The first one that fails ends the wait, with its error."""
+        while True:
+            codes = {name: process.poll() for name, process in self._processes.items()}
+            files = os.listdir(self.folder)
+            if sum(name.startswith("result-") for name in files) == self.count:
+                self._let_finish()
+                return [_fetch(self.folder / f"result-{rank}") for rank in range(self.count)]
+            # A rank that reports an error stays alive, so a death comes first: it may have caused the errors.
+            for name, code in codes.items():
+                if code or None not in codes.values():
+                    raise PirkitError(self._obituary(name, code or 0))
+            if errors := sorted(name for name in files if name.startswith("error-")):
+                raise _fetch(self.folder / errors[0])
+            time.sleep(_POLL_SECONDS)
+
+    def _let_finish(self) -> None:
+        for process in self._processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+
+    def _obituary(self, name: str, code: int) -> str:
+        cause = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
+        log = (self.folder / f"log-{name}").read_text(errors="replace").strip()
+        return f"{name} {cause}" + f"; its last words:\n{log[-1200:]}" * bool(log)
+
+
+def _end_with_parent(folder: Path) -> None:
+    import fcntl
+
+    with contextlib.suppress(OSError), (folder / "parent").open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def as_error(error: Exception, rank: int) -> PirkitError:
+    """Any fault as a message that can travel between processes."""
+    if isinstance(error, PirkitError):
+        return error if type(error).__module__.startswith("pirkit.") else PirkitError(str(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return PirkitError(f"rank {rank}: {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}")
+
+
+def serve(find_rank: Callable[[], int], work: Callable[[Any], Any]) -> None:
+    """A rank's side: do the task that the parent gave it."""
+    folder = Path(sys.argv[1])
+    watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
+    watcher.start()
+    rank = find_rank()
+    try:
+        _store(folder / f"result-{rank}", work(_fetch(folder / f"task-{rank}")))
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            _store(folder / f"error-{rank:04}", as_error(error, rank))
+            watcher.join()  # leaving now would make the others fail too, and hide the cause
+        os._exit(1)
+
+
+def import_files(paths: Sequence[str]) -> None:
+    for index, path in enumerate(paths):
+        spec = importlib.util.spec_from_file_location(f"pirkit_loaded_{index}", path)
+        if spec is None or spec.loader is None:
+            raise PirkitError(f"{path}: this is not a Python file")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
