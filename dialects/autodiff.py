@@ -78,7 +78,7 @@ def backpropagate(
         return terms[value][0] if value in terms else None
 
     for op in reversed(ops):
-        if any(result in terms and result in active for result in op.results):
+        if op.operands and any(result in terms and result in active for result in op.results):
             for value, gradient in zip(op.operands, emit_gradient(op, [total(result) for result in op.results])):
                 if gradient is not None and value in active:
                     terms.setdefault(value, []).append(gradient)

@@ -1,4 +1,4 @@
-"""`pd_op.if` and `pd_op.while`. Their regions read outer values freely and end in `pd_op.yield`."""
+"""Ops with regions: `if`, `while` and `cinn_op.group`. A region reads outer values freely and ends in a yield."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -111,3 +111,17 @@ class WhileOp(_RegionOp):
         _expect_types("inputs", self.inputs, self.results)
         _expect_types("block arguments", self.block.args, self.results)
         _expect_types("yielded values", yielded(self.body)[1:], self.results)
+
+
+@irdl.irdl_op_definition
+class GroupOp(_RegionOp):
+    """A cluster of ops for a kernel compiler. It runs its region once."""
+
+    name = "cinn_op.group"
+    outputs = irdl.var_result_def()
+    body = irdl.region_def("single_block")
+    traits = irdl.traits_def(RecursiveMemoryEffect())
+
+    def verify_(self) -> None:
+        _expect_types("yielded values", yielded(self.body), self.results)
+        _expect_types("block arguments", self.body.block.args, ())

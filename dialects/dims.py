@@ -107,7 +107,8 @@ class Dims:
         commutes: Sequence[str] = ("sum",),
     ) -> None:
         self.results = results
-        self.linear, self.commutes = list(linear), tuple(commutes)
+        self.linear: list[Sequence[Shaped]] = list(linear)
+        self.commutes = tuple(commutes)
         reduced = list(reduced)
         self.pending = {result: [(dim, reduction) for dim in reduced] for result in flatten(results) if result}
         marked = [(whole, "whole"), (reduced, "free"), (free, "free"), (aware, "aware"), (cooperative, "cooperative")]

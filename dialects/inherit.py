@@ -17,7 +17,9 @@ def gradient_dims(op: Op, values: dict[str, Any]) -> Dims:
     for spec in forward.operands:
         if spec.name not in known:
             # An operand that is not saved has the shape of its updated form, or else of the first result.
-            names = [f"{spec.name}_out"] + [first, f"{first}_grad"] * (not spec.optional)
+            names = [f"{spec.name}_out"] + [first, f"{first}_grad"] * (
+                not spec.optional and f"{spec.name}_out" not in values
+            )
             stand_in = next((values[name] for name in names if values.get(name) is not None), None)
             known[spec.name] = map_tensors(lambda x: x.like(x.shape), [stand_in])[0]
     ahead: Dims = call_by_name(forward.dims_function, known)

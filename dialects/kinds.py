@@ -129,9 +129,9 @@ class IntKind(Kind):
 class FloatKind(Kind):
     """Text without `: f64` means the nearest float32, so that 0.1 prints as 0.1."""
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, tag: str = "") -> None:
         super().__init__()
-        self.bits, self.tag = bits, f"0.a_f{bits}"
+        self.bits, self.tag = bits, tag or f"0.a_f{bits}"
 
     def coerce(self, value: Any) -> float:
         if isinstance(value, str):
@@ -214,6 +214,8 @@ PLAIN_KINDS: dict[Any, Kind] = {bool: BOOL, int: INT32, float: FLOAT32, str: TEX
 
 Long = Annotated[int, INT64]
 Double = Annotated[float, FLOAT64]
+Precise = Annotated[float, FloatKind(64, "0.a_f32")]
+"""A float32 in Paddle's files, but exact here, so that a float64 model keeps its results."""
 DType = Annotated[str, DTYPE]
 Place = Annotated[str, PLACE]
 Ints = Annotated[Sequence[int], INTS]

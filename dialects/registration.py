@@ -4,13 +4,17 @@ from collections.abc import Callable
 
 from xdsl.ir import Attribute, Dialect, Operation
 
-from .control_flow import IfOp, WhileOp, YieldOp
+from .control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from .definition import OPS
 from .dist.attributes import ATTRIBUTES
 from .opaque import OpaqueAttr, OpaqueOp, OpaqueType
 
-PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (IfOp, WhileOp, YieldOp, OpaqueOp)}
-DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {"pd_op": [OpaqueType, OpaqueAttr], "dist": ATTRIBUTES}
+PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (GroupOp, IfOp, WhileOp, YieldOp, OpaqueOp)}
+DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {
+    "pd_op": [OpaqueType, OpaqueAttr],
+    "dist": ATTRIBUTES,
+    "cinn_op": [],
+}
 
 
 def op_names() -> list[str]:

@@ -45,7 +45,13 @@ class Value(Term):
     """A tensor of the source graph. Arithmetic on values adds ops to that graph."""
 
     spec: ShapeSpec | None = None
+    examples: Sequence[ShapeSpec] = ()
     source: Source
+
+    def like(self, *shapes: str) -> Value:
+        """Give the pattern's proof shapes to try for an input. It requires nothing."""
+        self.examples = [self.source.shape(shape, binds=False) for shape in shapes]
+        return self
 
     def shaped(self, shape: str) -> Value:
         """Require a shape."""
@@ -155,6 +161,10 @@ class Computed(Term):
             self.function.short_name if isinstance(self.function, Op) else getattr(self.function, "__name__", "compute")
         )
         return f"{name}({', '.join([*map(repr, self.arguments), *(f'{k}={v!r}' for k, v in self.keywords.items())])})"
+
+
+class Outline(Computed):
+    """A replacement for readers that need only a value's shape and dtype."""
 
 
 def _item(items: Any, key: Any) -> Any:

@@ -12,14 +12,17 @@ from ..dialects.autodiff import NoGradient, backpropagate
 from ..dialects.builder import Builder, Symbol
 from ..dialects.definition import pd
 from ..dialects.dims import flatten
+from ..dialects.errors import ShapeError
 from ..dialects.kinds import DTYPE
 from ..dialects.operation import DefinedOp
 from ..dialects.program import new_program
 from ..dialects.signature import REQUIRED
 from ..dialects.types import is_float
-from .graph import ANY, Capture, Either, Input, Result, SourceOp, Value, terms_in
+from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, terms_in
 from .language import Pattern
 from .shapes import ShapeSpec
+
+_REDRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ class _Sampler:
         if not isinstance(term, Value | Capture):
             return term
         if term not in self.known:
-            self.known[term] = self.make(term)
+            made = self.make(term)
+            self.known[term] = made
         return self.known[term]
 
     def make(self, term: Value | Capture) -> Any:
@@ -62,17 +66,29 @@ class _Sampler:
         if isinstance(term, Input):
             if term.optional and self.draw.random() < 0.5:
                 return None
-            shape = (term.spec or ShapeSpec(("rows", "columns"))).sample(self.known, self.draw)
+            shape = self.draw.choice(term.examples or [term.spec or ShapeSpec(("rows", "columns"))]).sample(
+                self.known, self.draw
+            )
             self.tensors.append(self.data(term.name, shape, term.dtype or self.dtype, term.positive))
             return self.tensors[-1]
         assert isinstance(term, Result)
         if term.op not in self.known:
-            self.known[term.op] = self.build(term.op, term)
+            built = self.build(term.op, term)
+            self.known[term.op] = built
         entry = self.known[term.op][term.index]
         return entry if term.item is None else entry[term.item]
 
     def build(self, op: SourceOp, wanted: Result) -> tuple[Any, ...]:
-        operands = [self.get(operand) for operand in op.operands]
+        """Attributes and sizes that this op is the first to draw are drawn again until they fit its operands."""
+        operands, before = [self.get(operand) for operand in op.operands], dict(self.known)
+        for _ in range(_REDRAWS):
+            try:
+                return self.build_once(op, operands, wanted)
+            except ShapeError:
+                self.known = dict(before)
+        return self.build_once(op, operands, wanted)
+
+    def build_once(self, op: SourceOp, operands: list[Any], wanted: Result) -> tuple[Any, ...]:
         attributes = {name: self.get(value) for name, value in op.attributes.items()}
         for name in [name for name, value in attributes.items() if value is ANY]:
             spec = op.definition.attribute[name]
@@ -89,7 +105,8 @@ class _Sampler:
         """A replaced value that only one spelling has is fetched only if that spelling was drawn."""
         for root in (pattern.root, *pattern.further_roots):
             self.get(root)
-        present = (old for old in pattern.replacements if (old.op if isinstance(old, Result) else old) in self.known)
+        real = (old for old, new in pattern.replacements.items() if not isinstance(new, Outline))
+        present = (old for old in real if (old.op if isinstance(old, Result) else old) in self.known)
         return [tensor for tensor in flatten(map(self.get, present)) if tensor is not None]
 
 
@@ -103,7 +120,9 @@ def sample_instance(pattern: Pattern, draw: random.Random, dtype: str, with_back
                 shared = set(terms_in(key))
                 sampler.known = {term: value for term, value in sampler.known.items() if term in shared}
                 outputs += sampler.outputs(pattern)
-        elif with_backward and is_float(outputs[0].dtype):
+        elif (
+            with_backward and not any(op.definition.forward for op in pattern.source.ops) and is_float(outputs[0].dtype)
+        ):
             forward = [op for op in builder.ops if isinstance(op, DefinedOp)]
             seed = sampler.data("out_grad", outputs[0].shape, outputs[0].dtype.name)
             sources = [x.value for x in sampler.tensors if is_float(x.dtype) and draw.random() < 0.85]

@@ -6,16 +6,30 @@ import copy
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NoReturn, overload
 
 from ..dialects.definition import OPS, Op, pd
 from ..dialects.errors import PirkitError, ShapeError, suggest
 from ..dialects.kinds import checked
 from ..dialects.signature import REQUIRED
-from .graph import ANY, Capture, Computed, Either, Input, Result, Size, SourceOp, Term, Value, reachable, terms_in
+from .graph import (
+    ANY,
+    Capture,
+    Computed,
+    Either,
+    Input,
+    Outline,
+    Result,
+    Size,
+    SourceOp,
+    Term,
+    Value,
+    reachable,
+    terms_in,
+)
 from .shapes import ShapeSpec
 
 # Attributes that change no result, so a pattern need not mention them.
@@ -109,12 +123,12 @@ class Source:
         value.source = self
         return value
 
-    def shape(self, text: str) -> ShapeSpec:
+    def shape(self, text: str, binds: bool = True) -> ShapeSpec:
         try:
             spec = ShapeSpec.parse(text)
         except ValueError as error:
             _refuse(error)
-        self.size_names.update(spec.names)
+        self.size_names.update(spec.names if binds else ())
         return spec
 
     def size(self, name: str) -> Any:
@@ -127,6 +141,23 @@ class Source:
         if not options or not all(isinstance(option, Value) for option in options.values()):
             _refuse("either takes source values")
         return self._own(Either(options, Capture(tuple(options), name="which")))
+
+    def together(self, **spellings: Sequence[Value]) -> tuple[Either, ...]:
+        """Like `either`, for several values that must all take the same spelling."""
+        which = Capture(tuple(spellings), name="which")
+        columns = zip(*spellings.values(), strict=True)
+        return tuple(self._own(Either(dict(zip(spellings, column)), which)) for column in columns)
+
+    def tensor(self, name: str, shape: str | None = None, **options: Any) -> Any:
+        """An input, for helpers that build a part of several patterns."""
+        return self.adopt(name, tensor(shape, **options))
+
+    def adopt(self, name: str, term: Input | Capture) -> Any:
+        term = copy.copy(term)
+        term.name = name
+        if isinstance(term, Input):
+            term.source, term.spec = self, None if term.shape is None else self.shape(term.shape)
+        return term
 
     def optional(self, present: Value, absent: Value) -> Either:
         """`present` if it fits, or else `absent`. Its `which` is True for the first."""
@@ -182,6 +213,10 @@ class Destination:
         """An attribute, or values built from ops. Tensors arrive as symbols, and what was not matched as None."""
         return Computed(function, arguments, keywords)
 
+    def same_shape(self, value: Any) -> Any:
+        """A replacement that has only the shape and dtype of the old value. Readers of its data block the match."""
+        return Outline(lambda value: value, [value])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pattern:
@@ -212,7 +247,15 @@ class Pattern:
         return roots
 
     @cached_property
+    def derives_backward(self) -> bool:
+        """Not for a group, nor for a pattern that spells out grad ops or keeps the program's own working."""
+        has_outline = any(isinstance(new, Outline) for new in self.replacements.values())
+        has_gradients = any(op.definition.forward for op in self.source.ops)
+        return self.source.group_key is None and not has_outline and not has_gradients
+
+    @cached_property
     def fewest_ops(self) -> int:
+        @cache
         def least(value: Any) -> frozenset[SourceOp]:
             if isinstance(value, Either):
                 return min(map(least, value.options.values()), key=len)
@@ -243,10 +286,7 @@ def _parameters(function: Callable[..., Any], source: Source) -> dict[str, Any]:
         default = Input(None) if parameter.default is parameter.empty else parameter.default
         if not isinstance(default, Input | Capture):
             _refuse(f"the default of {name} must be tensor(...), attribute(...) or one_of(...)")
-        term = found[name] = copy.copy(default)
-        term.name = name
-        if isinstance(term, Input):
-            term.source, term.spec = source, None if term.shape is None else source.shape(term.shape)
+        found[name] = source.adopt(name, default)
     return found
 
 

@@ -141,9 +141,9 @@ class Matcher:
                     made = op.name if isinstance(op, Operation) else "a block argument"
                     self.fail(reader, lambda: f"its operand comes from {made}, not {wanted.op.definition.name}")
             elif isinstance(wanted, Either):
-                for key, option in wanted.options.items():
+                for key in [bound[wanted.which]] if wanted.which in bound else wanted.options:
                     bound[wanted.which] = key
-                    yield from self.value(option, actual, reader)
+                    yield from self.value(wanted.options[key], actual, reader)
             else:
                 yield
         self.undo(mark)

@@ -14,7 +14,7 @@ from ..dialects.operation import DefinedOp
 from ..dialects.program import describe, place
 from ..dialects.types import meta_of
 from .backward import build_backward, find_backward
-from .graph import SourceOp, Term, evaluate, terms_in
+from .graph import Outline, SourceOp, Term, evaluate, terms_in
 from .language import Pattern, PatternError
 from .matcher import Bindings, Matcher, NearMiss, bound_value, term_value
 from .ordering import Arrangement, Order, Refusal
@@ -108,7 +108,7 @@ class _BlockRewriter:
             key=self.order.position.__getitem__,
         )
         outputs = [value for bound in members for old in pattern.replacements if (value := bound_value(old, bound))]
-        backward = find_backward(forward, outputs) if self.has_gradients and len(members) == 1 else None
+        backward = find_backward(forward, outputs) if self.has_gradients and pattern.derives_backward else None
         refusal = None
         for gradient in [backward, None] if backward else [None]:
             builder = Builder(like=cast(Operation, outputs[0].owner))
@@ -150,6 +150,8 @@ class _BlockRewriter:
         replaced: dict[SSAValue, SSAValue] = {}
         for old, new in pattern.replacements.items():
             values = [bound_value(old, bound) for bound in members]
+            if isinstance(new, Outline):
+                _expect_only_shape_read(values, members)
             if any(values):
                 made = evaluate(new, known, lookup)
                 for value, item in zip(values, made if isinstance(made, list) else [made]):
@@ -195,6 +197,15 @@ class _BlockRewriter:
             raise PatternError(
                 f"{describe(touched[0])}: rewriting does not end: {names} keep undoing or repeating their work"
             )
+
+
+def _expect_only_shape_read(values: Iterable[SSAValue | None], members: Sequence[Bindings]) -> None:
+    matched = {op for bound in members for op in bound.values() if isinstance(op, Operation)}
+    for use in (use for value in values if value for use in value.uses if use.operation not in matched):
+        reader = use.operation
+        if not isinstance(reader, DefinedOp) or use.index not in reader.call.shape_only:
+            owner = cast(Operation, reader.operands[use.index].owner)
+            raise Refusal(owner, f"its result is also read by {reader.name} ({place(reader)})")
 
 
 def _redirect(readers: Iterable[Operation], replaced: dict[SSAValue, SSAValue]) -> None:

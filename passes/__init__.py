@@ -1,7 +1,7 @@
 """Passes, and the manager that orders and runs them."""
 
 from .base import Form, Pass, PassType, PatternPass, Phase, Report
-from .manager import PassContext, PassManager
+from .manager import PassContext, PassManager, apply_plan
 from .registry import new_pass, register_pass
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "PatternPass",
     "Phase",
     "Report",
+    "apply_plan",
     "new_pass",
     "register_pass",
 ]

@@ -75,6 +75,14 @@ class Pass(ModulePass):
     tolerance: ClassVar[float] = ROUNDING
     """How far results may move, in units of rounding. 0 promises the same bits."""
 
+    is_repeat: ClassVar[bool] = False
+    """A second run after lowering, which a plan without a mesh leaves out."""
+
+    @property
+    def prunes_results(self) -> bool:
+        """Whether the options ask for fetches to be removed."""
+        return False
+
     def run(self, function: func.FuncOp, report: Report) -> None:
         raise NotImplementedError
 

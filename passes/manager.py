@@ -12,6 +12,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
 from ..formats.mlir import new_context
 from ..formats.plan import Plan
+from ..spmd.annotation import annotate
 from .base import Pass, Phase, Report
 from .registry import canonical, new_pass
 
@@ -108,11 +109,19 @@ def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
         passes = [new_pass(name, options) for name, options in plan.passes.items()]
     except PirkitError as error:
         raise PirkitError(f"{plan.file}: [passes]: {error}") from None
-    if any(mesh_of(function).names and not is_local(function) for function in functions(module)):
+    lowers = any(mesh_of(function).names and not is_local(function) for function in functions(module))
+    if lowers:
         listed = {canonical(step.name) for step in passes}
         passes += [new_pass(name) for name in ("spmd-propagate", "spmd-lower") if name not in listed]
-    return sorted((part for step in passes for part in _parts(step)), key=_slot)
+    parts = (part for step in passes for part in (step.parts() if isinstance(step, Pass) else [step]))
+    return sorted((part for part in parts if lowers or not getattr(part, "is_repeat", False)), key=_slot)
 
 
-def _parts(step: ModulePass) -> Sequence[ModulePass]:
-    return step.parts() if isinstance(step, Pass) else [step]
+def apply_plan(
+    program: ModuleOp, plan: Plan, *, after_each: Callable[[ModulePass, ModuleOp], None] | None = None
+) -> list[Report]:
+    """Annotate a program as the plan says, and run the plan's passes, propagation and lowering on it."""
+    for function in functions(program):
+        annotate(function, plan)
+    manager = PassManager(passes_of(plan, program), auto_solve_conflict=False)
+    return manager.apply(program, after_each=after_each).reports

@@ -16,6 +16,19 @@ from ..dialects.errors import PirkitError, suggest
 _P = TypeVar("_P", bound=type[ModulePass])
 
 BUILT_IN = {
+    "build-cinn": "fusion.clusters:BuildCINNPass",
+    "fuse": "fusion.everything:FusePass",
+    "fuse-adamw": "fusion.optimizer:FuseAdamWPass",
+    "fuse-bn-act": "fusion.batch_norm:FuseBatchNormActPass",
+    "fuse-bn-add-act": "fusion.batch_norm:FuseBatchNormAddActPass",
+    "fuse-dot-product-attention": "fusion.attention:FuseDotProductAttentionPass",
+    "fuse-elewise-add-act": "fusion.elementwise:FuseElementwiseAddActPass",
+    "fuse-optimizer": "fusion.optimizer:FuseOptimizerPass",
+    "fuse-relu-depthwise-conv": "fusion.convolution:FuseReluDepthwiseConvPass",
+    "fuse-resunit": "fusion.convolution:FuseResUnitPass",
+    "fused-attention": "fusion.attention:FusedAttentionPass",
+    "fused-feedforward": "fusion.feedforward:FusedFeedforwardPass",
+    "unfuse": "fusion.everything:UnfusePass",
     "fuse-gemm-epilogue": "fusion.gemm_epilogue:FuseGemmEpiloguePass",
     "spmd-propagate": "spmd.propagate:SpmdPropagatePass",
     "spmd-lower": "spmd.lower:SpmdLowerPass",

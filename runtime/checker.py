@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +13,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.operation import DefinedOp
 from ..dialects.program import Port, interface, main_function, place
 from ..dialects.types import DYNAMIC, is_float, meta_of, product
-from .comparison import ROUNDING, difference, unit_of
+from .comparison import ROUNDING, difference, nudged, sensitivity
 from .rank import Tensors
 from .runner import run
 
@@ -97,6 +98,7 @@ class Checker:
         self.params = (
             {name: sample(port, True, seed) for name, port in ports.state.items()} if params is None else params
         )
+        self._original = program.clone()
         try:
             self.expected = self._run(program)
         except PirkitError as error:
@@ -110,7 +112,7 @@ class Checker:
     def _run(self, program: ModuleOp) -> Tensors:
         return run(program, self.inputs, self.params, steps=self.steps).outputs
 
-    def check(self, program: ModuleOp, after: str, tolerance: float = ROUNDING) -> None:
+    def check(self, program: ModuleOp, after: str, tolerance: float = ROUNDING, may_prune: bool = False) -> None:
         """Raises `CheckFailed`, naming the pass and the first fetch or state that differs."""
         try:
             got = self._run(program)
@@ -120,12 +122,18 @@ class Checker:
             unwritten = self.params.get(name.removeprefix("state/")) if name.startswith("state/") else None
             want, have = self.expected.get(name, unwritten), got.get(name, unwritten)
             if want is None or have is None:
+                if may_prune:
+                    continue
                 raise CheckFailed(f"check failed: {after} removes {name}")
-            # Sums that should cancel, such as a key bias's gradient, leave noise that no tensor of theirs bounds.
-            if found := difference(have, want, tolerance, floor=tolerance * unit_of(want.dtype) * self._floor(name)):
-                raise CheckFailed(f"check failed: {after} changes {name}: {found}")
+            if difference(have, want, tolerance):
+                floor = self._noise.get(name, 0.0) if tolerance else 0.0
+                if found := difference(have, want, tolerance, floor):
+                    raise CheckFailed(f"check failed: {after} changes {name}: {found}")
         self.expected = got
 
-    @staticmethod
-    def _floor(name: str) -> float:
-        return 1e-2 if name.startswith("state/") else 1e-3
+    @cached_property
+    def _noise(self) -> dict[str, float]:
+        def rerun(seed: int) -> Tensors:
+            return run(self._original, nudged(self.inputs, seed), nudged(self.params, seed), steps=self.steps).outputs
+
+        return sensitivity(rerun, self._run(self._original))

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.control_flow import IfOp, WhileOp, YieldOp
+from ..dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ..dialects.definition import pd
 from ..dialects.dims import flatten
 from ..dialects.dist.ops import COLLECTIVES
@@ -124,6 +124,8 @@ class Interpreter:
                 yielded, results = operands, []
             elif isinstance(op, IfOp):
                 results = yield from self.run(op.regions[0 if _truth(op, operands[0]) else 1].block)
+            elif isinstance(op, GroupOp):
+                results = yield from self.run(op.body.block)
             elif isinstance(op, WhileOp):
                 results = yield from self.loop(op, operands)
             else:

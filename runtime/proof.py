@@ -3,13 +3,15 @@
 import random
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import ModuleOp
+
 from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.program import verify
-from ..drr.instances import sample_instance
+from ..drr.instances import Instance, sample_instance
 from ..drr.language import Pattern
 from ..drr.rewriter import apply_patterns
 from ..formats.mlir import print_mlir
-from .comparison import ROUNDING, difference, unit_of
+from .comparison import ROUNDING, difference, nudged, sensitivity, unit_of
 from .runner import run
 
 _ATTEMPTS_PER_INSTANCE = 40
@@ -24,6 +26,16 @@ class Proof:
     instances: int
     with_backward: int
     """In how many of them the derived backward half was rewritten too."""
+
+
+def _compare(pattern: Pattern, instance: Instance, rewritten: ModuleOp) -> None:
+    before, after = (run(program, instance.inputs).outputs for program in (instance.program, rewritten))
+    if any(difference(after[name], want, ROUNDING) for name, want in before.items()):
+        noise = sensitivity(lambda seed: run(instance.program, nudged(instance.inputs, seed)).outputs, before)
+        for name, want in before.items():
+            # The inputs are of size 1, so a result that should be exactly zero may be noise of that size.
+            if found := difference(after[name], want, ROUNDING, floor=max(noise[name], unit_of(want.dtype))):
+                raise Disproved(f"pattern {pattern.name} changes {name}: {found}\n{print_mlir(instance.program)}")
 
 
 def prove(pattern: Pattern, *, instances: int = 20, seed: int = 0, dtype: str = "float32") -> Proof:
@@ -41,11 +53,7 @@ def prove(pattern: Pattern, *, instances: int = 20, seed: int = 0, dtype: str = 
             obstacle = outcome.near_misses[0].cause if outcome.near_misses else obstacle
             continue
         verify(rewritten)
-        before, after = (run(program, instance.inputs).outputs for program in (instance.program, rewritten))
-        for name, want in before.items():
-            # The inputs are of size 1, so a result that should cancel to zero is noise of this size.
-            if found := difference(after[name], want, ROUNDING, floor=unit_of(want.dtype)):
-                raise Disproved(f"pattern {pattern.name} changes {name}: {found}\n{print_mlir(instance.program)}")
+        _compare(pattern, instance, rewritten)
         proved, with_backward = proved + 1, with_backward + bool(outcome.with_backward.total())
         if proved == instances:
             break

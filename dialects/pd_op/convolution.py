@@ -1,14 +1,17 @@
 """Convolutions."""
 
+import inspect
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ..definition import Op
+from ..definition import Op, pd
 from ..dims import Dim, Dims, Shaped, same, same_dtype
 from ..errors import require
-from ..kinds import Float, Ints, Tensor
+from ..kinds import Float, Ints, Own, Tensor
 from ..types import DYNAMIC
 from ._windows import Windows, arranged, channels_back, channels_first, parts
 
@@ -110,4 +113,41 @@ def convolution(name: str, ndim: int) -> Op:
     return defined
 
 
-CONVOLUTIONS = (convolution("conv2d", 2), convolution("depthwise_conv2d", 2), convolution("conv3d", 3))
+_RELU_FIRST = "fuse_relu_before_depthwise_conv"
+
+
+def _depthwise(plain: Op) -> Op:
+    """`plain` with one more attribute, which Paddle lacks: apply a relu to the input first."""
+    assert plain.backward is not None
+    plain_grad = plain.backward
+
+    def with_flag(like: Op, function: Any) -> Any:
+        flag = inspect.Parameter(_RELU_FIRST, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Own[bool])
+        function.__signature__ = inspect.Signature([*inspect.signature(like.kernel).parameters.values(), flag])
+        return function
+
+    def forward(convolve: Any, input: Tensor, filter: Tensor, **window: Any) -> Tensor:
+        return convolve(pd.relu(input) if window.pop(_RELU_FIRST) else input, filter, **window)
+
+    def backward(gradients: Any, input: Tensor, filter: Tensor, out_grad: Tensor, **window: Any) -> Any:
+        if not window.pop(_RELU_FIRST):
+            return gradients(input, filter, out_grad, **window)
+        active = pd.relu(input)
+        for_active, for_filter = gradients(active, filter, out_grad, **window)
+        return pd.relu_grad(active, for_active), for_filter
+
+    def dims(input: Shaped, filter: Shaped, **window: Any) -> Dims:
+        is_linear = not window.pop(_RELU_FIRST)
+        found = _conv_dims(input, filter, **window)
+        found.linear = found.linear if is_linear else [[filter]]
+        return found
+
+    defined = Op(with_flag(plain, partial(forward, plain)), name=f"depthwise_{plain.short_name}")
+    defined.dims(with_flag(plain, dims))
+    defined.body(partial(forward, defined))
+    grad = defined.grad("input filter")(with_flag(plain_grad, partial(backward, plain_grad)))
+    grad.body(partial(backward, grad))
+    return defined
+
+
+CONVOLUTIONS = (convolution("conv2d", 2), _depthwise(pd.conv2d), convolution("conv3d", 3))

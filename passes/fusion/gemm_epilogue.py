@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...drr import Destination, Source, Value, attribute, pattern, tensor
-from ..base import PatternPass
+from .base import GraphFusion
 
 
 @pattern
@@ -18,6 +18,7 @@ def linear(
     trans_y: bool = attribute(False, True),
     approximate: bool = attribute(True, False),
 ) -> dict[Value, Any]:
+    x, w = x.like("... m k", "m k", "k m"), w.like("k n", "n k")
     before = src.matmul(x, w, transpose_x=trans_x, transpose_y=trans_y).shaped("... _ n") + b
     out = src.either(relu=src.relu(before), gelu=src.gelu(before, approximate=approximate), none=before)
     src.require("one dtype", lambda x, b: x.dtype == b.dtype, x, b)
@@ -50,7 +51,7 @@ def linear_after_activation_grad(
 
 
 @dataclass(frozen=True)
-class FuseGemmEpiloguePass(PatternPass):
+class FuseGemmEpiloguePass(GraphFusion):
     """Fuse a matrix product, its bias and a relu or gelu."""
 
     name = "fuse-gemm-epilogue"

@@ -1,0 +1,157 @@
+"""Outline clusters of ops for a kernel compiler."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, Region
+from xdsl.traits import is_side_effect_free
+from xdsl.transforms.dead_code_elimination import region_dce
+
+from ...dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ...dialects.definition import OPS, Op, pd
+from ...dialects.errors import PirkitError, suggest
+from ...dialects.operation import DefinedOp, is_op
+from ...dialects.program import describe, interface
+from ..base import Pass, PassType, Phase, Report
+
+# These run faster as library calls than as generated loops.
+_LIBRARY_WORDS = ("matmul", "bmm", "einsum", "conv", "pool", "embedding", "linear", "rnn", "sort", "topk", "unique")
+
+
+def _is_compilable(op: Op) -> bool:
+    is_special = op.is_fused or op.in_place is True or "key" in op.attribute
+    return not is_special and not any(word in op.name for word in _LIBRARY_WORDS)
+
+
+def _producers(op: Operation, block: Block) -> list[Operation]:
+    """The ops of the block whose results the op reads, in its regions too."""
+    owners = (value.owner for inner in (op.walk() if op.regions else [op]) for value in inner.operands)
+    return [owner for owner in dict.fromkeys(owners) if isinstance(owner, Operation) and owner.parent is block]
+
+
+def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Operation, list[Operation]]:
+    """Each op's unit: its cluster, or itself. Units come in an order that their operands and effects allow.
+
+    An op's level counts the other ops on its longest path. A path that leaves a level never returns to it,
+    so connected ops of one level make no cycle.
+    """
+    ops = list(block.ops)
+    position, above = {op: i for i, op in enumerate(ops)}, {op: _producers(op, block) for op in ops}
+    effects = [op for op in ops if not isinstance(op, DefinedOp) and not is_side_effect_free(op)]
+    for earlier, later in zip(effects, effects[1:]):
+        above[later].append(earlier)
+    level, leader = dict[Operation, int](), {op: op for op in ops}
+
+    def find(op: Operation) -> Operation:
+        while leader[op] is not op:
+            leader[op] = op = leader[leader[op]]
+        return op
+
+    for op in ops:
+        level[op] = max(
+            (level[p] + (not is_chosen(p) and not is_op(p, pd.data, pd.parameter)) for p in above[op]), default=0
+        )
+        for producer in above[op] if is_chosen(op) else ():
+            if is_chosen(producer) and level[producer] == level[op]:
+                leader[find(producer)] = op
+    members: dict[Operation, list[Operation]] = {}
+    for op in ops:
+        members.setdefault(find(op), []).append(op)
+    waits = {unit: {find(p) for op in inside for p in above[op]} - {unit} for unit, inside in members.items()}
+    readers: dict[Operation, list[Operation]] = {}
+    for unit, needed in waits.items():
+        for producer in needed:
+            readers.setdefault(producer, []).append(unit)
+    ready, ordered = sorted(position[unit] for unit in members if not waits[unit]), {}
+    while ready:
+        unit = ops[heapq.heappop(ready)]
+        ordered[unit] = members[unit]
+        for reader in readers.get(unit, ()):
+            waits[reader].remove(unit)
+            if not waits[reader]:
+                heapq.heappush(ready, position[reader])
+    return ordered
+
+
+def _outline(ops: Sequence[Operation]) -> GroupOp:
+    inside = set(ops)
+    leaving = [value for op in ops for value in op.results if any(use.operation not in inside for use in value.uses)]
+    body = Block(ops)
+    group = GroupOp.create(
+        result_types=[value.type for value in leaving], regions=[Region(body)], location=ops[0].location
+    )
+    for value, result in zip(leaving, group.results):
+        value.replace_uses_with_if(result, lambda use: use.operation not in inside)
+    body.add_op(YieldOp.create(operands=leaving))
+    return group
+
+
+@dataclass(frozen=True)
+class BuildCINNPass(Pass):
+    """Outline acyclic clusters of compilable ops into cinn_op.group regions."""
+
+    name = "build-cinn"
+    phase, priority, type, tolerance = Phase.STAGE, 80, PassType.CINN_OPT, 0
+
+    allow_ops: tuple[str, ...] = ()
+    """If given, the only ops that may enter a cluster."""
+    deny_ops: tuple[str, ...] = ()
+    feed: tuple[str, ...] = ()
+    """If given, the inputs that there will be."""
+    fetch_list: tuple[str, ...] = ()
+    """If given, the fetches to keep."""
+    prune_program: bool = True
+
+    @property
+    def prunes_results(self) -> bool:
+        return self.prune_program and bool(self.fetch_list)
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        allowed, denied = (set(map(self._definition, names)) for names in (self.allow_ops, self.deny_ops))
+
+        def is_chosen(op: Operation) -> bool:
+            if not isinstance(op, DefinedOp) or op.DEFINITION.effect or op.name.startswith("dist."):
+                return False
+            return op.DEFINITION not in denied and (
+                op.DEFINITION in allowed if allowed else _is_compilable(op.DEFINITION)
+            )
+
+        self._prune(function)
+        blocks = [function.body.block]
+        for block in blocks:
+            blocks += [region.block for op in block.ops if isinstance(op, IfOp | WhileOp) for region in op.regions]
+            last = block.last_op
+            assert last is not None
+            block.detach_op(last)
+            for unit, ops in _clusters(block, is_chosen).items():
+                for op in ops:
+                    block.detach_op(op)
+                block.add_op(_outline(ops) if is_chosen(unit) else unit)
+                report.count("groups", is_chosen(unit))
+            block.add_op(last)
+
+    def _definition(self, name: str) -> Op:
+        if (found := OPS.get(name) or OPS.get(f"pd_op.{name}")) is None:
+            raise PirkitError(f"{self.name}: there is no op {name!r}{suggest(name, dir(pd))}")
+        return found
+
+    def _prune(self, function: func.FuncOp) -> None:
+        ports, block = interface(function), function.body.block
+        for option, names, known in (("feed", self.feed, ports.inputs), ("fetch_list", self.fetch_list, ports.fetches)):
+            for name in (name for name in names if name not in known):
+                raise PirkitError(
+                    f"{self.name}: {option} names {name!r}, which the program lacks{suggest(name, known)}"
+                )
+        if not self.prune_program:
+            return
+        for name, port in ports.fetches.items():
+            if self.fetch_list and name not in self.fetch_list:
+                block.erase_op(port.op)
+        region_dce(function.body)
+        for name, port in ports.inputs.items():
+            if self.feed and name not in self.feed:
+                if port.value.first_use is not None:
+                    raise PirkitError(f"{describe(port.op)}: the results need input {name!r}, which feed leaves out")
+                block.erase_op(port.op)

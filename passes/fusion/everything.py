@@ -1,0 +1,58 @@
+"""All the fusions at once, and the way back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+
+from ...dialects.expansion import expand_all
+from ..base import Pass, PassType, Phase, Report
+from .attention import FusedAttentionPass, FuseDotProductAttentionPass
+from .batch_norm import FuseBatchNormActPass, FuseBatchNormAddActPass
+from .convolution import FuseReluDepthwiseConvPass, FuseResUnitPass
+from .elementwise import FuseElementwiseAddActPass
+from .feedforward import FusedFeedforwardPass
+from .gemm_epilogue import FuseGemmEpiloguePass
+from .optimizer import FuseAdamWPass, FuseOptimizerPass
+
+FUSIONS = (
+    FuseResUnitPass(),
+    FuseReluDepthwiseConvPass(),
+    FuseBatchNormAddActPass(),
+    FuseBatchNormActPass(),
+    FusedAttentionPass(),
+    FusedFeedforwardPass(),
+    FuseDotProductAttentionPass(),
+    FuseGemmEpiloguePass(),
+    FuseElementwiseAddActPass(),
+    FuseAdamWPass(),
+    FuseOptimizerPass(),
+)
+"""Larger patterns come before those that would take a part of them."""
+
+
+@dataclass(frozen=True)
+class FusePass(Pass):
+    """Run every fusion but build-cinn."""
+
+    name = "fuse"
+    type = PassType.FUSION_OPT
+
+    def parts(self) -> Sequence[Pass]:
+        return [part for fusion in FUSIONS for part in fusion.parts()]
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        for fusion in FUSIONS:
+            fusion.run(function, report)
+
+
+@dataclass(frozen=True)
+class UnfusePass(Pass):
+    """Expand fused ops and inline groups, so that Paddle's CPU build runs the program."""
+
+    name = "unfuse"
+    phase, priority = Phase.STAGE, 100
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        for name, times in expand_all(function.body.block).items():
+            report.count(name, times)
