@@ -185,6 +185,16 @@ def _(split: Split) -> Any:
     return pd.c_embedding_grad(weight.local, own, split["out_grad"].local)
 
 
+@partitioner(pd.c_embedding, pd.c_embedding_grad)
+def _(split: Split) -> Any:
+    weight: Piece = split["weight"]
+    if not weight.placement.dims[0]:
+        return split.same_op()
+    own = as_dtype(split["x"].local, "int64") - weight.start(0)
+    rest = [piece.local for piece in split.operands[2:]]
+    return split.call.op(weight.local, own, *rest, start_index=split["start_index"])
+
+
 @partitioner(*(each for op in (*CONVOLUTIONS, pd.conv2d_transpose) for each in (op, op.backward) if each))
 def _(split: Split) -> Any:
     images = split.operands[0]

@@ -42,11 +42,16 @@ def constant(value: Any, like: Tensor) -> Tensor:
     return pd.full(shape=(), value=value, dtype=like.dtype)
 
 
+def sum_before(x: Tensor, axis: int) -> Tensor:
+    """An exclusive scan. Paddle's CPU kernel gets `exclusive` wrong for integers."""
+    return pd.cumsum(x, axis=axis) - x
+
+
 def positions(x: Tensor, axis: int) -> Tensor:
     """Each element's index along an axis, in a shape that broadcasts against x."""
     axis %= x.ndim
     if x.shape[axis] == DYNAMIC:
-        return pd.cumsum(pd.full_like(x, value=1, dtype="int64"), axis=axis, exclusive=True)
+        return sum_before(pd.full_like(x, value=1, dtype="int64"), axis)
     return with_axes(pd.arange(start=0, end=x.shape[axis], step=1, dtype="int64"), range(1, x.ndim - axis))
 
 

@@ -36,6 +36,11 @@ def with_signature(function: Formula, operands: dict[str, Any], attributes: dict
     return function
 
 
+def conjugated(arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    """A complex gradient is the incoming one, which comes last, times the conjugate of the derivative."""
+    return [*(x.conj() if x.dtype.kind == "c" else x for x in arrays[:-1]), arrays[-1]]
+
+
 def unary(
     name: str, formula: Formula, grad: Formula | None = None, *, dtype: str = "", floats: bool = False, **defaults: Any
 ) -> Op:
@@ -57,7 +62,7 @@ def unary(
         saved = {key: Tensor for key in parameter_names(grad) if key not in defaults}
 
         def backward(*arrays: np.ndarray, **attributes: Any) -> np.ndarray:
-            return np.asarray(call_by_name(grad, dict(zip(saved, arrays), **attributes)), arrays[-1].dtype)
+            return np.asarray(call_by_name(grad, dict(zip(saved, conjugated(arrays)), **attributes)), arrays[-1].dtype)
 
         defined.grad("x")(with_signature(backward, saved, defaults))
     return defined
@@ -111,7 +116,7 @@ def binary(
             x, y = arrays[:2]
             if axis not in (-1, abs(x.ndim - y.ndim)):
                 raise ValueError(f"broadcasting from axis {axis} is not supported")
-            for_x, for_y = call_by_name(grad, dict(zip(names, arrays)))
+            for_x, for_y = call_by_name(grad, dict(zip(names, conjugated(arrays))))
             return sum_to(np.asarray(for_x), x), sum_to(np.asarray(for_y), y)
 
         operands = {key: Tensor if key in read else Like for key in names}

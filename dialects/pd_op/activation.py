@@ -50,7 +50,7 @@ unary("tanh_shrink", lambda x: x - np.tanh(x), lambda x, out_grad: out_grad * np
 unary(
     "leaky_relu",
     lambda x, negative_slope: np.where(x > 0, x, x * negative_slope),
-    lambda x, out_grad, negative_slope: np.where(x > 0, out_grad, out_grad * negative_slope),
+    lambda x, out_grad, negative_slope: np.where(x >= 0, out_grad, out_grad * negative_slope),
     negative_slope=double(0.02),
 )
 unary(
@@ -81,8 +81,8 @@ unary(
 )
 unary(
     "hardshrink",
-    lambda x, threshold: np.where(np.abs(x) <= threshold, 0, x),
-    lambda x, out_grad, threshold: np.where(np.abs(x) > threshold, out_grad, 0),
+    lambda x, threshold: np.where(np.abs(x) < threshold, 0, x),
+    lambda x, out_grad, threshold: np.where(np.abs(x) >= threshold, out_grad, 0),
     threshold=0.5,
 )
 unary(
@@ -135,7 +135,7 @@ mish.grad("x")(with_signature(_mish_grad, {"x": Float, "out_grad": Float}, {"lam
 @composite(fused=True)
 def swiglu(x: Float, y: Float | None = None) -> Tensor:
     """Without y, the two halves of x's last dimension are the operands."""
-    gate, value = pd.split_with_num(x, num=2, axis=-1) if y is None else (x, y)
+    gate, value = pd.split_with_num(x, num=2, axis=x.ndim - 1) if y is None else (x, y)
     return pd.silu(gate) * value
 
 
@@ -150,7 +150,7 @@ def _(x: Shaped, y: Shaped | None) -> Dims:
 
 @swiglu.grad("x y")
 def _(x: Float, y: Float | None, out_grad: Float) -> tuple[Tensor, Tensor | None]:
-    gate, value = pd.split_with_num(x, num=2, axis=-1) if y is None else (x, y)
+    gate, value = pd.split_with_num(x, num=2, axis=x.ndim - 1) if y is None else (x, y)
     activated = pd.silu(gate)
     gradients = pd.silu_grad(gate, activated, out_grad * value), out_grad * activated
     return (pd.concat(list(gradients), axis=-1), None) if y is None else gradients

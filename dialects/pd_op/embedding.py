@@ -39,7 +39,7 @@ def embedding(x: Index, weight: Tensor, *, padding_idx: Long = -1, sparse: bool 
 
 
 @embedding.dims
-def _(x: Shaped, weight: Shaped) -> Dims:
+def _table_dims(x: Shaped, weight: Shaped) -> Dims:
     out, rows = _looked_up(x, weight), weight.dims[:1]
     return Dims(out, reduced=rows, aware=rows, whole=[dim for dim in rows if dim.size < 0])
 
@@ -60,7 +60,7 @@ def c_embedding(weight: Tensor, x: Index, *, start_index: Long = 0, vocab_size: 
     return _rows_at(weight, ids, _owned(ids, weight))
 
 
-c_embedding.dims(lambda weight, x: Dims(_looked_up(x, weight)))
+c_embedding.dims(_table_dims)
 
 
 @c_embedding.grad("weight")

@@ -5,7 +5,7 @@ from ..dims import Dims, Shaped, same, same_dims, same_dtype, shaped
 from ..errors import require
 from ..kinds import Float, Index, Long, Tensor
 from ..types import DYNAMIC, product
-from ._bodies import as_dtype, constant
+from ._bodies import as_dtype, constant, sum_before
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def _last(x: Tensor) -> Tensor:
 def _queue_places(hot: Tensor) -> Tensor:
     """For one-hot choices [a, b, experts], how many came before each at its expert, in their flat order."""
     per_row = pd.sum(hot, axis=[1], keepdim=True)
-    before = pd.cumsum(per_row, axis=0, exclusive=True) + pd.cumsum(hot, axis=1, exclusive=True)
+    before = sum_before(per_row, 0) + sum_before(hot, 1)
     return pd.sum(before * hot, axis=[2])
 
 
@@ -43,7 +43,7 @@ def moe_gate_dispatch(
     hot = pd.cast(pd.one_hot(chosen, num_classes=experts), dtype="int64")
     place = _flipped(_queue_places(_flipped(hot))) if use_pad else _queue_places(hot)
     counts = pd.sum(hot, axis=[0, 1])
-    start = chosen * capacity if use_pad else pd.sum(hot * pd.cumsum(counts, axis=0, exclusive=True), axis=[2])
+    start = chosen * capacity if use_pad else pd.sum(hot * sum_before(counts, 0), axis=[2])
     fits = pd.less_than(place, constant(capacity, place))
     rows = (start + place) * pd.cast(fits, dtype="int64")
     weights = pd.take_along_axis(gate_logits, chosen, axis=1)

@@ -107,10 +107,11 @@ def _(
     queries, heads = q.dims[1:3]
     same(q.dims[3], k.dims[3])
     if shared.size != 1:
-        if DYNAMIC in (heads.size, shared.size) or heads.size == shared.size:
-            same(heads, shared).mark(*["assumed"] * (DYNAMIC in (heads.size, shared.size)))
+        if heads.size == shared.size:
+            same(heads, shared).mark(*["assumed"] * (heads.size == DYNAMIC))
         else:
-            require(heads.size % shared.size == 0, f"{heads.size} query heads cannot share {shared.size} key heads")
+            fits = min(heads.size, shared.size) > 0 and heads.size % shared.size == 0
+            require(fits, f"the heads of q ({q}) must be a known multiple of those of k ({k})")
             heads.join(shared, shared.size)
     scores = [batch, heads, queries, keys]
     if attn_mask is not None:

@@ -94,7 +94,7 @@ def align(indices: Shaped, other: Shaped, skipped: int | None = None) -> None:
     for i, (mine, theirs) in enumerate(zip(indices.dims, other.dims)):
         if i == skipped:
             continue
-        if DYNAMIC in (mine.size, theirs.size) and 1 not in (mine.size, theirs.size):
+        if mine.size == theirs.size == DYNAMIC:
             same(mine, theirs).mark("assumed")
         elif mine.size == theirs.size:
             same(mine, theirs)

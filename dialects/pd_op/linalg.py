@@ -10,7 +10,7 @@ from ..errors import ShapeError, require
 from ..kinds import Float, Like, Tensor
 from ..types import wide
 from ._bodies import as_dtype, sum_over
-from ._families import sum_to
+from ._families import conjugated, sum_to
 
 
 def _flipped(x: np.ndarray, flip: bool) -> np.ndarray:
@@ -48,7 +48,7 @@ def matmul_dims(x: Shaped, y: Shaped, *, transpose_x: bool = False, transpose_y:
 def matmul_grad(
     x: Tensor, y: Tensor, out_grad: Tensor, *, transpose_x: bool = False, transpose_y: bool = False
 ) -> tuple[Tensor, Tensor]:
-    a, b = _flipped(x, transpose_x), _flipped(y, transpose_y)
+    a, b, _ = conjugated((_flipped(x, transpose_x), _flipped(y, transpose_y), out_grad))
     if y.ndim == 1:
         b, out_grad = b[:, None], out_grad[..., None]
     if x.ndim == 1:

@@ -12,7 +12,7 @@ def _turned(x: Tensor, in_pairs: bool) -> Tensor:
     """A quarter turn of each pair: of neighbours, or of elements half the width apart."""
     require(x.shape[3] > 0 and x.shape[3] % 2 == 0, "the width of a head must be known, and even")
     first, second = pd.split_with_num(
-        pd.reshape(x, shape=[0, 0, 0, x.shape[3] // 2, 2]) if in_pairs else x, num=2, axis=-1
+        pd.reshape(x, shape=[0, 0, 0, x.shape[3] // 2, 2]) if in_pairs else x, num=2, axis=3 + in_pairs
     )
     turned = pd.concat([-second, first], axis=-1)
     return pd.flatten(turned, start_axis=3, stop_axis=4) if in_pairs else turned

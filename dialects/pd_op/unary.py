@@ -12,7 +12,6 @@ from ..types import is_float
 from . import _special
 from ._families import double, unary
 
-unary("abs", np.abs, lambda x, out_grad: out_grad * np.sign(x))
 unary("square", np.square, lambda x, out_grad: 2 * x * out_grad)
 unary("sqrt", np.sqrt, lambda out, out_grad: out_grad * 0.5 / out, floats=True)
 unary("rsqrt", lambda x: 1 / np.sqrt(x), lambda out, out_grad: -0.5 * out_grad * out**3, floats=True)
@@ -60,7 +59,7 @@ def no_gradient(out_grad: Tensor) -> Tensor:
     return np.zeros_like(out_grad)
 
 
-unary("sign", np.sign, no_gradient)
+unary("sign", np.sign).vjp(lambda out_grad: pd.full_like(out_grad, value=0))
 unary("floor", np.floor, no_gradient)
 unary("ceil", np.ceil, no_gradient)
 unary("round", lambda x, decimals: np.round(x, decimals), decimals=0).grad("x")(no_gradient)
@@ -73,6 +72,19 @@ def trunc(input: Tensor) -> Tensor:
 
 trunc.dims(lambda input: Dims(input.like()))
 trunc.grad("input")(no_gradient)
+
+
+@op
+def abs_(x: Tensor) -> Tensor:
+    return np.abs(x)
+
+
+abs_.dims(lambda x: Dims(x.like(dtype=np.abs(np.zeros((), x.dtype)).dtype)))
+
+
+@abs_.grad("x")
+def _(x: Tensor, out_grad: Tensor) -> Tensor:
+    return out_grad * np.sign(x)
 
 
 @op

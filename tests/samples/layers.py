@@ -16,7 +16,7 @@ SAMPLES = {
     "momentum": [sample(_WEIGHT, _GRAD, _MOMENT, _RATE, mu=0.9)],
     **dict.fromkeys(["adam", "adamw"], [sample(_WEIGHT, _GRAD, _RATE, -_GRAD, _MOMENT, None, _RATE, _RATE / 2)]),
     "matmul": [
-        sample(floats(2, 1, 5, 3), floats(4, 3, 7)),
+        sample(floats(2, 1, 5, 3), floats(2, 4, 3, 7)),
         sample(floats(3, 5), floats(7, 3), transpose_x=True, transpose_y=True),
         sample(floats(2, 5, 3), floats(3)),
     ],

@@ -30,7 +30,7 @@ SAMPLES = {
     "concat": [sample([X, floats(5, 2, 4)], axis=1)],
     "stack": [sample([X, Y], axis=-2)],
     "split": [sample(X, sections=[2, -1], axis=0)],
-    "split_with_num": [sample(X, num=2, axis=-1)],
+    "split_with_num": [sample(X, num=2, axis=2)],
     "unbind": [sample(X, axis=1)],
     "slice": [
         sample(X, axes=[0, 2], starts=[1, -1], ends=[4, 4], infer_flags=[1, 1], decrease_axis=[2]),
@@ -73,6 +73,18 @@ EXEMPT = {
     **dict.fromkeys(["dist.shard_tensor", "dist.reshard"], "an annotation, which lowering removes"),
     **{
         f"dist.{name}": "made by lowering, so never split again"
-        for name in ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "permute", "slice", "to_partial", "axis_index", "span", "expect_equal_sizes"]
+        for name in [
+            "all_reduce",
+            "all_gather",
+            "reduce_scatter",
+            "all_to_all",
+            "broadcast",
+            "permute",
+            "slice",
+            "to_partial",
+            "axis_index",
+            "span",
+            "expect_equal_sizes",
+        ]
     },
 }
