@@ -1,10 +1,11 @@
 """A program is a module with one function. Its inputs, state and results are named ops in that function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
 
+import numpy as np
 from xdsl.dialects import builtin, func
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
@@ -110,6 +111,19 @@ class Port:
     meta: Meta
     placement: Placement
 
+    @property
+    def is_added(self) -> bool:
+        """Whether it is state that carries its own first value."""
+        return self.op.DEFINITION is pd.data and bool(self.op["initial"] or self.op["initial_from"])
+
+    def value_in(self, given: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        if self.name in given or not self.is_added:
+            return given.get(self.name)
+        if self.op["initial"]:
+            return np.full(self.meta.shape, self.op["initial"][0]).astype(self.meta.dtype)
+        source = given.get(self.op["initial_from"])
+        return None if source is None else source.astype(self.meta.dtype)
+
 
 def _port(op: DefinedOp, value: SSAValue) -> Port:
     own, sharded = meta_of(value), op.attributes.get(SHARDED)
@@ -145,7 +159,8 @@ def interface(function: func.FuncOp) -> Interface:
 def saved_state(function: func.FuncOp) -> Sequence[str]:
     """The names of the tensors in the program's `.pdiparams`, in the file's order."""
     recorded = function.attributes.get(SAVED_STATE)
-    return sorted(interface(function).state if recorded is None else python_value(recorded), key=str.encode)
+    own = (name for name, port in interface(function).state.items() if not port.is_added)
+    return sorted(own if recorded is None else python_value(recorded), key=str.encode)
 
 
 def verify(module: builtin.ModuleOp) -> None:

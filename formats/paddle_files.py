@@ -82,10 +82,9 @@ def paddle_files(
     state, pieces = interface(function).state, dict[str, np.ndarray]()
     if weights is not None and state:
         for name, port in state.items():
-            if name not in weights or not port.meta.admits(weights[name].shape, weights[name].dtype):
+            whole = port.value_in(weights)
+            if whole is None or not port.meta.admits(whole.shape, whole.dtype):
                 raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
-            pieces[name] = weights[name][
-                (*port.placement.piece(weights[name].shape, mesh_of(function), rank or 0), ...)
-            ]
+            pieces[name] = whole[(*port.placement.piece(whole.shape, mesh_of(function), rank or 0), ...)]
         files[path.with_suffix(".pdiparams")] = write_pdiparams(pieces)
     return files

@@ -96,7 +96,9 @@ class Checker:
             {name: sample(port, False, seed) for name, port in ports.inputs.items()} if inputs is None else inputs
         )
         self.params = (
-            {name: sample(port, True, seed) for name, port in ports.state.items()} if params is None else params
+            {name: sample(port, True, seed) for name, port in ports.state.items() if not port.is_added}
+            if params is None
+            else params
         )
         self._original = program.clone()
         try:

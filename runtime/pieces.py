@@ -21,10 +21,10 @@ def conformed(
     """The tensors that the ports name, checked against their types."""
     tensors: dict[str, np.ndarray] = {}
     for name, port in ports.items():
-        if name not in given:
+        if (value := port.value_in(given)) is None:
             near = suggest(name, set(given) - set(ports)).replace("did you mean", "is it")
             raise PirkitError(f"{source}: {what} {name!r} ({port.meta}) is missing{near}")
-        tensor = _converted(np.asarray(given[name]), port.meta.dtype)
+        tensor = _converted(np.asarray(value), port.meta.dtype)
         if not port.meta.admits(tensor.shape, tensor.dtype):
             found = f"{show_shape(tensor.shape)} {tensor.dtype}"
             raise PirkitError(f"{source}: {what} {name!r} is {found}, but the program needs {port.meta}")

@@ -10,7 +10,7 @@ from typing import NoReturn
 from ..definition import op
 from ..dims import Dims, Shaped, shaped
 from ..errors import PirkitError
-from ..kinds import DType, IntArray, Own, Place, Tensor
+from ..kinds import Doubles, DType, IntArray, Own, Place, Tensor
 
 
 def _needs_engine() -> NoReturn:
@@ -19,9 +19,19 @@ def _needs_engine() -> NoReturn:
 
 @op(effect=True)
 def data(
-    *, name: str, shape: IntArray, dtype: DType, place: Place = "undefined", persistable: Own[bool] = False
+    *,
+    name: str,
+    shape: IntArray,
+    dtype: DType,
+    place: Place = "undefined",
+    persistable: Own[bool] = False,
+    initial: Own[Doubles] = (),
+    initial_from: Own[str] = "",
 ) -> Tensor:
-    """An input, or, if persistable, state that is not a parameter."""
+    """An input, or, if persistable, state that is not a parameter.
+
+    State that a pass adds is in no weights file. It starts filled with `initial`, or as a copy of `initial_from`.
+    """
     _needs_engine()
 
 

@@ -1,0 +1,1 @@
+"""Pipelines: stages, jobs and schedules."""

@@ -1,0 +1,1 @@
+"""Passes for training steps: memory, precision and communication."""
