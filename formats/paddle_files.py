@@ -14,7 +14,8 @@ from ..dialects.errors import PirkitError
 from ..dialects.program import Port, interface, is_local, main_function, mesh_of, ops_in, place
 from ..dialects.types import DYNAMIC
 from .paddle_writer import write_paddle
-from .rank_program import Exporter, Ring, needs_resolving, repeated_keys
+from .rank_program import Exporter, Ring, needs_resolving
+from .rank_random import repeated_keys
 from .weights import write_pdiparams
 
 GROUPS_VERSION = 1

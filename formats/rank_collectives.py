@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..dialects.builder import Symbol
-from ..dialects.definition import OPS, Op, active_builder, dist, pd
+from ..dialects.definition import Op, active_builder, dist, pd
 from ..dialects.dims import replaced
 from ..dialects.dist.ops import identity_of
 from ..dialects.dist.placement import Mesh
@@ -119,8 +119,7 @@ def part(x: Symbol, dim: int, over: Mesh, position: int) -> Symbol:
         return _window(x, dim, start, stop - start)
     start, size = 0, sizes_of(x)[dim]
     for name, ways in zip(over.names, over.sizes):
-        scaled = (pd.cast(size * i + (ways - 1), dtype="float64") for i in (here[name], here[name] + 1))
-        low, high = (pd.cast(value / ways, dtype="int64") for value in scaled)
+        low, high = (pd.floor_divide(size * i + (ways - 1), integer(ways)) for i in (here[name], here[name] + 1))
         start, size = low + start, high - low
     return _window(x, dim, start, size)
 
@@ -128,7 +127,6 @@ def part(x: Symbol, dim: int, over: Mesh, position: int) -> Symbol:
 def _sent(x: Symbol, group: Group, send: Callable[[Symbol], Symbol], is_summed: bool = False) -> Symbol:
     """Apply a collective in a dtype that the target can send. Gloo ends the process on any other."""
     if x.dtype.kind == "c":
-        require("pd_op.as_real" in OPS, "Paddle cannot send complex numbers")
         return pd.as_complex(send(pd.as_real(x)))
     wire = x.dtype
     if x.dtype.name == "int16" or (is_summed and x.dtype.kind == "b"):
@@ -163,8 +161,8 @@ def _measured(x: Symbol, group: Group) -> tuple[list[list[Size]], list[Size], Si
         [_element(table, rank * x.ndim + dim) if size == DYNAMIC else size for dim, size in enumerate(shape)]
         for rank, shape in enumerate(group.shapes)
     ]
-    counts = [math.prod(row) for row in sizes]
-    return sizes, counts, pd.max(pd.stack([integer(count) for count in counts])) + 1
+    counts = pd.prod(pd.reshape(table, shape=[len(sizes), x.ndim]), axis=[1])
+    return sizes, [_element(counts, rank) for rank in range(len(sizes))], pd.max(counts) + 1
 
 
 def _pieces(x: Symbol, group: Group) -> list[Symbol]:

@@ -1,9 +1,9 @@
 """Specialise the one program that serves all ranks into one rank's, in ops that Paddle has."""
 
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from xdsl.dialects import func
@@ -24,9 +24,9 @@ from ..dialects.program import DIST_ATTR, SHARDED, describe, is_local, main_func
 from ..dialects.types import Meta, is_absent, meta_of
 from . import rank_collectives as spelled
 from .rank_facts import Facts, known_attributes, specialised
+from .rank_random import draws, dropout_seed, fresh_entropy, repeated_keys, varying_axes
 
 TARGETS = ("cpu", "gpu")
-_SEEDS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,6 @@ def _remove_unused(block: Block, kept: set[Operation]) -> None:
             block.erase_op(op)
 
 
-def _draws(op: Operation) -> bool:
-    """Whether the op is random. Its key names its stream of numbers."""
-    return isinstance(op, DefinedOp) and "key" in op.call.attributes and not op.call.attributes.get("is_test")
-
-
 def _sends(op: Operation) -> bool:
     return isinstance(op, DefinedOp) and op.DEFINITION in spelled.SPELLINGS and op["over"].size > 1
 
@@ -77,17 +72,13 @@ def _pairs(op: Any) -> Any:
     return op.call.attributes.get("to") if _sends(op) else None
 
 
-def repeated_keys(block: Block) -> set[int]:
-    """The streams that several ops draw from, as after recomputation. Paddle would give each op other numbers."""
-    counts = Counter(op["key"] for op in ops_in(block) if isinstance(op, DefinedOp) and _draws(op))
-    return {key for key, count in counts.items() if key and count > 1}
-
-
 def needs_resolving(op: Operation) -> bool:
     """Whether the op must be specialised even in a program for one rank."""
     attributes = op.call.attributes if isinstance(op, DefinedOp) else {}
     is_piece = "key" in attributes and attributes.get("offset", ()) != ()
-    return op.name.startswith("dist.") or is_piece or bool(attributes.get("allow_zero"))
+    return (
+        op.name.startswith("dist.") or is_piece or (draws(op) and is_foreign(op)) or bool(attributes.get("allow_zero"))
+    )
 
 
 class Exporter:
@@ -113,15 +104,20 @@ class Exporter:
 
     def reach(self, ops: Iterable[Any]) -> Mesh:
         """The smallest group within which the ops communicate."""
-        groups = {self.mesh if _draws(op) else op["over"] for op in ops if _draws(op) or _sends(op)}
+        groups = {self.mesh if draws(op) else op["over"] for op in ops if draws(op) or _sends(op)}
         axes = {axis for group in groups for axis in group.names}
         return groups.pop() if len(groups) == 1 else self.mesh.along(axis for axis in self.mesh.names if axis in axes)
 
     def _expands(self, op: Operation, unfuse: bool) -> bool:
         if not isinstance(op, DefinedOp) or is_foreign(op):
             return is_foreign(op)
-        is_wanted = op.name.startswith("dist.") or (unfuse and op.DEFINITION.is_fused and not self.on_gpu)
+        is_unfused = unfuse and op.DEFINITION.is_fused and not self.on_gpu
+        is_wanted = is_unfused or op.name.startswith("dist.") or (self.mesh.size > 1 and draws(op))
         return is_wanted and op.call.body is not None
+
+    @cached_property
+    def varying(self) -> dict[SSAValue, frozenset[str]]:
+        return varying_axes(self.block)
 
     def for_rank(self, rank: int) -> RankProgram:
         emitter, block = _Emitter(self, rank), Block()
@@ -174,7 +170,7 @@ class _Emitter:
         outer, entropy, self.builder.at = self.builder.at, self.entropy, into
         self.values.update(zip(block.args, into.args))
         if not isinstance(block.parent_op(), IfOp) and any(map(self.needs_entropy, ops_in(block))):
-            drawn = pd.cast(pd.uniform(shape=[1], dtype="float64", min=0, max=_SEEDS), dtype="int64")
+            drawn = fresh_entropy()
             self.entropy = pd.broadcast(drawn, ring_id=self.ring(self.mesh)) if self.mesh.size > 1 else drawn
         for op in block.ops:
             self.builder.imitate(op)
@@ -250,18 +246,20 @@ class _Emitter:
                 return [exact]
         elif definition is pd.dropout:
             if self.needs_seed(op):
-                named["seed_tensor"] = self.seed(op, named["seed_tensor"], attributes["offset"])
+                named["seed_tensor"] = dropout_seed(op, named["seed_tensor"], attributes["offset"], self.entropy)
             attributes["offset"] = ()
         self.builder.apply(definition, list(named.values()), attributes, types)
         made = self.builder.ops[-1]
         made.attributes.update(_kept(op))
-        return self.agreed(op, made.results) if _draws(op) and definition is not pd.dropout else made.results
+        return self.agreed(op, made.results) if draws(op) and definition is not pd.dropout else made.results
 
     def without_data(self, op: DefinedOp, call: Call) -> list[Symbol | None] | None:
         """The results of an op on an empty piece, if they need no kernel: many of Paddle's fail on one."""
         relation, fills = call.relation, list[tuple[Meta, Any] | None]()
         operands = zip(relation.operands, call.metas) if relation else ()
-        empty = {factor for factors, tensor in operands for factor, size in zip(factors, tensor.shape) if size == 0}
+        uses = Counter(f for factors, tensor in operands for f, size in zip(factors, tensor.shape) if size == 0)
+        # An empty operand that shares no dimension with the others is a placeholder, such as `reserve_space`.
+        empty = {factor for factor, count in uses.items() if count > 1 or call.operand_count == 1}
         for index, value in enumerate(op.results):
             tensor = self.facts.of(value, self.rank).tensor
             kinds = [kind for factor, kind in relation.pending[index] if factor in empty] if relation else []
@@ -283,33 +281,12 @@ class _Emitter:
         return pd.reshape_grad(like, x)
 
     def needs_seed(self, op: Operation) -> bool:
-        if not isinstance(op, DefinedOp) or op.DEFINITION is not pd.dropout or not _draws(op):
+        if not isinstance(op, DefinedOp) or op.DEFINITION is not pd.dropout or not draws(op):
             return False
         return self.mesh.size > 1 or op["key"] in self.exporter.repeated
 
     def needs_entropy(self, op: Any) -> bool:
         return self.needs_seed(op) and op["seed_tensor"] is None and not op["fix_seed"]
-
-    def seed(self, op: DefinedOp, given: SSAValue | None, offset: Sequence[Any]) -> Symbol:
-        """Pieces that start at one place get one seed, and all others another. It is odd, because 0 means none."""
-
-        def weight(*words: Any) -> int:
-            return zlib.crc32(repr(words).encode()) % _SEEDS | 1
-
-        if given is not None:
-            seed = pd.reshape(pd.cast(given, dtype="int64"), shape=[1])
-        elif self.entropy is None or op["fix_seed"]:
-            seed = pd.full(shape=[1], value=op["seed"], dtype="int64")
-        else:
-            seed = self.entropy + weight("key", op["key"])
-        for index, start in enumerate(offset):
-            if isinstance(start, SSAValue):
-                start = pd.reshape(pd.cast(start, dtype="int64"), shape=[-1])
-                weights = [weight("offset", index + i) for i in range(start.shape[0])]
-                seed = seed + pd.sum(start * pd.assign_value(shape=start.shape, dtype="int64", values=weights))
-            elif start:
-                seed = seed + start * weight("offset", index) % _SEEDS
-        return pd.cast(pd.remainder(seed, spelled.integer(_SEEDS)) * 2 + 1, dtype="int32")
 
     def agreed(self, op: DefinedOp, results: Sequence[SSAValue]) -> Sequence[Any]:
         """Any other random op is replicated, so all ranks take the first one's numbers."""
@@ -319,8 +296,8 @@ class _Emitter:
         )
         if self.mesh.size == 1:
             return results
-        is_split = op.call.attributes.get("offset", ()) != ()
-        require(not is_split, "Paddle cannot draw one piece of a random tensor; keep its result replicated")
+        is_split = any(self.exporter.varying.get(v) for v in op.operands) or op.call.attributes.get("offset", ()) != ()
+        require(not is_split, "Paddle cannot draw one piece of this op's numbers; keep its operands replicated")
         return [
             None if is_absent(new) else spelled.broadcast(Symbol(new), self.group(self.mesh, old), 0)
             for old, new in zip(op.results, results)

@@ -96,7 +96,7 @@ def _work(task: _Task) -> RankResult:
 
 def main() -> None:
     """A rank that `run_on_paddle` started."""
-    serve(lambda: int(sys.argv[2]), _work)
+    serve(lambda: int(sys.argv[3]), _work)
     os._exit(0)  # Paddle takes a second to shut down
 
 

@@ -14,13 +14,14 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from ..dialects.errors import PirkitError
 
 MAX_PROCESSES = 256
 _POLL_SECONDS = 0.02
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_held: list[IO[bytes]] = []
 
 
 def missing_extra(engine: str, cause: str) -> PirkitError:
@@ -57,12 +58,8 @@ class Job:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
-        import fcntl
-
         self.folder = Path(tempfile.mkdtemp(prefix="pirkit-"))
-        # The system frees this lock however the parent ends, and the ranks wait for just that.
-        self._alive = (self.folder / "parent").open("wb")
-        fcntl.flock(self._alive, fcntl.LOCK_EX)
+        self._alive = _lock(self.folder / "parent")
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -79,7 +76,14 @@ class Job:
 
     def command(self, module: str) -> list[str]:
         """What runs `main` of one of this package's modules on the folder."""
-        return [sys.executable, "-P", "-c", f"from {__package__}.{module} import main; main()", str(self.folder)]
+        return [
+            sys.executable,
+            "-P",
+            "-c",
+            f"from {__package__}.{module} import main; main()",
+            str(self.folder),
+            str(self.count),
+        ]
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         threads = dict.fromkeys(_THREAD_SETTINGS, str(max(1, (os.cpu_count() or 1) // self.count)))
@@ -96,14 +100,19 @@ class Job:
         """Waits for all ranks. The first one that fails ends the wait, with its error."""
         while True:
             codes = {name: process.poll() for name, process in self._processes.items()}
+            started = [name for name in os.listdir(self.folder) if name.startswith("alive-")]
+            ended = sorted(int(name[6:]) for name in started if not _is_locked(self.folder / name))
             files = os.listdir(self.folder)
             if sum(name.startswith("result-") for name in files) == self.count:
                 self._let_finish()
                 return [_fetch(self.folder / f"result-{rank}") for rank in range(self.count)]
             # A rank that reports an error stays alive, so a death comes first: it may have caused the errors.
+            for rank in ended:
+                if f"result-{rank}" not in files:
+                    raise PirkitError(self._obituary(f"rank {rank}"))
             for name, code in codes.items():
                 if code or None not in codes.values():
-                    raise PirkitError(self._obituary(name, code or 0))
+                    raise PirkitError(self._obituary(name))
             if errors := sorted(name for name in files if name.startswith("error-")):
                 raise _fetch(self.folder / errors[0])
             time.sleep(_POLL_SECONDS)
@@ -113,17 +122,41 @@ class Job:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
 
-    def _obituary(self, name: str, code: int) -> str:
-        cause = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
-        log = (self.folder / f"log-{name}").read_text(errors="replace").strip()
-        return f"{name} {cause}" + f"; its last words:\n{log[-1200:]}" * bool(log)
+    def _obituary(self, name: str) -> str:
+        holder, cause = name if name in self._processes else next(iter(self._processes)), "ended without a result"
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = self._processes[holder].wait(0.5)
+            cause = (
+                f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"{cause} (status {code})"
+            )
+        log = (self.folder / f"log-{holder}").read_text(errors="replace").strip()
+        return f"{name} {cause}" + f"; the output ends with:\n{log[-1200:]}" * bool(log)
+
+
+def _lock(path: Path) -> IO[bytes]:
+    """A sign of life: the system frees the lock however this process ends."""
+    import fcntl
+
+    draft = path.with_name(f"draft-{os.getpid()}")
+    stream = draft.open("wb")
+    fcntl.flock(stream, fcntl.LOCK_EX)
+    draft.replace(path)
+    return stream
+
+
+def _is_locked(path: Path, wait: bool = False) -> bool:
+    import fcntl
+
+    try:
+        with path.open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _end_with_parent(folder: Path) -> None:
-    import fcntl
-
-    with contextlib.suppress(OSError), (folder / "parent").open("rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
+    _is_locked(folder / "parent", wait=True)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
@@ -141,8 +174,14 @@ def serve(find_rank: Callable[[], int], work: Callable[[Any], Any]) -> None:
     folder = Path(sys.argv[1])
     watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
     watcher.start()
+    for sign in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(sign, signal.SIG_IGN)  # MPI's launcher sends these when a rank dies, and would hide which
     rank = find_rank()
     try:
+        _held.append(_lock(folder / f"alive-{rank}"))
+        # MPI spins while it waits for the last rank to start, and so delays it.
+        while not all((folder / f"alive-{peer}").exists() for peer in range(int(sys.argv[2]))):
+            time.sleep(_POLL_SECONDS)
         _store(folder / f"result-{rank}", work(_fetch(folder / f"task-{rank}")))
     except Exception as error:
         with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """Hand-written programs for four ranks, and a reference for Paddle's collectives that runs exported programs."""
 
 import json
+from unittest import mock
 
 import numpy as np
 from pirkit.dialects import Builder, Mesh, Placement, Symbol, pd
@@ -11,7 +12,8 @@ from pirkit.dialects.dist.ops import combine
 from pirkit.dialects.dist.placement import Sharded
 from pirkit.dialects.program import LOCAL, MESH, SHARDED, interface, main_function, mesh_of, new_program, verify
 from pirkit.dialects.site import Site
-from pirkit.formats import load, save
+from pirkit.formats import load, load_weights, save
+from pirkit.runtime import interpreter
 from pirkit.runtime.interpreter import Interpreter, Lifetimes
 from pirkit.runtime.pieces import pieces_for
 from pirkit.runtime.runner import ENGINES
@@ -20,7 +22,8 @@ from xdsl.ir import Block, Region
 
 GRID = Mesh(("a", "b"), (2, 2))
 A, B, AB, BA = (GRID.along(axes) for axes in ("a", "b", "ab", "ba"))
-DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
+SHAPES = [(shape, dynamic) for shape in [(4, 8), (5, 3), (1, 2), (0, 3)] for dynamic in (False, True)]
+DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64"]
 
 
 class Local:
@@ -73,11 +76,11 @@ class Local:
         return program
 
 
-def every_collective(dtypes=DTYPES):
+def every_collective(shapes=SHAPES, dtypes=DTYPES, more=lambda local: None):
     """Each collective on even, uneven, empty and dynamic pieces, in each dtype, and within control flow."""
     local = Local()
     with local.builder:
-        shapes = [(shape, dynamic) for shape in [(4, 8), (5, 3), (1, 2), (0, 3)] for dynamic in (False, True)]
+        more(local)
         for shape, dynamic in shapes:
             label = f"{shape} dynamic={dynamic}"
             rows, grid = (local.input(shape, split, dynamic=dynamic) for split in (["ba", ""], ["a", "b"]))
@@ -145,11 +148,6 @@ def _paddle_collective(op, pieces, position):
 
 def run_exported(program, folder, inputs, state={}, target="cpu"):  # noqa: B006
     """Writes each rank's files, reads them back, and runs them on NumPy. Gives each rank's fetches and writes."""
-    from unittest import mock
-
-    from pirkit.formats import load_weights
-    from pirkit.runtime import interpreter
-
     ranks, rings = [], []
     for rank, own_inputs in enumerate(handed_out(program, inputs, state)[0]):
         save(program, folder / f"{rank}.json", state, rank=rank, target=target)
