@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from ..dialects.errors import PirkitError
 from .paddle_codec import ELEMENTS, NULL, VERSION, Json, op_tag
-from .paddle_reader import MAX_NESTING
+from .paddle_scope import MAX_NESTING
 
 OP_LINE = re.compile(r'^[ \t]*\((?:%[\w, %]*)?\)[ \t]*=[ \t]*"', re.MULTILINE)
 _SPACE = re.compile(r"\s*")

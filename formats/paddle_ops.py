@@ -1,0 +1,153 @@
+"""Read the ops that pirkit defines.
+
+Constant operands become attributes, and an in-place op becomes a new value that later readers see.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Attribute, SSAValue
+
+from ..dialects.call import Call
+from ..dialects.definition import AT_RUN_TIME, OPS, Op, pd
+from ..dialects.errors import ShapeError
+from ..dialects.kinds import ListKind
+from ..dialects.operation import DefinedOp
+from ..dialects.signature import call_by_name
+from ..dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
+from .paddle_codec import Json, read_type, read_value
+from .paddle_regions import read_unknown
+from .paddle_scope import Scope, attributes_of, ids_of
+from .paddle_values import Constant, Id
+
+_CONSTANTS = {"1.full", "1.full_int_array", "1.assign_value"}
+_INTO_FIRST_OPERAND = {"pd_op.full_", "pd_op.assign_value_"}
+_COPIES = {"pd_op.share_data_": "pd_op.assign", "pd_op.memcpy": "pd_op.assign"}
+# Paddle declares these results float32, whatever its kernel gives.
+_MISDECLARED = {"all", "any", "equal_all", "matrix_rank", "unique"}
+
+
+def _refined(declared: Attribute, inferred: Meta | None, is_scratch: bool) -> Attribute:
+    """Both know the result's shape in part. Paddle's word on saved and scratch results is not reliable."""
+    given = meta_of_type(declared)
+    if given is inferred or declared is ABSENT:
+        return declared
+    if given is not None and inferred is not None and given.admits(inferred.shape, inferred.dtype):
+        return meta([b if a == DYNAMIC else a for a, b in zip(given.shape, inferred.shape)], given.dtype).type
+    if not is_scratch:
+        raise ShapeError(f"its result is declared {declared}, but is {inferred or 'absent'}")
+    return ABSENT if inferred is None else inferred.type
+
+
+def read_op(scope: Scope, name: str, raw: Json) -> None:
+    if raw["#"] in _CONSTANTS and (constant := _constant(scope, name, raw)):
+        scope.values.current[raw["O"][0]["%"]] = constant
+        return
+    name, operands = _COPIES.get(name, name), ids_of(raw, "I")
+    definition = OPS.get(name) or OPS.get(name.removesuffix("_"))
+    if (
+        definition is None
+        or definition is pd.write_back
+        or definition is pd.parameter
+        or definition.name.startswith("dist.")
+    ):
+        read_unknown(scope, name, raw)
+        return
+    target = operands.pop(0) if name in _INTO_FIRST_OPERAND else None
+    op = _build(scope, definition, raw, operands)
+    scope.block.add_op(op)
+    overwritten = {"out": target} if target else _overwritten(scope, op, operands) if name.endswith("_") else {}
+    for spec, entry, id in zip(definition.results, op.nested_results(), ids_of(raw, "O")):
+        scope.define(id, entry)
+        if buffer := overwritten.get(spec.name):
+            for member, value in zip(scope.values.members(buffer), entry if spec.is_list else [entry]):
+                if not is_absent(value):
+                    scope.values.overwrite(member, value)
+            scope.values.alias(id, buffer)
+
+
+def _overwritten(scope: Scope, op: DefinedOp, operands: Sequence[Id]) -> dict[str, Id]:
+    definition = op.DEFINITION
+    if callable(definition.in_place) and not call_by_name(definition.in_place, dict(op.call.attributes)):
+        return {}
+    ids = dict(zip((spec.name for spec in definition.operands), operands))
+    usual = {definition.results[0].name: "out_grad" if "out_grad" in ids else next(iter(ids), "")}
+    return {result: ids.get(operand) for result, operand in (definition.overwrites or usual).items()}
+
+
+def _constant(scope: Scope, name: str, raw: Json) -> Constant | None:
+    attributes = {entry["N"]: entry["AT"] for entry in raw["A"]}
+    numbers = read_value(attributes["values" if name == "pd_op.assign_value" else "value"])
+    if name == "pd_op.full":
+        shape, dtype = read_value(attributes["shape"]), read_value(attributes["dtype"])
+        if not 0 <= math.prod(shape) <= 16 or dtype == "bool" or not (dtype[0] in "fb" or abs(numbers) < 2**63):
+            return None
+        with np.errstate(all="ignore"):
+            numbers = [np.asarray(numbers).astype(meta((), dtype).dtype).item()] * math.prod(shape)
+    block, where = scope.block, scope.location
+
+    def build() -> SSAValue:
+        op = _build(scope, OPS[name], raw, [])
+        op.location = where
+        block.add_op(op)
+        return op.results[0]
+
+    return Constant(numbers, build)
+
+
+def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> DefinedOp:
+    attributes = attributes_of(raw)
+    known = [key for key in attributes if key in definition.attribute]
+    given: dict[str, Any] = {key: read_value(attributes.pop(key)) for key in known}
+    fed = [spec for spec in definition.fed if not spec.own and spec.name not in given]
+    if len(operands) != len(definition.operands) + len(fed):
+        raise ShapeError(f"it takes {len(definition.operands) + len(fed)} operands, not {len(operands)}")
+    flat: list[SSAValue] = []
+    sizes: list[int] = []
+    for spec, id in zip(definition.operands, operands):
+        tensors = scope.values.tensors(id) if spec.is_list else list(filter(None, [scope.values.tensor(id)]))
+        if not tensors and not spec.optional:
+            raise ShapeError(f"operand {spec.name} is absent")
+        flat += tensors
+        sizes.append(len(tensors))
+    fed_ids = dict(zip((spec.name for spec in fed), operands[len(definition.operands) :]))
+    for attribute in definition.fed:
+        tensors = []
+        if id := fed_ids.get(attribute.name):
+            if (numbers := scope.values.numbers(id)) is None:
+                given[attribute.name], tensors = AT_RUN_TIME, scope.values.tensors(id)
+            else:
+                given[attribute.name] = numbers if isinstance(attribute.kind, ListKind) else numbers[0]
+        flat += tensors
+        sizes.append(len(tensors))
+    if "key" in definition.attribute:
+        given["key"] = scope.keys = scope.keys + 1
+    call = Call.flat(definition, tuple(sizes), tuple(map(meta_of, flat)), given)
+    types, result_sizes = _result_types(scope, call, raw["O"])
+    return definition.cls.from_call(
+        call, flat, types, result_sizes, scope.extras(definition.name, attributes), scope.location
+    )
+
+
+def _result_types(scope: Scope, call: Call, results: Sequence[Json]) -> tuple[list[Attribute], list[int]]:
+    specs, relation = call.op.results, call.relation
+    if len(results) != len(specs):
+        raise ShapeError(f"it has {len(specs)} results, not {len(results)}")
+    types: list[Attribute] = []
+    sizes: list[int] = []
+    for index, (spec, result) in enumerate(zip(specs, results)):
+        type = result["TT"]
+        declared = [read_type(item) for item in (type["D"] if type["#"] == "0.t_vec" else [type])]
+        if relation is not None:
+            inferred = relation.result_metas[len(types) : len(types) + relation.result_sizes[index]]
+            if spec.is_list and type["#"] == "NULL":
+                declared = [ABSENT] * len(inferred)
+            if len(declared) != len(inferred):
+                raise ShapeError(f"result {spec.name} has {len(inferred)} tensors, not {len(declared)}")
+            is_scratch = index > 0 or call.op.short_name in _MISDECLARED
+            declared = [_refined(*pair, is_scratch=is_scratch) for pair in zip(declared, inferred)]
+        types += declared
+        sizes.append(len(declared))
+    return types, sizes
