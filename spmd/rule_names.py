@@ -1,5 +1,6 @@
 """The names of Paddle's sharding rules, as calls of our ops."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,8 @@ class Alias:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     adapt: Adapter | None = None
     keeps_partial: bool = True
+    least_piece: float = 0
+    """An `aware` dimension is split only into pieces of at least this size."""
 
     def translate(self, inputs: Sequence[Any], given: Mapping[str, Any]) -> tuple[Op, dict[str, Any]]:
         names = {key: self.renamed.get(key, key) for key in given}
@@ -74,6 +77,11 @@ _define("flash_attention", pd.flash_attn, {"return_softmax": None}, defaults={"r
 _define("group_norm", pd.group_norm, defaults={"groups": 1})
 for _op in (pd.c_softmax_with_cross_entropy, pd.c_softmax_with_multi_label_cross_entropy):
     _define(_op.short_name, _op, dict.fromkeys(("ring_id", "rank", "nranks")))
+
+# An answer cannot say that an attribute must change, as it must for split groups or for a piece of size 1.
+_define("squeeze", pd.squeeze, least_piece=2)
+for _op in (pd.conv2d, pd.conv3d, pd.depthwise_conv2d, pd.conv2d_transpose):
+    _define(_op.short_name, _op, least_piece=math.inf)
 
 _REDUCE_TYPES = (pd.sum, pd.max, pd.min, pd.prod, pd.mean, pd.any, pd.all)
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..dialects.call import Call
 from ..dialects.definition import OPS, Op, map_tensors
 from ..dialects.dims import Dims, flatten, shaped
-from ..dialects.dist.placement import Mesh, OpPlacement, Placement
+from ..dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
 from ..dialects.errors import PirkitError, ShapeError, require, suggest
 from ..dialects.relation import freeze
 from ..dialects.signature import OperandSpec
@@ -104,6 +104,18 @@ def _metas(operand: OperandSpec, entry: Any) -> Any:
     return map_tensors(of, [entry])[0]
 
 
+@dataclass(frozen=True, eq=False)
+class _Limited(Rule):
+    least_piece: float = 0
+
+    def allows(self, mesh: Mesh, index: int, axes: Axes) -> bool:
+        relation = self.relation
+        dims = (pair for own, m in zip(relation.operands, relation.operand_metas) for pair in zip(own, m.shape))
+        pieces = [max(size, 0) // mesh.ways(axes) for factor, size in dims if factor == index]
+        fits = not relation.factors[index].aware or all(piece >= self.least_piece for piece in pieces)
+        return fits and super().allows(mesh, index, axes)
+
+
 def _op_rule(alias: Alias, inputs: Sequence[Any], given: Mapping[str, Any]) -> Rule:
     op, attributes = alias.translate(inputs, given)
     operands, attributes = op.bind(inputs, attributes)
@@ -113,7 +125,9 @@ def _op_rule(alias: Alias, inputs: Sequence[Any], given: Mapping[str, Any]) -> R
     relation = rule.relation
     # Paddle takes a mean's pieces for terms of an average, which cannot be told from an input's pending sum.
     rescales = op.body_function and any(relation.factors[f].aware for sums in relation.pending for f, _ in sums)
-    return rule if alias.keeps_partial and not rescales else replace(rule, relation=replace(relation, linear=()))
+    if rescales or not alias.keeps_partial:
+        relation = replace(relation, linear=())
+    return _Limited(relation, rule.can_partition, alias.least_piece)
 
 
 def _any_op_rule(splits_batch: bool, sides: Sequence[Any]) -> Rule:

@@ -3,7 +3,7 @@
 import random
 
 import numpy as np
-from pirkit.dialects import DefinedOp, Mesh, Placement, ShapeError, pd, verify
+from pirkit.dialects import DefinedOp, Mesh, PirkitError, Placement, pd, verify
 from pirkit.dialects.definition import map_tensors
 from pirkit.dialects.dims import flatten
 from pirkit.dialects.dist.attributes import OpPlacementAttr
@@ -136,7 +136,9 @@ def _trial(name, sample, draw, want, place, is_partial=False, is_dynamic=False):
     inputs = Inputs(mesh, draw, partial, draw.choice(sizes) if is_dynamic and sizes else None)
     try:
         built = sample_program(name, sample, inputs)
-    except ShapeError:
+        if is_dynamic:
+            run(built.program, built.inputs)
+    except PirkitError:
         if is_dynamic:  # The op needs to know this size.
             return
         raise

@@ -16,7 +16,8 @@ def test_every_op_has_a_sample_or_a_reason():
     ours = {name for name, op in OPS.items() if op.kernel.__module__.startswith("pirkit.")}
     ours = {name for name in ours if name.partition(".")[0] in ("pd_op", "dist")}
     assert len(ours) > 300
-    assert not sorted(ours - covered - set(exemptions()))
+    missing = " ".join(sorted(ours - covered - set(exemptions())))
+    assert not missing, f"add a sample, or a reason for having none, to tests/samples for: {missing}"
     assert all(name in OPS and reason for name, reason in exemptions().items())
 
 

@@ -43,7 +43,7 @@ def constant(value: Any, like: Tensor) -> Tensor:
 
 
 def sum_before(x: Tensor, axis: int) -> Tensor:
-    """An exclusive scan. Paddle's CPU kernel gets `exclusive` wrong for integers."""
+    """An exclusive scan. Paddle's executor runs `cumsum` in place where it can, and `exclusive` then gives zeros."""
     return pd.cumsum(x, axis=axis) - x
 
 

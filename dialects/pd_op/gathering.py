@@ -1,5 +1,7 @@
 """Ops that pick elements by index."""
 
+from typing import Any
+
 import numpy as np
 
 from ..definition import op
@@ -9,7 +11,8 @@ from ..kinds import Fed, Index, Like, Tensor
 from ..types import DYNAMIC
 from .reshaping import moved
 
-Key = tuple[np.ndarray | slice, ...]
+Key = Any
+"""A NumPy index: a tuple of arrays and slices."""
 
 
 def added_at(shape: tuple[int, ...], key: Key, terms: np.ndarray) -> np.ndarray:
@@ -83,7 +86,7 @@ def _(x: Like, index: Index, out_grad: Tensor) -> Tensor:
 
 
 def aligned_key(indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
-    key = list(np.indices(indices.shape, sparse=True))
+    key: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     key[axis] = indices
     return tuple(key)
 

@@ -148,9 +148,10 @@ def dropout(
     key: Key = 0,
     offset: Offset = (),
 ) -> tuple[Tensor, Tensor]:
-    if seed_tensor is None:
-        seed_tensor = np.asarray(seed) if fix_seed else uniform.kernel(**_SEEDS, key=key)
-    fixed = int(seed_tensor.item()) % 2**32 + 1
+    given = (
+        seed_tensor if seed_tensor is not None else np.asarray(seed) if fix_seed else uniform.kernel(**_SEEDS, key=key)
+    )
+    fixed = int(given.item()) % 2**32 + 1
     mask = np.ones(x.shape, np.uint8) if is_test else np.asarray(draw(x.shape, key, fixed, offset) >= p, np.uint8)
     return _dropped(x, mask, p, is_test, mode), mask
 

@@ -38,7 +38,7 @@ def position_of_extreme(name: str, find: Callable[..., np.ndarray], extreme: str
         misses = pd.logical_and(misses, pd.equal(x, x)) if is_float(x.dtype) else misses
         ranks = pd.cast(misses, dtype="int64") * _FAR
         for each in axes:
-            ranks = ranks + positions(x, each) * (product(x.shape[each + 1 :]) if flatten else 1)
+            ranks = ranks + (positions(x, each) * product(x.shape[each + 1 :]) if flatten else positions(x, each))
         return as_dtype(pd.min(ranks, axis=axes, keepdim=keepdims), dtype or "int64")
 
 
@@ -112,18 +112,25 @@ def unique(
     dtype: DType = "int64",
     is_sorted: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """As in Paddle, the result is sorted whatever `is_sorted` says."""
+    """As in Paddle, the result is sorted whatever `is_sorted` says; without it, `inverse` is always made."""
     out, *more = np.unique(x, True, True, True, axis[0] if axis else None, equal_nan=False)
-    asked = (return_index, return_inverse, return_counts)
+    asked = (return_index, return_inverse or not is_sorted, return_counts)
     return out, *(found.reshape(-1).astype(dtype or "int64") if wanted else None for found, wanted in zip(more, asked))
 
 
 @unique.dims
 def _(
-    x: Shaped, *, return_index: bool, return_inverse: bool, return_counts: bool, axis: Sequence[int], dtype: str
+    x: Shaped,
+    *,
+    return_index: bool,
+    return_inverse: bool,
+    return_counts: bool,
+    axis: Sequence[int],
+    dtype: str,
+    is_sorted: bool,
 ) -> Dims:
     require(len(axis) < 2, f"it takes one axis or none, not {list(axis)}")
     shape = replaced(x.like(x.shape).dims, axis[0], DYNAMIC) if axis else [DYNAMIC]
     count = x.shape[axis[0]] if axis else product(x.shape)
-    sizes = zip((DYNAMIC, count, DYNAMIC), (return_index, return_inverse, return_counts))
+    sizes = zip((DYNAMIC, count, DYNAMIC), (return_index, return_inverse or not is_sorted, return_counts))
     return Dims(x.like(shape), *(shaped([size], dtype or "int64") if wanted else None for size, wanted in sizes))

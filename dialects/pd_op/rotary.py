@@ -1,10 +1,13 @@
 """Rotary position embedding."""
 
+import itertools
+import math
+
 from ..definition import composite, pd
 from ..dims import Dims, Shaped, broadcast, same, same_dims
 from ..errors import require
 from ..kinds import Float, Index, Tensor
-from ..types import DYNAMIC, wide
+from ..types import wide
 from ._bodies import as_dtype, narrow, positions, widen
 
 
@@ -82,9 +85,9 @@ def _rotary_dims(
     present = list(filter(None, (q, k, v)))
     first, second, width = (same(*(x.dims[i] for x in present)) for i in (0, 1, 3))
     batch, sequence = (second, first) if time_major else (first, second)
-    for heads in (x.dims[2] for x in present):
-        for other in (x.dims[2] for x in present if x.shape[2] == heads.size != DYNAMIC):
-            same(heads, other)
+    # The heads are independent, but only dimensions of one factor can be split over the same axis.
+    for heads, other in itertools.combinations((x.dims[2] for x in present if x.shape[2] > 1), 2):
+        heads.join(other, 0 if heads.size == other.size else math.gcd(heads.size, other.size))
     table = same_dims(sin, cos) if sin else []
     if table:
         same(table[-1], width)

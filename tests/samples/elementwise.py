@@ -47,6 +47,7 @@ SAMPLES |= {
     "scale": [sample(X, scale=3), sample(X, scale=3, bias=1, bias_after_scale=False)],
     "cast": [sample(X, dtype="float64"), sample(X, dtype="int32")],
     "fill": [sample(X, value=3)],
+    "fill_grad": [sample(X, value=3)],
     "where": [sample(bools(5, 3), X, Y)],
     "add_n": [sample([X, Y, POSITIVE])],
     "swiglu": [sample(X, Y), sample(floats(5, 3, 4))],

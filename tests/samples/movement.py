@@ -68,23 +68,10 @@ SAMPLES = {
     ],
 }
 
+_LOCAL = """all_reduce all_gather reduce_scatter all_to_all broadcast permute slice to_partial axis_index span
+expect_equal_sizes"""
 EXEMPT = {
     **dict.fromkeys(["data", "parameter", "fetch", "write_back"], "a port, which holds whatever piece it is given"),
     **dict.fromkeys(["dist.shard_tensor", "dist.reshard"], "an annotation, which lowering removes"),
-    **{
-        f"dist.{name}": "made by lowering, so never split again"
-        for name in [
-            "all_reduce",
-            "all_gather",
-            "reduce_scatter",
-            "all_to_all",
-            "broadcast",
-            "permute",
-            "slice",
-            "to_partial",
-            "axis_index",
-            "span",
-            "expect_equal_sizes",
-        ]
-    },
+    **{f"dist.{name}": "made by lowering, so never split again" for name in _LOCAL.split()},
 }

@@ -41,6 +41,6 @@ SAMPLES = {
     "unique": [
         sample(TIES, return_index=True, return_inverse=True, return_counts=True, is_sorted=True),
         sample(ints(7, 2, below=2), return_inverse=True, return_counts=True, axis=[0], dtype="int32", is_sorted=True),
-        sample(np.array([3, 1, 3, 2])),
+        sample(np.array([3, 1, 3, 2]), return_inverse=True),
     ],
 }
