@@ -1,21 +1,34 @@
 """Reading users' files, and writing ours so that a failure leaves nothing half-written."""
 
 import codecs
+import contextlib
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..dialects.errors import PirkitError
+from .limits import memory_bytes, show_bytes
 
 STDIN = "<stdin>"
 
 
-def read_bytes(path: str | os.PathLike[str] | None) -> bytes:
+def read_bytes(path: str | os.PathLike[str] | None, limit: int | None = None) -> bytes:
+    """The default limit is the machine's memory."""
+    limit, name = limit or memory_bytes(), path or STDIN
     try:
-        return sys.stdin.buffer.read() if path is None else Path(path).read_bytes()
+        with contextlib.nullcontext(sys.stdin.buffer) if path is None else open(path, "rb") as file:
+            size, chunks = os.path.getsize(path) if path else 0, list[bytes]()
+            if 0 < size <= limit:
+                return file.read()
+            while size <= limit and (chunk := file.read(1 << 24)):  # a pipe has no size
+                chunks.append(chunk)
+                size += len(chunk)
     except OSError as error:
-        raise PirkitError(f"{path or STDIN}: cannot read it: {error.strerror}") from None
+        raise PirkitError(f"{name}: cannot read it: {error.strerror}") from None
+    if size > limit:
+        raise PirkitError(f"{name}: the file is larger than the limit of {show_bytes(limit)}")
+    return b"".join(chunks)
 
 
 def decode(data: bytes, name: str) -> str:

@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from ..dialects.errors import PirkitError, suggest
 from ..dialects.program import location
 from ..dialects.registration import DIALECT_ATTRIBUTES, op_class, op_names
+from .limits import MAX_NESTING
 
 
 class _LazyContext(Context):
@@ -38,14 +39,18 @@ class _Parser(Parser):
 
     def __init__(self, context: Context, text: str, name: str, first_line: int) -> None:
         super().__init__(context, text, name)
-        self._line, self._counted = first_line, 0
+        self._line, self._counted, self._depth = first_line, 0, 0
 
     def parse_operation(self) -> Operation:
         source, start = self.lexer.input, self.pos
         self._line += source.content.count("\n", self._counted, start)
         self._counted = start
         here = location(source.name, self._line, start - source.content.rfind("\n", 0, start))
+        self._depth += 1
+        if self._depth > MAX_NESTING + 3:  # the module, the function and the op itself
+            self.raise_error(f"regions are nested more than {MAX_NESTING} deep")
         op = super().parse_operation()
+        self._depth -= 1
         if isinstance(op.location, UnknownLoc):
             op.location = here
         return op

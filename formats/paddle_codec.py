@@ -13,6 +13,7 @@ from ..dialects.errors import ShapeError
 from ..dialects.kinds import Kind, ListKind, python_value
 from ..dialects.opaque import OpaqueAttr, OpaqueType
 from ..dialects.types import ABSENT, Meta, meta, meta_of_type
+from .limits import MAX_DIMENSIONS, MAX_NESTING
 
 Json = dict[str, Any]
 
@@ -35,6 +36,7 @@ ELEMENTS = {
 _DTYPES = {f"0.t_{tag}": name for tag, name in ELEMENTS.items()}
 _TAGS = {name: tag for tag, name in _DTYPES.items()}
 _PLACES = ("undefined", "cpu", "gpu", "gpu_pinned", "xpu")
+DISTRIBUTED = "4.t_dist_dtensor"
 NULL: Json = {"#": "NULL"}
 
 
@@ -53,8 +55,11 @@ def compact(value: Any) -> str:
 
 
 def read_type(type: Json) -> Attribute:
+    type = type["D"][0] if type["#"] == DISTRIBUTED else type
     if type["#"] == "0.t_dtensor" and (dtype := _DTYPES.get(type["D"][0]["#"])):
-        return meta(type["D"][1], dtype).type
+        if len(shape := type["D"][1]) > MAX_DIMENSIONS or not all(isinstance(size, int) for size in shape):
+            raise ShapeError(f"{shape!r:.80} is not a shape of at most {MAX_DIMENSIONS} whole numbers")
+        return meta(shape, dtype).type
     return ABSENT if type["#"] == "NULL" else OpaqueType(compact(type))
 
 
@@ -105,12 +110,14 @@ def write_value(kind: Kind, value: Any) -> Json:
 _PLAIN = {kind.tag: kind for kind in (kinds.BOOL, kinds.INT32, kinds.INT64, kinds.FLOAT32, kinds.FLOAT64, kinds.TEXT)}
 
 
-def read_extra(attribute: Json) -> Attribute:
+def read_extra(attribute: Json, depth: int = 0) -> Attribute:
     """An attribute that no op definition mentions."""
     if kind := _PLAIN.get(attribute["#"]):
         return kind.encode(kind.coerce(read_value(attribute)))
     if attribute["#"] == "0.a_array":
-        return builtin.ArrayAttr([read_extra(item) for item in attribute["D"]])
+        if depth >= MAX_NESTING:
+            raise ShapeError(f"an attribute's lists are nested more than {MAX_NESTING} deep")
+        return builtin.ArrayAttr([read_extra(item, depth + 1) for item in attribute["D"]])
     return OpaqueAttr(compact(attribute))
 
 

@@ -86,6 +86,6 @@ def paddle_files(
             whole = port.value_in(weights)
             if whole is None or not port.meta.admits(whole.shape, whole.dtype):
                 raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
-            pieces[name] = whole[(*port.placement.piece(whole.shape, mesh_of(function), rank or 0), ...)]
+            pieces[name] = port.piece_of(whole, mesh_of(function), rank or 0)
         files[path.with_suffix(".pdiparams")] = write_pdiparams(pieces)
     return files

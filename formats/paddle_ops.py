@@ -18,7 +18,7 @@ from ..dialects.operation import DefinedOp
 from ..dialects.signature import call_by_name
 from ..dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
 from .paddle_codec import Json, read_type, read_value
-from .paddle_regions import read_unknown
+from .paddle_regions import is_partitioned, read_unknown
 from .paddle_scope import Scope, attributes_of, ids_of
 from .paddle_values import Constant, Id
 
@@ -47,14 +47,10 @@ def read_op(scope: Scope, name: str, raw: Json) -> None:
         return
     name, operands = _COPIES.get(name, name), ids_of(raw, "I")
     definition = OPS.get(name) or OPS.get(name.removesuffix("_"))
-    if (
-        definition is None
-        or definition is pd.write_back
-        or definition is pd.parameter
-        or definition.name.startswith("dist.")
-    ):
+    if definition in (None, pd.write_back, pd.parameter) or name.startswith("dist.") or is_partitioned(raw):
         read_unknown(scope, name, raw)
         return
+    assert definition is not None
     target = operands.pop(0) if name in _INTO_FIRST_OPERAND else None
     op = _build(scope, definition, raw, operands)
     scope.block.add_op(op)

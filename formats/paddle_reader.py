@@ -11,14 +11,20 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.builder import LAYER_PATH, Builder
 from ..dialects.call import Call
 from ..dialects.definition import pd
+from ..dialects.dist.attributes import MeshAttr
 from ..dialects.errors import PirkitError, ShapeError
-from ..dialects.kinds import BOOLS
-from ..dialects.program import location, new_program
+from ..dialects.kinds import BOOLS, TEXT, ListKind
+from ..dialects.program import MESH, SAVED_STATE, location, main_function, new_program
 from ..dialects.types import meta_of_type
+from .limits import MAX_NESTING
 from .paddle_codec import VERSION, Json, full_name, read_type, read_value
+from .paddle_dist import placed, read_annotation
 from .paddle_ops import read_op
 from .paddle_regions import read_control_flow
 from .paddle_scope import Scope, attributes_of, ids_of
+
+_MALFORMED = (KeyError, TypeError, IndexError, ValueError, AttributeError, OverflowError)
+_NAMES = ListKind(TEXT)
 
 
 def _read_program(scope: Scope, block: Json) -> ModuleOp:
@@ -30,6 +36,8 @@ def _read_program(scope: Scope, block: Json) -> ModuleOp:
         for name, (value, is_parameter) in scope.stores.items():
             pd.write_back(value, name=name, is_parameter=is_parameter)
     module = new_program(scope.top)
+    if scope.mesh is not None:
+        main_function(module).attributes[MESH] = MeshAttr(scope.mesh)
     module.location = location(scope.file, 0, 0)
     return module
 
@@ -37,18 +45,26 @@ def _read_program(scope: Scope, block: Json) -> ModuleOp:
 def _read_ops(scope: Scope, ops: Sequence[Json]) -> None:
     for raw in ops:
         scope.count += 1
-        name, line = "", raw.get("line") if isinstance(raw, dict) else None
-        scope.location = location(scope.file, *(line or (scope.count, 0)))
-        where = f"{scope.file}:{line[0]}" if line else f"{scope.file}: op {scope.count}"
+        name, where = "", f"{scope.file}: op {scope.count}"
         try:
+            line, column = map(int, raw["line"]) if "line" in raw else (scope.count, 0)
+            scope.location, where = location(scope.file, line, column), f"{scope.file}:{line}" if column else where
             name = "builtin.parameter" if raw["#"] == "p" else full_name(raw["#"])
             _SPECIAL.get(name, read_op)(scope, name, raw)
         except ShapeError as error:
-            layer = attributes_of(raw).get(LAYER_PATH) if name != "builtin.parameter" else None
-            raise PirkitError(f"{where}: {name}{f' in {read_value(layer)}' if layer else ''}: {error}") from None
-        except (KeyError, TypeError, IndexError, ValueError, AttributeError, OverflowError) as error:
+            raise PirkitError(f"{where}: {name}{_layer(raw)}: {error}") from None
+        except RecursionError:
+            raise PirkitError(f"{where}: {name}: regions or lists are nested more than {MAX_NESTING} deep") from None
+        except _MALFORMED as error:
             cause = f"field {error} is missing" if isinstance(error, KeyError) else str(error)
             raise PirkitError(f"{where}: {name or 'an op'} is malformed: {cause[:200]}") from None
+
+
+def _layer(raw: Json) -> str:
+    try:
+        return f" in {read_value(attributes_of(raw)[LAYER_PATH])}"
+    except _MALFORMED:
+        return ""
 
 
 def _read_port(scope: Scope, name: str, raw: Json) -> None:
@@ -73,8 +89,9 @@ def _read_port(scope: Scope, name: str, raw: Json) -> None:
     call = Call.of(definition, [], {**given, "shape": tensor.shape, "dtype": tensor.dtype})
     op = definition.cls.from_call(call, [], [tensor.type], attributes=extras, location=scope.location)
     scope.top.add_op(op)
-    scope.ports[given["name"]] = (result["%"], op.results[0])
-    scope.values.current[result["%"]] = scope.stores.pop(given["name"], op.results)[0]
+    value = op.results[0] if scope.depth else placed(scope, op.results[0], result["TT"])
+    scope.ports[given["name"]] = (result["%"], value)
+    scope.values.current[result["%"]] = scope.stores.pop(given["name"], [value])[0]
     if given.get("persistable", True):
         scope.state.add(given["name"])
 
@@ -122,6 +139,7 @@ _SPECIAL = {
     **dict.fromkeys(("builtin.set_parameter", "builtin.shadow_output"), _read_store),
     **dict.fromkeys(("builtin.split", "builtin.slice"), _read_split),
     **dict.fromkeys(("pd_op.if", "pd_op.while"), read_control_flow),
+    **dict.fromkeys(("dist_op.shard_tensor", "dist_op.reshard"), read_annotation),
     "builtin.combine": _read_combine,
     "pd_op.assign_out_": _read_assignment,
     "pd_op.fetch": _read_fetch,
@@ -132,6 +150,7 @@ def read_paddle(document: Any, file: str) -> ModuleOp:
     try:
         header, (region,) = document["base_code"], document["program"]["regions"]
         (block,), is_newer = region["blocks"], header["version"] > VERSION
+        saved = _NAMES.coerce(document["saved_state"]) if "saved_state" in document else None
         if header["magic"] != "pir" or not isinstance(block["ops"], list):
             raise ValueError
     except (KeyError, TypeError, ValueError):
@@ -141,4 +160,7 @@ def read_paddle(document: Any, file: str) -> ModuleOp:
     scope = Scope(file, _read_ops)
     if is_newer:
         scope.warn("version", f"format version {header['version']} is newer than {VERSION}, the newest known")
-    return _read_program(scope, block)
+    module = _read_program(scope, block)
+    if saved is not None and set(saved) != scope.state:
+        main_function(module).attributes[SAVED_STATE] = _NAMES.encode(saved)
+    return module

@@ -12,8 +12,9 @@ from ..dialects.errors import ShapeError, suggest
 from ..dialects.host_ops import HOST_KERNELS, works_in_place
 from ..dialects.opaque import OpaqueOp
 from ..dialects.types import DYNAMIC
-from .paddle_codec import Json, full_name, read_type, read_value
-from .paddle_scope import MAX_NESTING, Scope, attributes_of, blocks_of, ids_of
+from .limits import MAX_NESTING
+from .paddle_codec import DISTRIBUTED, Json, full_name, read_type, read_value
+from .paddle_scope import Scope, attributes_of, blocks_of, ids_of
 from .paddle_values import Id
 
 _NO: Json = {"#": "", "D": 0}
@@ -71,8 +72,15 @@ def read_control_flow(scope: Scope, name: str, raw: Json) -> None:
     scope.values.current.update(zip([*ids_of(raw, "O"), *carried], op.results))
 
 
+def is_partitioned(raw: Json) -> bool:
+    """Whether the op is one of the collectives that Paddle puts between distributed tensors of whole shapes."""
+    return any(result["TT"]["#"] == DISTRIBUTED for result in raw["O"]) and "ring_id" in attributes_of(raw)
+
+
 def read_unknown(scope: Scope, name: str, raw: Json) -> None:
-    if name not in HOST_KERNELS:
+    if is_partitioned(raw):
+        scope.warn("partitioned", "Paddle has partitioned this program, so it cannot be run; use the annotated one")
+    elif name not in HOST_KERNELS:
         scope.warn(name, f"op {name} is unknown; it is kept, but cannot be run, fused or split{suggest(name, OPS)}")
     ids, layouts, types = ids_of(raw, "I"), ([], []), []
     members = [member for id in ids for member in scope.values.members(id) if scope.values.tensor(member)]

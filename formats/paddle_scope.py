@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ..dialects.builder import LAYER_PATH
+from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitWarning
 from ..dialects.kinds import BOOLS
 from ..dialects.program import location
 from .paddle_codec import Json, read_extra, read_value
 from .paddle_values import Id, Values
 
-MAX_NESTING = 64
 # Attributes that Paddle may put on any op, and that change no result.
 _NOTES = {LAYER_PATH, "op_role", "chunk_id", "persistable", "stop_gradient", "trainable", "comp_op_name", "origin_id"}
-_NOTES |= {"op_callstack", "op_namescope", "op_device", "fwd_recompute_id", "bwd_recompute_id", "op_dist_attr"}
+_NOTES |= {"op_callstack", "op_namescope", "op_device", "fwd_recompute_id", "bwd_recompute_id"}
 _NOTES |= {"use_cudnn", "use_mkldnn", "use_onednn", "exhaustive_search", "sym_shape_str"}
 
 
@@ -41,6 +41,8 @@ class Scope:
         self.ports: dict[str, tuple[Id, SSAValue]] = {}
         self.state: set[str] = set()
         self.stores: dict[str, tuple[SSAValue, bool]] = {}
+        self.mesh: Mesh | None = None
+        self.processes: list[int] = []
         self.warned: set[str] = set()
 
     def warn(self, key: str, message: str) -> None:
@@ -58,6 +60,8 @@ class Scope:
             if key in ("stop_gradient", "persistable"):
                 if any(flags := BOOLS.coerce(read_value(attribute))):
                     found[key] = BOOLS.encode(flags)
+                continue
+            if key == "op_dist_attr":
                 continue
             if known and key not in _NOTES:
                 self.warn(f"{name}.{key}", f"attribute {key} of {name} is unknown; it is kept, but has no effect here")

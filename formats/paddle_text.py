@@ -1,19 +1,28 @@
 """Parse the text that Paddle prints into the structure of its JSON. The text keeps six digits of each float."""
 
+import json
 import re
+import warnings
 from typing import Any, NoReturn
 
-from ..dialects.errors import PirkitError
-from .paddle_codec import ELEMENTS, NULL, VERSION, Json, op_tag
-from .paddle_scope import MAX_NESTING
+from ..dialects.errors import PirkitError, PirkitWarning
+from .limits import MAX_NESTING
+from .paddle_codec import DISTRIBUTED, ELEMENTS, NULL, VERSION, Json, op_tag
 
 OP_LINE = re.compile(r'^[ \t]*\((?:%[\w, %]*)?\)[ \t]*=[ \t]*"', re.MULTILINE)
-_SPACE = re.compile(r"\s*")
+# A log may have lines of its own between those of a program.
+_SPACE = re.compile(r"(?:\s+|(?m:^)[IWEF]\d{4} \d\d:\d\d:.*)*+")
 _STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')
 _VALUE = re.compile(r"%\w+|<<NULL VALUE>>")
 _WORD = re.compile(r"[\w.@]+")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)(?![\w.])")
 _TENSOR = re.compile(r"(?:builtin\.)?tensor<((?:-?\d{1,19}x)*)(\w+)>")
+_SIZES = r"\[([-\d,\s]*)\]"
+_DISTRIBUTED = re.compile(
+    rf"pd_dist\.tensor<((?:-?\d{{1,19}}x)*)(\w+),\s*mesh_shape:{_SIZES},\s*process_ids:{_SIZES},"
+    r"\s*dims_mappings:(\[(?:[-\d,\s]|\[[-\d,\s]*\])*\])[^>\n]*>"
+)
+_BRACE = re.compile(r"[{}]")
 _MARK = re.compile(r"\[id:\d+\]")
 _CAST = re.compile(r"\([\w.]+\)")
 _PLACE = re.compile(r"Place\((\w+)(?::(\d+))?\)")
@@ -21,7 +30,7 @@ _LABEL = re.compile(r"(?:cond|inputs)\s*=")
 _ELEMENTS = {**{tag: tag for tag in ELEMENTS}, "b": "bool", "u8": "ui8"}
 _PLACES = {"undefined": 0, "cpu": 1, "gpu": 2, "gpu_pinned": 3, "xpu": 4}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
-_CLOSING = {"(": ")", "[": "]", "{": "}", "<": ">"}
+_DIGITS = 6
 
 
 class _TextParser:
@@ -31,7 +40,7 @@ class _TextParser:
         self.ids: dict[str, int] = {"<<NULL VALUE>>": 0}
         self.types: dict[int, Json] = {}
         self.untyped: list[tuple[Json, int, int]] = []
-        self.depth = 0
+        self.depth, self.rounded = 0, ""
 
     def fail(self, cause: str) -> NoReturn:
         line, column = (
@@ -85,15 +94,32 @@ class _TextParser:
         return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), found[1])
 
     def type(self) -> Json:
-        if found := self.match(_TENSOR):
+        if found := self.match(_TENSOR) or self.match(_DISTRIBUTED):
             if found[2] not in _ELEMENTS:
                 self.position = found.start(2)
                 self.fail("expected a dtype")
             shape = [int(size) for size in found[1].split("x")[:-1]]
-            return {"#": "0.t_dtensor", "D": [{"#": f"0.t_{_ELEMENTS[found[2]]}"}, shape, "NCHW", [], 0]}
+            dense = {"#": "0.t_dtensor", "D": [{"#": f"0.t_{_ELEMENTS[found[2]]}"}, shape, "NCHW", [], 0]}
+            return dense if found.re is _TENSOR else self.distributed(dense, found)
         if self.accept("vec["):
             return {"#": "0.t_vec", "D": self.listed("]", self.type)}
         return NULL if self.accept("<<NULL TYPE>>") else self.fail("expected a dense tensor type")
+
+    def distributed(self, dense: Json, found: re.Match[str]) -> Json:
+        try:
+            sizes, processes, mapping = json.loads(f"[[{found[3]}], [{found[4]}], {found[5]}]")
+        except ValueError:
+            self.position = found.start(3)
+            self.fail("expected a mesh and a dims_mapping")
+        return {"#": DISTRIBUTED, "D": [dense, {"D": [{"D": [sizes, processes, []]}, mapping]}]}
+
+    def skip_braces(self) -> None:
+        depth = 0
+        for brace in _BRACE.finditer(self.text, self.position):
+            if not (depth := depth + (1 if brace[0] == "{" else -1)):
+                self.position = brace.end()
+                return
+        self.fail("expected braces that close")
 
     def attribute(self) -> Json:
         self.match(_CAST)
@@ -104,6 +130,8 @@ class _TextParser:
         if found := self.match(_NUMBER):
             if found[0].lstrip("+-").isdigit() and found[0] != "-0" and len(found[0]) < 21:
                 return {"#": "0.a_i32" if abs(int(found[0])) < 2**31 else "0.a_i64", "D": int(found[0])}
+            if len(found[0].partition("e")[0].replace(".", "").lstrip("+-0")) == _DIGITS:
+                self.rounded = self.rounded or f"{self.file}:{self.line}: {found[0]}"
             return {"#": "0.a_f32", "D": float(found[0])}
         if found := self.match(_PLACE):
             return {"#": "1.a_place", "D": [_PLACES.get(found[1], 0), int(found[2] or 0), ""]}
@@ -113,6 +141,9 @@ class _TextParser:
     def entry(self) -> Json:
         name = (self.match(_WORD) or self.fail("expected an attribute's name"))[0]
         self.expect(":")
+        if name == "op_dist_attr" and self.peek("{"):
+            self.skip_braces()  # the types say it again
+            return {"N": name, "AT": NULL}
         return {"N": name, "AT": self.attribute()}
 
     def block(self) -> Json:
@@ -202,4 +233,8 @@ def parse_paddle_text(text: str, file: str) -> Json:
     parser = _TextParser(text, file, first.start() if first else 0)
     if not text[: parser.position].rstrip().endswith("{"):
         parser.fail("expected a program that opens with '{'")
-    return parser.program()
+    document = parser.program()
+    if parser.rounded:
+        message = f"{parser.rounded} may be rounded: Paddle prints {_DIGITS} digits of a number; its JSON is exact"
+        warnings.warn(message, PirkitWarning, stacklevel=2)
+    return document

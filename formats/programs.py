@@ -13,19 +13,27 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.errors import PirkitError
 from ..dialects.program import verify
 from .files import STDIN, decode, read_bytes, write_files
+from .limits import MAX_PROGRAM_BYTES
+from .locating import find_program
+from .locating import weights_beside as weights_beside
 from .mlir import parse_mlir, print_mlir
 from .paddle_files import paddle_files
+from .paddle_legacy import is_legacy, translate
 from .paddle_reader import read_paddle
 from .paddle_text import OP_LINE, parse_paddle_text
 from .weights import Tensors, read_weights
 
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _JSON_START = re.compile(r'\s*(\[|\{\s*["}]|\{\s*$)')
 
 
 def read_text(path: str | os.PathLike[str] | None) -> str:
-    data, name = read_bytes(path), os.fspath(path or STDIN)
-    if name.endswith(".pdmodel") and b"\0" in data:
-        raise PirkitError(f"{name}: this is Paddle's legacy format; export PIR with paddle.jit.save in Paddle 3")
+    """A program's text. A legacy program is translated to JSON."""
+    data, name = read_bytes(path, MAX_PROGRAM_BYTES), os.fspath(path or STDIN)
+    if is_legacy(data):
+        return translate(data, name)
+    if data.startswith((bytes(12), b"\x80", b"PK\x03")):
+        raise PirkitError(f"{name}: this looks like weights or an archive, not a program")
     return decode(data, name)
 
 
@@ -33,11 +41,17 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
     """A verified program from `.mlir`, Paddle's JSON or Paddle's printed text."""
     if not text.strip():
         raise PirkitError(f"{name}: the file is empty")
-    if _JSON_START.match(text) and not (text.lstrip().startswith("[") and OP_LINE.search(text)):
+    if _JSON_START.match(text) and not OP_LINE.search(text):
         try:
             document = json.loads(text)
+            if _SURROGATE.search(text):
+                json.dumps(document, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise PirkitError(f"{name}: a string in this JSON holds half of a Unicode character") from None
         except json.JSONDecodeError as error:
-            raise PirkitError(f"{name}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg}") from None
+            raise PirkitError(
+                f"{name}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg.removesuffix(' at')}"
+            ) from None
         except (RecursionError, ValueError):
             raise PirkitError(f"{name}: this JSON is nested too deeply, or has too long a number") from None
         module = read_paddle(document, name)
@@ -50,17 +64,14 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
 
 
 def load(path: str | os.PathLike[str]) -> ModuleOp:
-    return parse(read_text(path), os.fspath(path))
+    """From a program's file, its folder, or the path prefix that Paddle saved it under."""
+    file = find_program(path)
+    return parse(read_text(file), file)
 
 
 def load_weights(path: str | os.PathLike[str], program: ModuleOp) -> Tensors:
-    """A program's weights by name, from `.pdiparams`, `.pdparams` or `.npz`."""
+    """A program's weights by name, from `.pdiparams`, `.pdparams`, `.safetensors` or `.npz`."""
     return read_weights(Path(path), program)
-
-
-def weights_beside(path: str | os.PathLike[str] | None) -> Path | None:
-    found = Path(path).with_suffix(".pdiparams") if path else None
-    return found if found and found.is_file() else None
 
 
 def save(

@@ -15,14 +15,13 @@ from typing import Any
 
 from ..dialects.builder import Symbol
 from ..dialects.definition import Op, active_builder, dist, pd
-from ..dialects.dims import replaced
 from ..dialects.dist.ops import identity_of
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import require
 from ..dialects.pd_op._bodies import as_dtype
 from ..dialects.pd_op.collectives import REDUCE_TYPES
 from ..dialects.types import DYNAMIC, meta, wide
-from .rank_facts import Shape, permute_source
+from .rank_facts import Shape, permute_source, replaced
 
 Size = Any
 """A number, or a scalar that is computed at run time."""

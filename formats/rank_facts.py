@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ..dialects.call import Call
 from ..dialects.control_flow import IfOp, WhileOp, yielded
 from ..dialects.definition import dist
-from ..dialects.dims import flatten, replaced
+from ..dialects.dims import flatten
 from ..dialects.dist.attributes import ShardedAttr
 from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.dist.placement import Mesh
@@ -35,6 +35,10 @@ class Fact(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.tensor.shape if self.tensor else ()
+
+
+def replaced(sizes: Sequence[Any], dim: int, size: Any) -> Shape:
+    return tuple(size if index == dim % len(sizes) else old for index, old in enumerate(sizes))
 
 
 def part_size(size: int, over: Mesh, position: int) -> int:
@@ -64,7 +68,7 @@ def _received(op: DefinedOp, shapes: Sequence[Shape], position: int) -> Shape:
     definition, over = op.DEFINITION, op["over"]
 
     def part(shape: Shape, dim: int) -> Shape:
-        return tuple(replaced(shape, dim, part_size(shape[dim], over, position)))
+        return replaced(shape, dim, part_size(shape[dim], over, position))
 
     if definition is dist.all_reduce:
         return common_shape(shapes)

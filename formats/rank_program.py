@@ -15,11 +15,13 @@ from ..dialects.call import Call
 from ..dialects.control_flow import IfOp, WhileOp, YieldOp
 from ..dialects.definition import AT_RUN_TIME, dist, pd
 from ..dialects.dims import flatten
+from ..dialects.dist.jobs import is_pipelined
 from ..dialects.dist.ops import identity_of
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, ShapeError, require, suggest
 from ..dialects.expansion import expand_all, is_foreign
-from ..dialects.operation import DefinedOp
+from ..dialects.operation import DefinedOp, is_op
+from ..dialects.pd_op.collectives import RING_OPS
 from ..dialects.program import DIST_ATTR, SHARDED, describe, is_local, main_function, mesh_of, new_program, ops_in
 from ..dialects.types import Meta, is_absent, meta_of
 from . import rank_collectives as spelled
@@ -88,6 +90,10 @@ class Exporter:
         if target not in TARGETS:
             raise PirkitError(f"there is no target {target!r}{suggest(target, TARGETS)}")
         function = main_function(program) if isinstance(program, ModuleOp) else program
+        if is_pipelined(function):
+            raise PirkitError(
+                f"{describe(function)}: a pipeline runs on the engines sim and mpi; it cannot be written for Paddle"
+            )
         if function.body.block.args:
             raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
         self.mesh, self.on_gpu = mesh_of(function) if is_local(function) else Mesh(), target == "gpu"
@@ -95,6 +101,9 @@ class Exporter:
         self.block = function.clone().body.block
         expand_all(self.block, lambda op: self._expands(op, unfuse))
         _remove_unused(self.block, set())
+        for op in ops_in(self.block) if self.mesh.size > 1 else ():
+            if is_op(op, *RING_OPS) or "ring_id" in op.attributes:
+                raise PirkitError(f"{describe(op)}: its ring_id belongs to another job, so it cannot be split again")
         self.facts, self.repeated = Facts(self.block, self.mesh), repeated_keys(self.block)
         self.carrier = self.reach(ops_in(self.block))
         """The group that holds all others: on CPU, each rank's only ring."""

@@ -51,7 +51,7 @@ def varying_axes(block: Block) -> dict[SSAValue, frozenset[str]]:
         if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
             axes |= set(sharded.data.placement.axes)
         elif isinstance(op, DefinedOp) and "over" in op.call.attributes:
-            is_agreed = is_op(op, dist.all_reduce, dist.all_gather, dist.broadcast)
+            is_agreed = is_op(op, dist.all_reduce, dist.all_reduce_start, dist.all_gather, dist.broadcast)
             axes = axes - set(op["over"].names) if is_agreed else axes | set(op["over"].names)
         return widen([*op.results, *(arg for end in ends if end.parent for arg in end.parent.args)], axes)
 

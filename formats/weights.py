@@ -1,14 +1,12 @@
-"""Files of named tensors: `.pdiparams`, `.pdparams` and `.npz`. Nothing in them is ever executed."""
+"""Files of named tensors: `.pdiparams`, `.pdparams`, `.safetensors` and `.npz`. Nothing in them is ever executed."""
 
 import io
+import json
 import math
-import pickle
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -17,11 +15,15 @@ from ..dialects.errors import PirkitError
 from ..dialects.program import interface, main_function, saved_state
 from ..dialects.types import BFLOAT16, show_shape
 from .files import read_bytes
+from .limits import memory_bytes, show_bytes
+from .pickled_arrays import unpickle_arrays
 
 Tensors = dict[str, np.ndarray]
 
 _CODES = {0: "bool", 1: "int16", 2: "int32", 3: "int64", 4: "float16", 5: "float32", 6: "float64", 20: "uint8"}
 _CODES |= {21: "int8", 22: "bfloat16", 23: "complex64", 24: "complex128"}
+_SAFETENSORS = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {f"F{n}": f"float{n}" for n in (16, 32, 64)}
+_SAFETENSORS |= {f"{tag}{n}": f"{name}{n}" for tag, name in (("I", "int"), ("U", "uint")) for n in (8, 16, 32, 64)}
 _DTYPE_CODES = {name: code for code, name in _CODES.items()}
 
 
@@ -89,14 +91,32 @@ def write_pdiparams(tensors: Mapping[str, np.ndarray]) -> bytes:
     return b"".join(records)
 
 
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as stream:
+        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+        if math.prod(shape) * dtype.itemsize > member.file_size:
+            raise ValueError(f"it declares {show_shape(shape)} {dtype}, but holds {member.file_size} bytes")
+        stream.seek(0)
+        return np.lib.format.read_array(stream, allow_pickle=False)
+
+
 def read_npz(data: bytes, file: str) -> Tensors:
+    arrays, cause = dict[str, np.ndarray](), "this is not a whole .npz file"
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
-            tensors = {name: archive[name] for name in archive.files}
-    except (ValueError, OSError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise PirkitError(f"{file}: this is not an .npz file of plain arrays: {error}") from None
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            if (size := sum(member.file_size for member in members)) > memory_bytes():
+                cause = "it is too large for this machine"
+                raise ValueError(f"its arrays take {show_bytes(size)}")
+            for member in members:
+                name = member.filename.removesuffix(".npy")
+                cause = f"cannot read {name!r} as a plain array"
+                arrays[name] = _read_member(archive, member)
+    except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have their own
+        raise PirkitError(f"{file}: {cause}: {str(error):.300}") from None
     # NumPy's format has no name for bfloat16, and stores it as two raw bytes.
-    arrays = {name: x for name, x in tensors.items() if isinstance(x, np.ndarray)}
     return {name: x.view(BFLOAT16) if x.dtype == "V2" else x for name, x in arrays.items()}
 
 
@@ -110,32 +130,33 @@ def write_npz(tensors: Mapping[str, np.ndarray]) -> bytes:
     return stream.getvalue()
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    _ALLOWED = {
-        ("collections", "OrderedDict"),
-        ("_codecs", "encode"),
-        ("numpy", "ndarray"),
-        ("numpy", "dtype"),
-        ("numpy._core.multiarray", "_reconstruct"),
-        ("numpy._core.numeric", "_frombuffer"),
-    }
-
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core", "numpy._core")
-        if (module, name) not in self._ALLOWED:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are loaded")
-        return super().find_class(module, name)
-
-
 def read_pdparams(data: bytes, file: str) -> Tensors:
     try:
-        loaded = dict(_ArrayUnpickler(io.BytesIO(data)).load())
+        return unpickle_arrays(data)
     except Exception as error:  # a damaged pickle can raise anything
-        raise PirkitError(f"{file}: this is not a .pdparams file of plain arrays: {error}") from None
-    tensors = {name: x for name, x in loaded.items() if isinstance(x, np.ndarray) and not x.dtype.hasobject}
-    renamed = loaded.get("StructuredToParameterName@@")
-    if isinstance(renamed, dict):
-        tensors |= {name: tensors[key] for key, name in renamed.items() if key in tensors}
+        raise PirkitError(f"{file}: this is not a whole .pdparams file of plain arrays: {str(error):.300}") from None
+
+
+def read_safetensors(data: bytes, file: str) -> Tensors:
+    start, tensors = 8 + struct.unpack_from("<Q", data)[0], {}
+    try:
+        entries = json.loads(data[8:start]).items()
+    except (ValueError, RecursionError):
+        raise PirkitError(f"{file}: the header of this .safetensors file is cut short or damaged") from None
+    for name, entry in (item for item in entries if item[0] != "__metadata__"):
+        try:
+            (low, high), shape = entry["data_offsets"], entry["shape"]
+            if entry["dtype"] not in _SAFETENSORS:
+                raise ValueError(f"its dtype {entry['dtype']!r:.40} is not supported")
+            dtype = np.dtype(_SAFETENSORS[entry["dtype"]])
+            if min([low, *shape]) < 0 or high - low != math.prod(shape) * dtype.itemsize:
+                raise ValueError("its shape does not fit its bytes")
+            if start + high > len(data):
+                raise ValueError(f"the file ends {start + high - len(data)} bytes too soon")
+            tensors[name] = np.frombuffer(data, dtype, math.prod(shape), start + low).reshape(shape)
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            cause = error if isinstance(error, ValueError) else "its entry in the header is damaged"
+            raise PirkitError(f"{file}: cannot read parameter {name!r}: {cause}") from None
     return tensors
 
 
@@ -144,8 +165,17 @@ def read_tensors(path: Path) -> Tensors:
 
 
 def read_weights(path: Path, module: ModuleOp) -> Tensors:
-    """The kind of file is told by its content."""
+    """The kind of file is told by its content. A checkpoint's optimizer state is in the `.pdopt` beside it."""
     data = read_bytes(path)
+    if data[5:9] == b"\0\0\0{":
+        return read_safetensors(data, str(path))
     if data.startswith(b"PK"):
         return read_npz(data, str(path))
-    return read_pdparams(data, str(path)) if data.startswith(b"\x80") else read_pdiparams(data, str(path), module)
+    if not data.startswith(b"\x80"):
+        if data.startswith(b"version https://git-lfs"):
+            raise PirkitError(f"{path}: this is a Git LFS pointer, not the weights; fetch them with git lfs pull")
+        return read_pdiparams(data, str(path), module)
+    tensors, optimizer = read_pdparams(data, str(path)), path.with_suffix(".pdopt")
+    if interface(main_function(module)).state.keys() - tensors.keys() and optimizer.is_file():
+        return read_pdparams(read_bytes(optimizer), str(optimizer)) | tensors
+    return tensors

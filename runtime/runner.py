@@ -1,6 +1,7 @@
 """Run a program on whole tensors, whatever the passes did to it."""
 
 import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
-from ..dialects.program import describe, interface, is_local, main_function, mesh_of
+from ..dialects.operation import is_op
+from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
+from ..dialects.program import describe, interface, is_local, main_function, mesh_of, ops_in
+from ..dialects.types import Meta, meta_of_type
+from ..formats.limits import memory_bytes, show_bytes
 from .pieces import assemble, conformed, pieces_for
 from .rank import RankResult, Tensors
 from .simulation import simulate
@@ -41,6 +46,19 @@ class Result:
     """For each rank, what its last step did: `state_bytes`, `peak_bytes` and `collectives`."""
 
 
+def expect_runnable(function: func.FuncOp) -> None:
+    """Refuse, before anything is allocated, what no inputs can make run."""
+    memory, seen = memory_bytes(), set[Meta | None]([None])
+    for op in ops_in(function.body.block):
+        if is_op(op, *RING_OPS):
+            raise PirkitError(f"{describe(op)}: {NEEDS_PEERS}")
+        for tensor in {meta_of_type(value.type) for value in op.results} - seen:
+            seen.add(tensor)
+            if tensor and (size := math.prod(map(abs, tensor.shape)) * tensor.dtype.itemsize) > memory:
+                needs = f"{tensor} takes {show_bytes(size)}, but this machine has {show_bytes(memory)}"
+                raise PirkitError(f"{describe(op)}: {needs}")
+
+
 def run(
     program: ModuleOp,
     inputs: Mapping[str, np.ndarray] = {},
@@ -65,6 +83,7 @@ def run(
         raise PirkitError(f"{describe(function)}: to be run, a program takes its inputs from pd_op.data ops")
     if mesh.size > MAX_RANKS:
         raise PirkitError(f"{describe(function)}: cannot run {mesh.size} ranks here; the limit is {MAX_RANKS}")
+    expect_runnable(function)
     whole = conformed(ports.inputs, inputs, "input", "inputs") | conformed(ports.state, params, "parameter", "params")
     handed = [
         [pieces_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
@@ -73,14 +92,12 @@ def run(
         ranks = ENGINES[engine](function, *handed, steps or 1, seed, load)  # pyright: ignore[reportCallIssue]
     outputs: Tensors = {}
     for name, port in ports.fetches.items():
-        series = [
-            assemble(name, port, mesh, [rank.fetches[step][name] for rank in ranks]) for step in range(steps or 1)
-        ]
+        series = [assemble(name, port, mesh, [rank.fetches[step] for rank in ranks]) for step in range(steps or 1)]
         if len({value.shape for value in series}) > 1:
             raise PirkitError(f"fetch {name!r} changes shape between steps, so the steps cannot be stacked")
         outputs[name] = np.stack(series) if steps else series[0]
     for name, port in ports.writes.items():
-        outputs[f"state/{name}"] = assemble(f"state/{name}", port, mesh, [rank.written[name] for rank in ranks])
+        outputs[f"state/{name}"] = assemble(f"state/{name}", port, mesh, [rank.written for rank in ranks])
     return Result(outputs, [rank.stats for rank in ranks])
 
 
@@ -90,6 +107,7 @@ def bytes_sent(collective: Mapping[str, Any]) -> float:
     shares = {
         "all_reduce": 2 * (n - 1) / n,
         "all_gather": n - 1,
+        "recv": 0,
         "reduce_scatter": (n - 1) / n,
         "all_to_all": (n - 1) / n,
     }

@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 from ..dialects.errors import PirkitError, suggest
 from ..dialects.program import functions, interface, main_function
 from ..formats.files import STDIN, write_files
+from ..formats.locating import find_program
 from ..formats.mlir import new_context, print_mlir
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import paddle_files, parse, read_text, weights_beside
@@ -70,7 +71,7 @@ def _pattern_names(step: ModulePass) -> list[str]:
 
 class _Job:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.path = args, None if args.input in (None, "-") else args.input
+        self.args, self.path = args, None if args.input in (None, "-") else find_program(args.input)
         self.plan = load_plan(args.plan) if args.plan else Plan()
         self.pipeline = None if args.passes is None else parse_passes(args.passes)
         self.reports: list[Report] = []

@@ -16,7 +16,7 @@ from ..formats.programs import load, weights_beside
 from ..formats.weights import read_tensors, read_weights, write_npz
 from ..runtime.pieces import conformed
 from ..runtime.rank import launched_rank
-from ..runtime.runner import ENGINES, run
+from ..runtime.runner import ENGINES, expect_runnable, run
 from .command import load_definitions, run_command
 from .listing import table
 
@@ -24,9 +24,9 @@ from .listing import table
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pirkit-run", description="Run a Paddle program, on as many ranks as it has.")
     add = parser.add_argument
-    add("program", metavar="PROGRAM", help=".mlir, Paddle's JSON or Paddle's printed text")
+    add("program", metavar="PROGRAM", help="a file of .mlir or in a form of Paddle's, or a model's folder or prefix")
     add("--inputs", metavar="IN.npz", help="whole input tensors, by name")
-    add("--params", metavar="FILE", help=".pdiparams, .pdparams or .npz (default: the .pdiparams beside PROGRAM)")
+    add("--params", metavar="FILE", help=".pdiparams, .pdparams, .safetensors or .npz (default: beside PROGRAM)")
     add("-o", "--output-file", metavar="OUT.npz", help="each fetch, and state/<name> for each written persistable")
     add("--steps", type=int, metavar="N", help="feed the inputs N times; each fetch gains a leading axis")
     add("--seed", type=int, default=0, help="for random ops")
@@ -49,6 +49,7 @@ def _preview(tensor: np.ndarray) -> str:
 def _run(args: argparse.Namespace) -> None:
     load_definitions(args.load)
     program = load(args.program)
+    expect_runnable(main_function(program))
     ports = interface(main_function(program))
     if not ports.fetches and not ports.writes:
         needs = f"; it needs the weights {', '.join(list(ports.state)[:20])}" * bool(ports.state)

@@ -12,10 +12,11 @@ from ..kinds import Tensor
 from ..types import DYNAMIC
 
 REDUCE_TYPES = {"sum": 0, "max": 1, "min": 2, "prod": 3}
+NEEDS_PEERS = "this is one rank's program, and the op needs the other ranks; run the program that it was made from"
 
 
 def _needs_peers() -> NoReturn:
-    raise PirkitError("this is one rank's program, and the op needs the others; run the lowered .mlir instead")
+    raise PirkitError(NEEDS_PEERS)
 
 
 @op(effect=True)
@@ -44,6 +45,9 @@ def reduce_scatter(x: Tensor, *, ring_id: int = 0, nranks: int = 1) -> Tensor:
 def all_to_all(x: Tensor, *, ring_id: int = 0) -> Tensor:
     """Exchanges equal parts of dimension 0."""
     _needs_peers()
+
+
+RING_OPS = (all_reduce, all_gather, broadcast, reduce_scatter, all_to_all)
 
 
 @all_reduce.dims

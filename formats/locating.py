@@ -1,0 +1,55 @@
+"""Find a model's files from its folder, or from the path prefix that `paddle.jit.save` takes."""
+
+import os
+from pathlib import Path
+
+from ..dialects.errors import PirkitError
+
+_PROGRAMS = (".json", ".pdmodel", ".mlir", ".pir")
+_WEIGHTS = (".pdiparams", ".pdparams", ".safetensors")
+_USUAL_STEMS = ("model", "inference")
+
+
+def _is_program(path: Path) -> bool:
+    """A model's folder often holds settings and vocabularies in JSON too."""
+    if path.suffix != ".json":
+        return path.is_file()
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096).replace(b"\0", b"")
+    except OSError:
+        return False
+    return b'"base_code"' in start or b'"regions"' in start
+
+
+def _in_folder(folder: Path) -> str:
+    for pattern in (*(f"*{suffix}" for suffix in _PROGRAMS), "__model__"):
+        found = sorted(path for path in folder.glob(pattern) if _is_program(path))
+        found = [path for path in found if path.stem in _USUAL_STEMS] or found
+        if len(found) > 1:
+            names = ", ".join(path.name for path in found[:8])
+            raise PirkitError(f"{folder}: this folder holds several programs ({names}); name one")
+        if found:
+            return str(found[0])
+    raise PirkitError(f"{folder}: this folder holds no program ({', '.join(_PROGRAMS)})")
+
+
+def find_program(path: str | os.PathLike[str]) -> str:
+    """A path that leads nowhere is given back, for the reader to report."""
+    name = os.fspath(path)
+    if os.path.exists(name) and not os.path.isdir(name):
+        return name
+    if found := next((name + suffix for suffix in _PROGRAMS if os.path.isfile(name + suffix)), None):
+        return found
+    return _in_folder(Path(name)) if os.path.isdir(name) else name
+
+
+def weights_beside(path: str | os.PathLike[str] | None) -> Path | None:
+    if not path:
+        return None
+    program = Path(find_program(path))
+    if program.name == "__model__":
+        candidates = [program.with_name("__params__"), program.with_name("params")]
+    else:
+        candidates = [program.with_suffix(suffix) for suffix in _WEIGHTS]
+    return next((candidate for candidate in candidates if os.path.isfile(candidate)), None)
