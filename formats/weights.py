@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
 from ..dialects.program import interface, main_function, saved_state
-from ..dialects.types import BFLOAT16, show_shape
+from ..dialects.types import BFLOAT16, HALF_FLOATS, show_shape
 from .files import read_bytes
 from .limits import memory_bytes, show_bytes
 from .pickled_arrays import unpickle_arrays
@@ -71,7 +71,9 @@ def read_pdiparams(data: bytes, file: str, module: ModuleOp) -> Tensors:
         except (ValueError, OverflowError, struct.error) as error:
             cause = error if isinstance(error, ValueError) else "the file ends within its header"
             raise PirkitError(f"{file}: cannot read parameter {name!r} at byte {offset}: {cause}") from None
-        if name in state and not state[name].meta.admits(tensor.shape, tensor.dtype):
+        is_rounded = name in state and tensor.dtype == np.float32 and state[name].meta.dtype in HALF_FLOATS
+        dtype = state[name].meta.dtype if is_rounded else tensor.dtype
+        if name in state and not state[name].meta.admits(tensor.shape, dtype):
             found = f"{show_shape(tensor.shape)} {tensor.dtype}"
             raise PirkitError(f"{file}: parameter {name!r} is {found} here, but {state[name].meta} in the program")
         tensors[name] = tensor

@@ -13,6 +13,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.operation import DefinedOp
 from ..dialects.program import Port, interface, main_function, place
 from ..dialects.types import DYNAMIC, is_float, meta_of, product
+from .coarse import COARSE, coarse_difference
 from .comparison import ROUNDING, difference, nudged, sensitivity
 from .rank import Tensors
 from .runner import run
@@ -101,6 +102,8 @@ class Checker:
             else params
         )
         self._original = program.clone()
+        self._coarsest = ROUNDING
+        """Once a pass has lowered the precision, every later reordering rounds as coarsely."""
         try:
             self.expected = self._run(program)
         except PirkitError as error:
@@ -120,6 +123,7 @@ class Checker:
             got = self._run(program)
         except PirkitError as error:
             raise CheckFailed(f"check failed: after {after} the program does not run: {error}") from error
+        self._coarsest, pairs = max(self._coarsest, tolerance), dict[str, tuple[np.ndarray, np.ndarray]]()
         for name in [*self.expected, *(name for name in got if name.removeprefix("state/") in self.params)]:
             unwritten = self.params.get(name.removeprefix("state/")) if name.startswith("state/") else None
             want, have = self.expected.get(name, unwritten), got.get(name, unwritten)
@@ -127,11 +131,26 @@ class Checker:
                 if may_prune:
                     continue
                 raise CheckFailed(f"check failed: {after} removes {name}")
-            if difference(have, want, tolerance):
+            if tolerance and self._coarsest >= COARSE:
+                pairs[name] = have, want
+            elif difference(have, want, tolerance):
                 floor = self._noise.get(name, 0.0) if tolerance else 0.0
                 if found := difference(have, want, tolerance, floor):
                     raise CheckFailed(f"check failed: {after} changes {name}: {found}")
+        if pairs and (found := self._coarse_difference(program, pairs)):
+            raise CheckFailed(f"check failed: {after} changes {found}")
         self.expected = got
+
+    def _coarse_difference(self, program: ModuleOp, pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> str | None:
+        """State is of one kind if optimizers read it as the same operand. Added state goes by its name's suffix."""
+        original, initial, kinds = interface(main_function(self._original)).state, Tensors(), dict[str, str]()
+        for name, port in interface(main_function(program)).state.items():
+            if (value := port.value_in(self.params)) is not None:
+                roles = [role for op, role in _roles(original.get(name, port).value) if op.DEFINITION.in_place]
+                initial[f"state/{name}"] = value
+                kinds[f"state/{name}"] = min(roles, default=name.rpartition("@")[2]) + "@" * port.is_added
+        got, want = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+        return coarse_difference(got, want, initial, kinds, self._coarsest)
 
     @cached_property
     def _noise(self) -> dict[str, float]:

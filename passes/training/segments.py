@@ -1,0 +1,149 @@
+"""Where to cut a forward pass into segments that are recomputed."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects.definition import OPS
+from ...dialects.errors import PirkitError, suggest
+from ...dialects.kinds import python_value
+from ...dialects.operation import DefinedOp
+from ...dialects.types import DYNAMIC, meta_of_type, product
+from ...spmd.annotation import matching
+from .step import Role, inputs_of, source_of
+
+FORWARD_ID, BACKWARD_ID = "fwd_recompute_id", "bwd_recompute_id"
+_DYNAMIC_SIZE = 16
+
+
+def data_inputs(op: Operation) -> list[SSAValue]:
+    """The values of which more than the shape is read."""
+    unread = op.call.shape_only if isinstance(op, DefinedOp) else ()
+    return [value for index, value in enumerate(inputs_of(op)) if index not in unread]
+
+
+def _bytes(value: SSAValue) -> int:
+    tensor = meta_of_type(value.type)
+    return product(_DYNAMIC_SIZE if n == DYNAMIC else n for n in tensor.shape) * tensor.dtype.itemsize if tensor else 0
+
+
+def cheapest_cuts(crossing: Sequence[int], saved: Sequence[int]) -> list[int]:
+    """Cuts, both ends included, that minimise the bytes kept at them plus the most that one segment saves.
+
+    `crossing[i]` is live just before op i, and `saved[i]` is what the backward pass reads of op i.
+    """
+    totals, count = [0, *accumulate(saved)], len(saved)
+    best, chosen, budget = totals[-1], [0, count], totals[-1]
+    while (budget := budget * 4 // 5) >= max(*saved, 1):
+        cost, before, window = [0], [0], deque([0])
+        for end in range(1, count + 1):
+            while totals[end] - totals[window[0]] > budget:
+                window.popleft()
+            before.append(window[0])
+            cost.append(cost[window[0]] + crossing[end])
+            while window and cost[window[-1]] > cost[end]:
+                window.pop()
+            window.append(end)
+        cuts = [count]
+        while cuts[-1]:
+            cuts.append(before[cuts[-1]])
+        peak = cost[-1] + max(totals[end] - totals[start] for end, start in pairwise(cuts))
+        if peak < best:
+            best, chosen = peak, cuts[::-1]
+    return chosen
+
+
+class Forward:
+    """The forward ops that depend on an input or on state. Tables such as masks are small and shared, so they stay."""
+
+    def __init__(self, roles: Mapping[Operation, Role]) -> None:
+        self.ops: list[Operation] = []
+        made: dict[SSAValue, int] = {}
+        for op, role in roles.items():
+            is_port = isinstance(op, DefinedOp) and op.DEFINITION.effect
+            if role is Role.FORWARD and not is_port and not any(map(source_of, op.results)):
+                if any(value in made or source_of(value) for value in inputs_of(op)):
+                    made.update(dict.fromkeys(op.results, len(self.ops)))
+                    self.ops.append(op)
+        last = {value: index for index, op in enumerate(self.ops) for value in data_inputs(op) if value in made}
+        changes, self.saved = [0] * (len(self.ops) + 1), [0] * len(self.ops)
+        for value, index in last.items():
+            changes[made[value] + 1] += _bytes(value)
+            changes[index + 1] -= _bytes(value)
+        self.crossing = list(accumulate(changes))
+        for value in {v for op, role in roles.items() if role is Role.BACKWARD for v in data_inputs(op) if v in made}:
+            self.saved[made[value]] += _bytes(value)
+
+    def automatic(self) -> list[list[Operation]]:
+        """The last segment is left out: its backward pass follows at once."""
+        cuts = cheapest_cuts(self.crossing, self.saved) if self.ops else []
+        return [self.ops[start:end] for start, end in pairwise(cuts[:-1])]
+
+    def marked(self) -> dict[int, list[Operation]]:
+        places: dict[int, list[int]] = {}
+        for index, op in enumerate(self.ops):
+            if FORWARD_ID in op.attributes and isinstance(mark := python_value(op.attributes[FORWARD_ID]), int):
+                places.setdefault(mark, []).append(index)
+        return {mark: self.ops[found[0] : found[-1] + 1] for mark, found in places.items() if mark >= 0}
+
+    def around(self, globs: Sequence[str], state: Sequence[str]) -> list[list[Operation]]:
+        """For each glob, the ops from its first parameter to its last, widened to the narrowest cuts nearby."""
+        read = [{s["name"] for v in inputs_of(op) if (s := source_of(v))}.intersection(state) for op in self.ops]
+        readers, spans = [index for index, names in enumerate(read) if names], list[tuple[int, int, str]]()
+        for glob in globs:
+            names = set(matching(glob, state))
+            own = [index for index in readers if read[index] & names]
+            if not own:
+                hint = suggest(glob.replace("*", "0"), state)
+                raise PirkitError(f"segment {glob!r} matches no parameter of the forward pass{hint}")
+            before = max((index for index in readers if index < own[0]), default=-1)
+            after = min((index for index in readers if index > own[-1]), default=len(self.ops))
+            start = min(range(before + 1, own[0] + 1), key=self.crossing.__getitem__)
+            spans.append((start, min(range(own[-1] + 1, after + 1), key=self.crossing.__getitem__), glob))
+        for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
+            if start < end:
+                raise PirkitError(f"segments {first!r} and {second!r} overlap")
+        return [self.ops[start:end] for start, end, _ in sorted(spans)]
+
+
+def op_name(name: object, option: str) -> str:
+    """An op's full name, from an option that may leave out `pd_op.`."""
+    full = str(name) if "." in str(name) else f"pd_op.{name}"
+    if full not in OPS:
+        raise PirkitError(
+            f"{option}: there is no op {name!r}{suggest(str(name), (o.short_name for o in OPS.values()))}"
+        )
+    return full
+
+
+class Refinement:
+    """A chain of ops, each reading the one before. Those in `main_ops` are kept, not recomputed."""
+
+    _PARTS = ("pre_ops", "main_ops", "suf_ops")
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        option, parts = "refined_ops_patterns", [given.get(part, []) for part in self._PARTS]
+        self.most = given.get("num", -1)
+        is_typed = all(isinstance(part, list | tuple) for part in parts) and isinstance(self.most, int)
+        if not is_typed or not parts[1] or set(given) - {*self._PARTS, "num"}:
+            wanted = "a list main_ops, and optionally lists pre_ops and suf_ops and a number num"
+            raise PirkitError(f"{option}: each has {wanted}, unlike {dict(given)}")
+        self.names = [op_name(name, option) for part in parts for name in part]
+        self.main = slice(len(parts[0]), len(parts[0]) + len(parts[1]))
+
+    def kept(self, segment: Sequence[Operation]) -> list[Operation]:
+        order = {op: index for index, op in enumerate(segment)}
+
+        def chains(op: Operation, names: Sequence[str]) -> Iterator[list[Operation]]:
+            if op.name == names[0] and len(names) == 1:
+                yield [op]
+            elif op.name == names[0]:
+                readers = {use.operation for value in op.results for use in value.uses if use.operation in order}
+                for reader in sorted(readers, key=order.__getitem__):
+                    yield from ([op, *rest] for rest in chains(reader, names[1:]))
+
+        found = list(dict.fromkeys(tuple(chain[self.main]) for op in segment for chain in chains(op, self.names)))
+        return [op for main in (found if self.most < 0 else found[: self.most]) for op in main]
