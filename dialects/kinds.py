@@ -214,6 +214,9 @@ PLAIN_KINDS: dict[Any, Kind] = {bool: BOOL, int: INT32, float: FLOAT32, str: TEX
 
 Long = Annotated[int, INT64]
 Double = Annotated[float, FLOAT64]
+STRICT_FLOAT64 = FloatKind(64)
+StrictDouble = Annotated[float, STRICT_FLOAT64]
+"""A `Fed` number whose operand Paddle takes only as float64."""
 Precise = Annotated[float, FloatKind(64, "0.a_f32")]
 """A float32 in Paddle's files, but exact here, so that a float64 model keeps its results."""
 DType = Annotated[str, DTYPE]

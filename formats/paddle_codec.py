@@ -59,7 +59,8 @@ def read_type(type: Json) -> Attribute:
     if type["#"] == "0.t_dtensor" and (dtype := _DTYPES.get(type["D"][0]["#"])):
         if len(shape := type["D"][1]) > MAX_DIMENSIONS or not all(isinstance(size, int) for size in shape):
             raise ShapeError(f"{shape!r:.80} is not a shape of at most {MAX_DIMENSIONS} whole numbers")
-        return meta(shape, dtype).type
+        # Paddle multiplies unknown sizes as -1, so any negative size is unknown.
+        return meta([max(size, -1) for size in shape], dtype).type
     return ABSENT if type["#"] == "NULL" else OpaqueType(compact(type))
 
 

@@ -119,13 +119,16 @@ class _Writer:
             attributes = [_entry("value", kinds.LONGS, value)]
         else:
             name, shape = "pd_op.full", [1]
-            dtype = f"int{kind.bits}" if isinstance(kind, IntKind) else "float32" if fits_float32(value) else "float64"
+            is_single = fits_float32(value) and kind is not kinds.STRICT_FLOAT64
+            dtype = f"int{kind.bits}" if isinstance(kind, IntKind) else "float32" if is_single else "float64"
             attributes = [_entry("shape", _SHAPE, shape), _entry("value", kinds.FLOAT64, float(value))]
         attributes += [_entry("dtype", kinds.DTYPE, dtype), _entry("place", kinds.PLACE, "cpu")]
         return self.emit(name, [], [tensor_type(meta(shape, dtype))], attributes, flags={"stop_gradient": (True,)})[0]
 
     def copy(self, value: SSAValue) -> int:
-        return self.emit("pd_op.assign", [self.ids[value]], [write_type(value.type)])[0]
+        type = write_type(value.type)
+        name = "pd_op.assign_array" if type["#"] == "1.t_dense_tensor_array" else "pd_op.assign"
+        return self.emit(name, [self.ids[value]], [type])[0]
 
     def overwrite(self, op: Operation, pairs: Iterable[tuple[SSAValue, SSAValue]]) -> dict[SSAValue, int]:
         """For an op that overwrites operands with results: copies of the operands that must survive it."""
@@ -244,7 +247,12 @@ class _Writer:
             ids = [self.ids[v] if v in own and not own.remove(v) else self.copy(v) for v in op.operands]
             self.emit("cf.yield", ids, [])
         elif isinstance(op, IfOp | WhileOp):
-            self.emit_op(op, op.name, [self.ids[value] for value in op.operands], op.results, [], **self.regions_of(op))
+            # Paddle's loop takes over its operands' buffers, so each must be the loop's alone.
+            shared = {
+                v for v in op.operands if not v.has_one_use() or v in self.homes or v.owner.parent is not op.parent
+            }
+            ids = [self.copy(v) if v in shared and isinstance(op, WhileOp) else self.ids[v] for v in op.operands]
+            self.emit_op(op, op.name, ids, op.results, [], **self.regions_of(op))
         elif isinstance(op, OpaqueOp):
             self.write_opaque(op)
         elif isinstance(op, func.ReturnOp) and not op.operands:

@@ -1,4 +1,4 @@
-"""Losses."""
+"""Cross entropy."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ._bodies import as_dtype, narrow, widen, with_axes
 from .activation import shifted
 
 
-def _kept_labels(label: np.ndarray, classes: int, ignore_index: int) -> tuple[np.ndarray, np.ndarray]:
+def kept_labels(label: np.ndarray, classes: int, ignore_index: int) -> tuple[np.ndarray, np.ndarray]:
     """Labels that are safe to index with, and which of them count."""
     kept = label != ignore_index
     outside = kept & ((label < 0) | (label >= classes))
@@ -39,7 +39,7 @@ def cross_entropy_with_softmax(
     softmax = np.exp(logs) if use_softmax else input
     if soft_label:
         return softmax, -np.where(label == 0, 0, label * logs).sum(axis, keepdims=True).astype(input.dtype)
-    index, kept = _kept_labels(label, input.shape[axis], ignore_index)
+    index, kept = kept_labels(label, input.shape[axis], ignore_index)
     return softmax, np.where(kept, -np.take_along_axis(logs, index, axis), 0)
 
 
@@ -56,7 +56,7 @@ def _(input: Shaped, label: Shaped, *, soft_label: bool, axis: int) -> Dims:
     return Dims(input.like(), loss, cooperative=[classes], whole=[classes] * (classes.size == DYNAMIC))
 
 
-def _targets(label: Tensor, like: Tensor, soft_label: bool, ignore_index: int, axis: int) -> Tensor:
+def class_weights(label: Tensor, like: Tensor, soft_label: bool, ignore_index: int, axis: int) -> Tensor:
     """Each class's weight. Hard labels are compared with the class numbers, which works on any part of them."""
     if soft_label:
         return as_dtype(label, like.dtype)
@@ -75,7 +75,7 @@ def _(
         logs = logs - pd.log(pd.sum(pd.exp(logs), axis=[axis], keepdim=True))
     else:
         logs = pd.log(widen(input))
-    targets, zeros = _targets(label, logs, soft_label, ignore_index, axis), pd.full_like(logs, value=0)
+    targets, zeros = class_weights(label, logs, soft_label, ignore_index, axis), pd.full_like(logs, value=0)
     terms = pd.where(pd.equal(targets, zeros), zeros, targets * logs)
     loss = narrow(-pd.sum(terms, axis=[axis], keepdim=True), input)
     return narrow(pd.exp(logs), input) if use_softmax else input, loss
@@ -95,7 +95,7 @@ def cross_entropy_grad(
 ) -> Tensor:
     targets, kept = label, True
     if not soft_label:
-        index, kept = _kept_labels(label, softmax.shape[axis], ignore_index)
+        index, kept = kept_labels(label, softmax.shape[axis], ignore_index)
         targets = np.zeros_like(softmax)
         np.put_along_axis(targets, index, 1, axis)
     slope = softmax - targets if use_softmax else np.where(targets == 0, 0, -targets / softmax)
@@ -114,7 +114,7 @@ def _(
     axis: int,
     **_: bool,
 ) -> Tensor:
-    targets = _targets(label, softmax, soft_label, ignore_index, axis)
+    targets = class_weights(label, softmax, soft_label, ignore_index, axis)
     if not use_softmax:
         zeros = pd.full_like(softmax, value=0)
         return loss_grad * pd.where(pd.equal(targets, zeros), zeros, -targets / softmax)

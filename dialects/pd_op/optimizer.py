@@ -21,7 +21,7 @@ def _updated(*tensors: Shaped | None) -> list[Shaped | None]:
     return [tensor and tensor.like() for tensor in tensors]
 
 
-def _stepped(param: np.ndarray, master: np.ndarray | None, precise: bool, change: Any) -> tuple[Tensor, Tensor]:
+def stepped(param: np.ndarray, master: np.ndarray | None, precise: bool, change: Any) -> tuple[Tensor, Tensor]:
     """The new parameter and its new float32 master copy."""
     new = change(master if precise and master is not None else param).astype(param.dtype, copy=False)
     return new, new if precise and master is not None else master
@@ -31,7 +31,7 @@ def _stepped(param: np.ndarray, master: np.ndarray | None, precise: bool, change
 def sgd(
     param: Float, learning_rate: Float, grad: Float, master_param: Float | None = None, *, multi_precision: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return _stepped(param, master_param, multi_precision, lambda old: old - learning_rate.reshape(()) * grad)
+    return stepped(param, master_param, multi_precision, lambda old: old - learning_rate.reshape(()) * grad)
 
 
 @sgd.dims
@@ -60,7 +60,7 @@ def momentum(
         grad = grad + regularization_coeff * (master_param if multi_precision and master_param is not None else param)
     velocity = mu * velocity + grad
     step = learning_rate.reshape(()) * (grad + mu * velocity if use_nesterov else velocity)
-    new, master = _stepped(param, master_param, multi_precision, lambda old: old - step)
+    new, master = stepped(param, master_param, multi_precision, lambda old: old - step)
     return new, velocity, master
 
 
@@ -108,7 +108,7 @@ def adamw(
     deviation = np.sqrt((moment2_max if amsgrad and moment2_max is not None else moment2) / (1 - beta2_pow.item()))
     step = rate * (moment1 / (1 - beta1_pow.item())) / (deviation + epsilon)
     kept = 1 - rate * coeff * with_decay
-    new, master = _stepped(param, master_param, multi_precision, lambda old: old * kept - step)
+    new, master = stepped(param, master_param, multi_precision, lambda old: old * kept - step)
     if not use_global_beta_pow:
         beta1_pow, beta2_pow = beta1_pow * beta1, beta2_pow * beta2
     return new, moment1, moment2, moment2_max, beta1_pow, beta2_pow, master
