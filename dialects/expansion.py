@@ -10,16 +10,21 @@ from .control_flow import GroupOp, yielded
 from .operation import DefinedOp
 from .program import ops_in
 
+_WRONG_IN_PADDLE = {"pd_op.dequantize_linear", "pd_op.depend"}
+"""Paddle 3.3.1 runs the first with the kernel of `quantize_linear`, and fails on the second."""
+
 
 def is_foreign(op: Operation) -> bool:
     """Whether Paddle lacks the op, or its op cannot say what this one does. Random keys only name a stream."""
     if not isinstance(op, DefinedOp) or op.DEFINITION.body_function is None:
         return isinstance(op, GroupOp)
     own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.name.endswith("key"))
-    return any(op[spec.name] != spec.default for spec in own)
+    return op.name in _WRONG_IN_PADDLE or any(op[spec.name] != spec.default for spec in own)
 
 
 def is_fused(op: Operation) -> bool:
+    if op.name in _WRONG_IN_PADDLE:
+        return False
     return is_foreign(op) or (isinstance(op, DefinedOp) and op.DEFINITION.is_fused)
 
 

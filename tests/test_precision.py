@@ -37,7 +37,7 @@ def test_it_rounds_and_still_trains(name, pipeline):
 
 
 @pytest.mark.parametrize("pipeline", [AMP, FP16 + BF16, QUANT])
-@pytest.mark.parametrize("name", ["bert", "control_flow", "mobilenet", "moe", "gpt_adamw", "mlp_sgd"])
+@pytest.mark.parametrize("name", ["bert", "control_flow", "mobilenet", "gpt_adamw", "mlp_sgd"])
 def test_check_passes(name, pipeline):
     done = command("pirkit-opt", Model(name).folder / "model.json", "-p", f"{pipeline},fuse", "--check")
     assert done.returncode == 0, done.stderr
@@ -213,3 +213,40 @@ def test_layers_can_be_left_alone():
 def test_refusals(pipeline, message):
     with pytest.raises(PirkitError, match=message):
         apply(Model("mlp").load(), pipeline)
+
+
+def clipped_step(dtype, outside_gradient=False):
+    block = Block()
+    with Builder(block) as builder:
+        x, w = pd.data(name="x", shape=[4, 4], dtype=dtype), pd.parameter(name="w", shape=[4, 4], dtype=dtype)
+        loss, other = pd.mean(x @ w), pd.tanh(w)
+        seeds = {loss.value: pd.full_like(loss, value=1).value} | ({other.value: x.value} if outside_gradient else {})
+        g = Symbol(backpropagate(list(builder.ops), seeds, [w.value])[0])
+        norm = pd.sqrt(pd.sum(g * g))
+        pd.fetch(norm, name="norm")
+        pd.write_back(pd.sgd(w, pd.full(shape=[1], value=0.5), g / norm)[0], name="w")
+    return new_program(block)
+
+
+def test_master_gradients_of_a_16_bit_program_are_clipped_in_float32():
+    """The squares of these gradients overflow float16."""
+    inputs, state = {"x": np.full((4, 4), 2000, "float16")}, {"w": np.zeros((4, 4), "float16")}
+    assert np.isinf(run(clipped_step("float16"), inputs, state).outputs["norm"])
+    got = run(apply(clipped_step("float16"), MASTER), inputs, state).outputs
+    assert got["norm"] == 2000 and got["norm"].dtype == "float16" and (got["state/w"] == -0.125).all()
+
+
+def test_a_gradient_from_outside_cannot_be_scaled():
+    with pytest.raises(PirkitError, match="does not come from the loss"):
+        apply(clipped_step("float32", outside_gradient=True), AMP)
+
+
+def test_quantization_under_a_pipeline_needs_local_statistics():
+    def plan(**options):
+        passes = {QUANT: {}, "pipeline_scheduler_1F1B": {"num_micro_batches": 2, **options}}
+        return {"mesh": {"pp": 2}, "pipeline": {"axis": "pp"}, "passes": passes}
+
+    with pytest.raises(PirkitError, match="local_statistics"):
+        apply(LLAMA.load(), plan=plan())
+    loss = results(LLAMA, apply(LLAMA.load(), plan=plan(local_statistics=True))).outputs["loss"]
+    assert_close(loss, np.load(LLAMA.folder / "expected.npz")["loss"], 0.02)

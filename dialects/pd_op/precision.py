@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import op
+from ..definition import composite, op, pd
 from ..dims import Dims, Shaped, axis_of, same, shaped
 from ..errors import require
 from ..kinds import Fed, Float, Index, Mask, Tensor
+from ._bodies import as_dtype, with_axes
 
 MOVING_RATE = 0.9
 
@@ -98,8 +99,8 @@ def quantize_linear(
     if not is_test and quant_axis >= 0:
         scale = np.abs(x).max(tuple(set(range(x.ndim)) - {quant_axis}), initial=0)
     elif not is_test and in_accum is not None and in_state is not None:
-        in_state, in_accum = MOVING_RATE * in_state + 1, MOVING_RATE * in_accum + np.abs(x).max(initial=0)
-        scale = (in_accum / in_state).reshape(scale.shape)
+        weight, total = MOVING_RATE * in_state + 1, MOVING_RATE * in_accum + np.abs(x).max(initial=0)
+        in_state, in_accum, scale = weight, total, (total / weight).reshape(scale.shape)
     limit = _along(scale, x, quant_axis)
     steps = x * (qmax / np.where(limit <= 1e-30, limit + 1e-6, limit))
     if round_type == 0:
@@ -109,7 +110,7 @@ def quantize_linear(
     return x if only_observer else y.astype(x.dtype), in_state, in_accum, scale
 
 
-@op(results=_RESULTS)
+@composite(results=_RESULTS)
 def dequantize_linear(
     x: Tensor,
     scale: Float,
@@ -125,8 +126,9 @@ def dequantize_linear(
     is_test: bool = True,
     only_observer: bool = False,
 ) -> tuple[Tensor, ...]:
-    y = x.astype(scale.dtype)
-    return y if only_observer else y * _along(scale, x, quant_axis) / qmax, in_state, in_accum, scale
+    y = as_dtype(x, scale.dtype)
+    step = with_axes(scale, range(1, x.ndim - quant_axis)) if quant_axis >= 0 else pd.reshape(scale, shape=[])
+    return y if only_observer else y * step / qmax, in_state, in_accum, scale
 
 
 def _scaled(x: Shaped, scale: Shaped, others: list[Shaped | None], axis: int, dtype: np.dtype) -> list[Shaped | None]:

@@ -14,7 +14,7 @@ from ...dialects.pd_op._bodies import as_dtype, widen
 from ...dialects.program import describe, interface, place
 from ...dialects.types import is_float, meta_of
 from .casting import dtype_of, operand_names
-from .step import Role, TrainingStep, add_state, inputs_of, source_of
+from .step import Role, TrainingStep, add_state, inputs_of, is_grad_op, source_of
 
 SCALE, GOOD_STEPS, BAD_STEPS = "loss_scaling", "num_good_steps", "num_bad_steps"
 
@@ -30,6 +30,8 @@ def _scaled_gradients(function: func.FuncOp, step: TrainingStep) -> list[SSAValu
     for op, role in step.roles.items():
         if role is Role.BACKWARD and any(value in scaled for value in inputs_of(op)) and not is_op(op, pd.full_like):
             scaled.update(v for v in op.results if (dtype := dtype_of(v)) is not None and is_float(dtype))
+        elif is_grad_op(op):
+            raise PirkitError(f"{describe(op)}: its gradient does not come from the loss, so it cannot be scaled")
     read = (value for op, role in step.roles.items() if role is Role.OPTIMIZE for value in inputs_of(op))
     return list(dict.fromkeys(value for value in read if value in scaled and value.owner not in step.seeds))
 
@@ -85,7 +87,9 @@ def _skip_updates(function: func.FuncOp, step: TrainingStep, found: Symbol, buil
     for name, write in ports.writes.items():
         is_update = name in owned or step.roles.get(write.op) is Role.OPTIMIZE
         if is_update and name in ports.state and write.value.owner not in skipping:
-            kept = pd.where(pd.reshape(found, shape=[]), ports.state[name].value, write.value)
+            # Paddle's `where` does not broadcast.
+            skips = pd.expand(found, shape=write.meta.shape) if write.meta.ndim else pd.reshape(found, shape=[])
+            kept = pd.where(skips, ports.state[name].value, write.value)
             write.op.operands = [kept.value]
             write.op.detach()
             builder.insert(write.op)

@@ -6,7 +6,7 @@ from support import floats
 from samples import between, sample
 
 X, ONE, COUNT = floats(5, 3), np.float32([2]), np.int32([1])
-OVERFLOWED = np.where(np.arange(15).reshape(5, 3) == 14, np.inf, X).astype("float32")
+OVERFLOWED = np.where(np.arange(15).reshape(5, 3) == 14, np.nan, X).astype("float32")
 SCHEDULE = {"incr_every_n_steps": 2, "decr_every_n_nan_or_inf": 2, "incr_ratio": 2.0, "decr_ratio": 0.5}
 LINEAR = [
     sample(X, ONE, ONE * 0, ONE, ONE, quant_axis=-1),
