@@ -122,6 +122,7 @@ class Exporter:
             return is_foreign(op)
         is_unfused = unfuse and op.DEFINITION.is_fused and not self.on_gpu
         is_wanted = is_unfused or op.name.startswith("dist.") or (self.mesh.size > 1 and draws(op))
+        is_wanted |= op.DEFINITION is pd.depend  # Paddle's own kernel fails, and it keeps collectives in order anyway
         return is_wanted and op.call.body is not None
 
     @cached_property

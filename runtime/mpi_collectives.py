@@ -98,6 +98,7 @@ def _permute(x: np.ndarray, group: Group, to: Sequence[str]) -> np.ndarray:
 
 SERVICES: dict[Op, Callable[..., np.ndarray]] = {
     dist.all_reduce: _all_reduce,
+    dist.all_reduce_start: _all_reduce,
     dist.all_gather: _all_gather,
     dist.reduce_scatter: _reduce_scatter,
     dist.all_to_all: _all_to_all,

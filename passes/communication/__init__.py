@@ -1,0 +1,1 @@
+"""Passes that make the collectives of a local program fewer, smaller or better placed."""
