@@ -8,7 +8,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from ..dialects.builder import LAYER_PATH
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitWarning
-from ..dialects.kinds import BOOLS
+from ..dialects.kinds import BOOLS, TEXT
 from ..dialects.program import location
 from .paddle_codec import Json, read_extra, read_value
 from .paddle_values import Id, Values
@@ -61,7 +61,7 @@ class Scope:
                 if any(flags := BOOLS.coerce(read_value(attribute))):
                     found[key] = BOOLS.encode(flags)
                 continue
-            if key == "op_dist_attr":
+            if TEXT.coerce(key) == "op_dist_attr":
                 continue
             if known and key not in _NOTES:
                 self.warn(f"{name}.{key}", f"attribute {key} of {name} is unknown; it is kept, but has no effect here")

@@ -188,11 +188,12 @@ class _Writer:
         """Last of all, since every op reads state as it was when the step began."""
         moving = {name: port for name, port in self.ports.writes.items() if self.homes.get(port.value) != name}
         sources = {n: self.copy(p.value) if p.value in self.homes else self.ids[p.value] for n, p in moving.items()}
+        # Paddle orders ops by value, not by buffer. Through the newest value, a write waits for all readers.
+        newest = {home: value for value, home in self.homes.items() if not is_absent(value)}
         for name, port in moving.items():
             if read := self.ports.state.get(name):
-                self.emit(
-                    "pd_op.assign_out_", [sources[name], self.ids[read.value]], [tensor_type(meta_of(read.value))]
-                )
+                target = self.ids[newest[name]]
+                self.emit("pd_op.assign_out_", [sources[name], target], [tensor_type(meta_of(read.value))])
             elif port.op["is_parameter"]:
                 self.emit("builtin.set_parameter", [sources[name]], [], [_entry("parameter_name", kinds.TEXT, name)])
             else:
