@@ -160,7 +160,10 @@ def read_paddle(document: Any, file: str) -> ModuleOp:
     scope = Scope(file, _read_ops)
     if is_newer:
         scope.warn("version", f"format version {header['version']} is newer than {VERSION}, the newest known")
-    module = _read_program(scope, block)
+    try:
+        module = _read_program(scope, block)
+    except ShapeError as error:
+        raise PirkitError(f"{file}: its state cannot be stored: {error}") from None
     if saved is not None and set(saved) != scope.state:
         main_function(module).attributes[SAVED_STATE] = _NAMES.encode(saved)
     return module

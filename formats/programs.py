@@ -24,6 +24,7 @@ from .paddle_text import OP_LINE, parse_paddle_text
 from .weights import Tensors, read_weights
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_JSON_WITHIN = re.compile(r'^\{\s*"base_code"', re.MULTILINE)
 _JSON_START = re.compile(r'\s*(\[|\{\s*["}]|\{\s*$)')
 
 
@@ -57,6 +58,9 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
         module = read_paddle(document, name)
     elif OP_LINE.search(text):
         module = read_paddle(parse_paddle_text(text, name), name)
+    elif (found := _JSON_WITHIN.search(text, 0, 4096)) is not None:
+        line = first_line + text.count("\n", 0, found.start())
+        raise PirkitError(f"{name}:{line}: Paddle's JSON starts here; remove the text around it")
     else:
         module = parse_mlir(text, name, context, first_line)
     verify(module)

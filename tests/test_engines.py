@@ -16,6 +16,7 @@ from pirkit.dialects.definition import dist
 from pirkit.formats import save
 from pirkit.runtime import run
 from pirkit.runtime.mpi_meetings import Standing, is_stuck
+from pirkit.runtime.processes import Job
 from rank_programs import AB, A, B, Local, every_collective, on_each_rank
 from support import ENV, Model, apply, assert_close, assert_same, build, command, floats
 
@@ -83,11 +84,11 @@ def eventually(condition):
     return condition()
 
 
-def listening_addresses(pid):
+def socket_addresses(pid):
     links = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir() if path.is_symlink()}
     tables = [Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6")]
     rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
+    return {row[1].partition(":")[0] for row in rows if f"socket:[{row[9]}]" in links}
 
 
 def test_mpi_gives_the_simulators_bits_and_statistics():
@@ -136,11 +137,20 @@ def test_paddle_runs_one_rank():
     assert_same(run(program, {"x": floats(2, 3)}, engine="paddle").outputs, {"out0": np.tanh(floats(2, 3))})
 
 
-def test_paddles_error_names_the_rank():
+@reads_processes
+def test_paddles_error_names_the_rank_and_all_stay_on_loopback(monkeypatch):
+    def end(job, *exception):
+        addresses.update(*(socket_addresses(process.pid) for process in job._processes.values()))
+        leave(job, *exception)
+
+    # A rank that has failed stays until the job ends, with its sockets open.
+    addresses, leave = set(), Job.__exit__
+    monkeypatch.setattr(Job, "__exit__", end)
     ids, table = np.array([[0], [9]]), floats(4, 2)
     lowered = apply(build(lambda x, w: pd.sum(pd.embedding(x, w)), x=ids, w=table), plan=HALVES)
     with pytest.raises(PirkitError, match=r"rank 1: .*Paddle fails: .*\b9\b"):
         run(lowered, {"x": ids, "w": table}, engine="paddle")
+    assert addresses == {"0100007F"}
 
 
 @pytest.mark.parametrize("engine", ["sim", "mpi", "paddle"])
@@ -195,7 +205,7 @@ def test_no_rank_outlives_the_command_or_listens_beyond_loopback(tmp_path, sign)
         assert eventually(lambda: len(ranks_of(tmp_path)) == 2)
         launcher = int(Path(f"/proc/{ranks_of(tmp_path)[0]}/stat").read_text().rpartition(")")[2].split()[1])
         processes = [*ranks_of(tmp_path), launcher]
-        addresses = set().union(*map(listening_addresses, processes))
+        addresses = set().union(*map(socket_addresses, processes))
     finally:
         job.send_signal(sign)
     assert "Traceback" not in job.communicate(timeout=120)[1]

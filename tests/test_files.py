@@ -20,15 +20,16 @@ from pirkit.formats import load, load_weights, parse, save
 from pirkit.formats.mlir import print_mlir
 from pirkit.formats.weights import write_pdiparams
 from pirkit.runtime import run
-from support import Model, apply, assert_same, build, command, count, floats, from_paddle, in_paddle
+from support import ENV, Model, apply, assert_same, build, command, count, floats, from_paddle, in_paddle
 
 MLP, FLOW = Model("mlp"), Model("control_flow")
 LEGACY = """
 import sys, paddle
 paddle.enable_static()
 weights = [paddle.static.create_parameter([3, 2], "float32", name=name) for name in ("unused", "w")]
-y = paddle.tanh(paddle.matmul(paddle.static.data("x", [4, 3], "float32"), weights[1]))
-program = paddle.static.default_main_program()
+x, program = paddle.static.data("x", [4, 3], "float32"), paddle.static.default_main_program()
+y = program.global_block().create_var(name="y", shape=[4, 2], dtype="float32")
+program.global_block().append_op(type="matmul_v2", inputs={"X": x, "Y": weights[1]}, outputs={"Out": y})
 paddle.static.io.prepend_feed_ops(program, ["x"])
 paddle.static.io.append_fetch_ops(program, [y.name])
 open(sys.argv[1], "wb").write(program.desc.serialize_to_string())
@@ -74,6 +75,18 @@ def test_the_first_program_in_a_log(opening):
     lines = text.splitlines(keepends=True)
     log = f"{opening}{noise}IR before lowering = {''.join([*lines[:3], noise, *lines[3:]])}{noise}{text[:300]}"
     assert print_mlir(parse(log)) == print_mlir(parse(text))
+
+
+def test_text_around_json_is_named():
+    with pytest.raises(PirkitError, match="^pasted:2: Paddle's JSON starts here"):
+        parse(f"```json\n{(MLP.folder / 'model.json').read_text()}\n```", "pasted")
+
+
+def test_names_are_printed_in_any_locale(tmp_path):
+    save(build(lambda größe: größe, größe=floats(1)), tmp_path / "p.json")
+    environment = {**ENV, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(["pirkit-opt", tmp_path / "p.json"], env=environment, capture_output=True)
+    assert 'name = "größe"' in done.stdout.decode()
 
 
 def test_printed_text_warns_of_lost_digits():
@@ -127,7 +140,7 @@ def test_a_legacy_program_opens_through_paddle(tmp_path, monkeypatch):
     (tmp_path / "m.pdiparams").write_bytes(write_pdiparams(state))
     program = parse(print_mlir(load(tmp_path / "m")))
     outputs = run(program, {"x": floats(4, 3)}, load_weights(tmp_path / "m.pdiparams", program)).outputs
-    assert_same(outputs, {"tanh_0.tmp_0": np.tanh(floats(4, 3) @ state["w"])})
+    assert_same(outputs, {"y": floats(4, 3) @ state["w"]})
     (tmp_path / "cut.pdmodel").write_bytes(data[:-40])
     with pytest.raises(PirkitError, match="cut.pdmodel: Paddle cannot translate"):
         load(tmp_path / "cut.pdmodel")

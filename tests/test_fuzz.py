@@ -108,7 +108,8 @@ def sample(form):
     }[form]
 
 
-FORMS = ["json", "training json", "text", "annotated text", "mlir", "generic mlir", "plan", "pdiparams", "pdparams", "safetensors", "npz"]
+FORMS = ["json", "training json", "text", "annotated text", "mlir", "generic mlir", "plan"]
+FORMS += ["pdiparams", "pdparams", "safetensors", "npz"]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import io
 import os
 import sys
 import traceback
@@ -52,6 +53,8 @@ def _in_users_file(error: BaseException) -> str | None:
 def run_command(name: str, body: Callable[[], None]) -> int:
     """Bad input, and faults in a loaded file, are one message. A fault of ours keeps its traceback."""
     gc.disable()  # the IR is one large graph that lives until the end, so collecting only costs time
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as in files, whatever the locale
     show = warnings.showwarning
 
     def show_warning(message: Any, category: type[Warning], *rest: Any) -> None:
