@@ -1,13 +1,16 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench
+.PHONY: demo test sweep lint bench
 
 demo: .venv/core.stamp
 	@$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+sweep: .venv/dev.stamp
+	$(BIN)/pytest -q -n 2 -m sweep
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from expressions import DISPUTED_ROWS, ROWS, case_of
 from pirkit.dialects.definition import OPS
+from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.runtime import run
 from support import apply, assert_close, floats, in_paddle
 
@@ -93,7 +94,9 @@ def test_row_matches_paddle_however_it_is_split(row):
 def test_row_matches_paddle_at_any_batch_size(row):
     try:
         case = case_of(ROWS[row], any_batch=True)
-    except (ValueError, RuntimeError, AssertionError, TypeError, IndexError, OSError) as error:
+    except (PirkitError, PirkitWarning):
+        raise
+    except Exception as error:
         pytest.skip(f"Paddle needs a known batch size: {error!r:.80}")
     for program in (case.program, apply(case.program, plan=splits(case)[0])):
         check(case, program)

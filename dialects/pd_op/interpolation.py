@@ -35,7 +35,9 @@ def _smoothed(size: int, count: int, step: float, method: str) -> Taps:
 
 def _taps(size: int, count: int, scale: float, antialias: bool, at: dict[str, Any]) -> Taps:
     method, corners, positions = at["interp_method"], at["align_corners"], np.arange(count)[:, None]
-    step = ((size - 1) / (count - 1) if count > 1 else 0) if corners else 1 / scale if scale > 0 else size / count
+    step = (size - 1) / max(count - 1, 1) if corners else 1 / scale if scale > 0 else size / count
+    # As in Paddle, an image's single row or column is read from its start, not from its middle.
+    step = 0 if count == 1 and method in ("bilinear", "bicubic") and not antialias else step
     if antialias:
         return _smoothed(size, count, step, method)
     if method == "nearest":

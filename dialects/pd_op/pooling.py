@@ -189,6 +189,8 @@ def lp_pool2d(
     padding_algorithm: str = "EXPLICIT",
     norm_type: float = 2.0,
 ) -> Tensor:
+    if norm_type == np.inf:
+        return pool(x, {**locals(), "pooling_type": "max"})
     return pool(x**norm_type, {**locals(), "pooling_type": "lp"}) ** (1 / norm_type)
 
 
@@ -198,6 +200,8 @@ lp_pool2d.dims(pool_dims)
 @gradient(lp_pool2d, "x")
 def _(x: Float, out: Float, out_grad: Float, **options: Any) -> Tensor:
     power = options["norm_type"] - 1
+    if power == np.inf:
+        return pool_gradient(x, out, out_grad, options | {"pooling_type": "max"})
     return x**power * pool_gradient(
         x, out, np.where(out == 0, 0, out_grad / out**power), options | {"pooling_type": "lp"}
     )

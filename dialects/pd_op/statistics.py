@@ -12,7 +12,7 @@ from ..errors import require
 from ..kinds import DType, Fed, Float, Index, IntArray, Ints, Like, Long, Tensor
 from ..types import DYNAMIC, is_float, product
 from ._gradients import gradient
-from .reduction import reduce_dims
+from .reduction import reduce_dims, unreduce
 from .selection import within
 
 
@@ -100,7 +100,14 @@ def _median(name: str, skips_nan: bool) -> None:
 
     @gradient(defined, "x")
     def _(x: Tensor, out: Tensor, medians: Index, out_grad: Tensor, *, axis: Sequence[int], mode: str) -> Tensor:
-        return _routed(x, axes_of(axis, x.ndim), medians, out_grad, 1 + (mode == "avg"))
+        axes = axes_of(axis, x.ndim)
+        routed = _routed(x, axes, medians, out_grad, 1 + (mode == "avg"))
+        if mode != "avg":
+            return routed
+        # Elements that equal the median share its gradient.
+        equal = x == unreduce(out, x, axis)
+        count = equal.sum(axes, out_grad.dtype, keepdims=True)
+        return np.where(count > 0, np.where(equal, unreduce(out_grad, x, axis) / count, 0), routed)
 
 
 _median("median", skips_nan=False)
