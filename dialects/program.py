@@ -13,7 +13,10 @@ from xdsl.utils.exceptions import DiagnosticException
 from .builder import LAYER_PATH
 from .definition import pd
 from .dist.attributes import MeshAttr, ShardedAttr
-from .dist.placement import Mesh, Placement
+from .dist.jobs import MICRO_BATCHES, holders, is_pipelined, settings_of
+from .dist.ops import identity_of
+from .dist.pipeline import Pipeline
+from .dist.placement import MICRO, Mesh, Placement
 from .errors import PirkitError, ShapeError
 from .kinds import TEXT, python_value
 from .opaque import OpaqueOp
@@ -111,6 +114,17 @@ class Port:
     meta: Meta
     placement: Placement
 
+    def is_on(self, mesh: Mesh, rank: int) -> bool:
+        """In a pipeline, state and fetches belong to some of the stages."""
+        stages, function = holders(self.op), self.op.parent_op()
+        return stages is None or function is None or mesh.coordinates(rank)[settings_of(function)["axis"]] in stages
+
+    def piece_of(self, whole: np.ndarray, mesh: Mesh, rank: int) -> np.ndarray:
+        """Of a partial value, the first rank holds all."""
+        piece, here = whole[(*self.placement.piece(whole.shape, mesh, rank), ...)], mesh.coordinates(rank)
+        others = [kind for axis, kind in self.placement.partial if here[axis]]
+        return np.full_like(piece, identity_of(others[0], piece.dtype)) if others else piece
+
     @property
     def is_added(self) -> bool:
         """Whether it is state that carries its own first value."""
@@ -169,6 +183,11 @@ def verify(module: builtin.ModuleOp) -> None:
     for function in functions(module):
         if len(function.body.blocks) == 1:
             _verify_interface(function)
+        if is_pipelined(function):
+            try:
+                Pipeline.of(function).check(function, mesh_of(function))
+            except ShapeError as error:
+                raise PirkitError(f"{describe(function)}: {error}") from None
 
 
 def _verify_interface(function: func.FuncOp) -> None:
@@ -196,7 +215,7 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
             else:
                 for region in op.regions:
                     if len(region.blocks) == 1:
-                        _verify_block(region.block, defined, mesh_of(op) if MESH in op.attributes else mesh)
+                        _verify_block(region.block, defined, _axes_within(op) if MESH in op.attributes else mesh)
                     else:
                         region.verify()
                 op.verify_()
@@ -205,6 +224,11 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
         defined.update(op.results)
         own += op.results
     defined.difference_update(own)
+
+
+def _axes_within(function: Operation) -> Mesh:
+    mesh, count = mesh_of(function), python_value(function.attributes.get(MICRO_BATCHES))
+    return Mesh((*mesh.names, MICRO), (*mesh.sizes, count)) if isinstance(count, int) else mesh
 
 
 def _is_nested(block: Block) -> bool:
@@ -222,5 +246,5 @@ def _verify_axes(op: DefinedOp, mesh: Mesh) -> None:
     if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
         own, (shape, placement) = meta_of(op.results[0] if op.results else op.operands[0]), sharded.data
         placement.check(mesh, len(shape))
-        if placement.partial or not own.admits(placement.local_shape(shape, mesh), own.dtype):
+        if not own.admits(placement.local_shape(shape, mesh), own.dtype):
             raise ShapeError(f"{own} is not a piece of {sharded.data}")

@@ -7,9 +7,10 @@ from xdsl.ir import Attribute, Dialect, Operation
 from .control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from .definition import OPS
 from .dist.attributes import ATTRIBUTES
+from .dist.jobs import JobOp
 from .opaque import OpaqueAttr, OpaqueOp, OpaqueType
 
-PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (GroupOp, IfOp, WhileOp, YieldOp, OpaqueOp)}
+PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (GroupOp, IfOp, JobOp, WhileOp, YieldOp, OpaqueOp)}
 DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {
     "pd_op": [OpaqueType, OpaqueAttr],
     "dist": ATTRIBUTES,

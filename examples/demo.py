@@ -18,7 +18,7 @@ def main(output=Path("build/demo")):
     print(f"A Llama AdamW step of {sum(1 for _ in program.walk()):,} ops, on the mesh {plan.mesh}")
 
     checker = Checker(program, inputs, state)
-    reports = apply_plan(program, plan, after_each=lambda step, module: checker.check(module, step.name))
+    reports = apply_plan(program, plan, after_each=checker.check_pass)
     result = run(program, inputs, state, steps=3)
 
     print("\nFused")

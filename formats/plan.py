@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..dialects.dist.placement import Axes, Mesh, Placement
+from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ..dialects.errors import PirkitError, ShapeError, suggest
 from .files import decode, read_bytes
 
-_SECTIONS = ("mesh", "shard", "passes")
+_SECTIONS = ("mesh", "shard", "activations", "pipeline", "passes")
 _NOT_SPLIT = ("_", "None", "", -1)
 
 
@@ -21,6 +21,9 @@ class Plan:
     """By a glob over the names of inputs, parameters and fetches."""
     passes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     file: str = "<plan>"
+    activations: Mapping[str, Placement] = field(default_factory=dict)
+    """By a glob over layer paths, and over the parameters that produce them."""
+    pipeline: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(sections: Mapping[str, Any], file: str = "<plan>") -> "Plan":
@@ -32,18 +35,39 @@ class Plan:
                 raise PirkitError(f"{file}: {name} must be a section, [{name}]")
         try:
             mesh = Mesh.of(sections.get("mesh", {}))
+            if MICRO in mesh.names:
+                raise ShapeError(f"the axis name {MICRO!r} is kept for micro-batches")
         except ShapeError as error:
             raise PirkitError(f"{file}: [mesh]: {error}") from None
-        shard: dict[str, Placement] = {}
-        for glob, entries in _flattened(sections.get("shard", {})).items():
-            try:
-                shard[glob] = _placement(entries, mesh)
-            except ShapeError as error:
-                raise PirkitError(f"{file}: [shard] {glob!r}: {error}") from None
+        placements: dict[str, dict[str, Placement]] = {"shard": {}, "activations": {}}
+        for section, found in placements.items():
+            for glob, entries in _flattened(sections.get(section, {})).items():
+                try:
+                    found[glob] = _placement(entries, mesh)
+                except ShapeError as error:
+                    raise PirkitError(f"{file}: [{section}] {glob!r}: {error}") from None
         for name, options in sections.get("passes", {}).items():
             if not isinstance(options, Mapping):
                 raise PirkitError(f"{file}: [passes] {name}: expected a table of options, such as {name} = {{}}")
-        return Plan(mesh, shard, sections.get("passes", {}), file)
+        try:
+            pipeline = _pipeline(sections["pipeline"], mesh) if "pipeline" in sections else {}
+        except ShapeError as error:
+            raise PirkitError(f"{file}: [pipeline]: {error}") from None
+        return Plan(mesh, placements["shard"], sections.get("passes", {}), file, placements["activations"], pipeline)
+
+
+def _pipeline(table: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
+    keys = ("axis", "stages", "batch_dims")
+    for key in (key for key in table if key not in keys):
+        raise ShapeError(f"there is no setting {key!r}{suggest(key, keys)}")
+    axis, stages, dims = table.get("axis", "pp"), table.get("stages", []), table.get("batch_dims", {})
+    Placement(((str(axis),),)).check(mesh, 1)
+    if not _is_list(stages) or not all(_is_list(globs) and all(isinstance(g, str) for g in globs) for globs in stages):
+        raise ShapeError("stages must be a list of lists of globs over parameter names")
+    dims = _flattened(dims) if isinstance(dims, Mapping) else {"": dims}
+    if "" in dims or not all(dim == "_" or (isinstance(dim, int) and abs(dim) < 64) for dim in dims.values()):
+        raise ShapeError('batch_dims must be a table from input names to a dimension or "_"')
+    return {"axis": str(axis)} | {key: value for key, value in (("stages", stages), ("batch_dims", dims)) if value}
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

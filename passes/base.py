@@ -75,8 +75,15 @@ class Pass(ModulePass):
     tolerance: ClassVar[float] = ROUNDING
     """How far results may move, in units of rounding. 0 promises the same bits."""
 
+    cuts_jobs: ClassVar[bool] = False
+    """Whether it is a pipeline scheduler, of which a plan has at most one."""
     is_repeat: ClassVar[bool] = False
     """A second run after lowering, which a plan without a mesh leaves out."""
+
+    @property
+    def steps_per_update(self) -> int | None:
+        """How many steps on one batch now do what one did; None if no number of them does."""
+        return 1
 
     @property
     def prunes_results(self) -> bool:

@@ -109,7 +109,14 @@ def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
         passes = [new_pass(name, options) for name, options in plan.passes.items()]
     except PirkitError as error:
         raise PirkitError(f"{plan.file}: [passes]: {error}") from None
-    lowers = any(mesh_of(function).names and not is_local(function) for function in functions(module))
+    schedulers = [step.name for step in passes if isinstance(step, Pass) and step.cuts_jobs]
+    if len(schedulers) > 1:
+        raise PirkitError(f"{plan.file}: [passes]: {' and '.join(schedulers)} cannot be used together")
+    if plan.pipeline and not schedulers:
+        passes.append(
+            new_pass("pipeline-scheduler-1F1B", {"num_micro_batches": plan.mesh.ways([plan.pipeline["axis"]])})
+        )
+    lowers = any((schedulers or mesh_of(function).names) and not is_local(function) for function in functions(module))
     if lowers:
         listed = {canonical(step.name) for step in passes}
         passes += [new_pass(name) for name in ("spmd-propagate", "spmd-lower") if name not in listed]

@@ -3,11 +3,13 @@
 import zlib
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from ..dialects.control_flow import IfOp
 from ..dialects.definition import pd
 from ..dialects.errors import PirkitError
 from ..dialects.operation import DefinedOp
@@ -101,7 +103,7 @@ class Checker:
             if params is None
             else params
         )
-        self._original = program.clone()
+        self._original, self._repeats, self._ignored = program.clone(), 1, set[str]()
         self._coarsest = ROUNDING
         """Once a pass has lowered the precision, every later reordering rounds as coarsely."""
         try:
@@ -115,7 +117,26 @@ class Checker:
                 )
 
     def _run(self, program: ModuleOp) -> Tensors:
-        return run(program, self.inputs, self.params, steps=self.steps).outputs
+        return run(program, self.inputs, self.params, steps=self.steps and self.steps * self._repeats).outputs
+
+    def check_pass(self, step: Any, program: ModuleOp) -> None:
+        """Hold a pass to what it declares. This is the form that `after_each` takes."""
+        if (merged := getattr(step, "steps_per_update", 1)) != 1:
+            self._expect_merged_steps(program, step.name, merged)
+        self.check(program, step.name, getattr(step, "tolerance", ROUNDING), getattr(step, "prunes_results", False))
+
+    def _expect_merged_steps(self, program: ModuleOp, after: str, count: int | None) -> None:
+        """Steps on one batch, merged, are one step. State that moves on every step is no longer comparable."""
+        draws = (op for op in program.walk() if isinstance(op, DefinedOp) and op.DEFINITION is pd.dropout)
+        if count is None or self.steps is None or any(not op["is_test"] for op in draws):
+            raise NotChecked(f"not checked: {after} has no equal here, with a sum of gradients or with dropout")
+        writes = interface(main_function(program)).writes
+        self._ignored |= {f"state/{name}" for name, port in writes.items() if not isinstance(port.value.owner, IfOp)}
+        self._repeats *= count
+        self.expected = {
+            name: value if name.startswith("state/") else np.repeat(value, count, 0)
+            for name, value in self.expected.items()
+        }
 
     def check(self, program: ModuleOp, after: str, tolerance: float = ROUNDING, may_prune: bool = False) -> None:
         """Raises `CheckFailed`, naming the pass and the first fetch or state that differs."""
@@ -125,6 +146,8 @@ class Checker:
             raise CheckFailed(f"check failed: after {after} the program does not run: {error}") from error
         self._coarsest, pairs = max(self._coarsest, tolerance), dict[str, tuple[np.ndarray, np.ndarray]]()
         for name in [*self.expected, *(name for name in got if name.removeprefix("state/") in self.params)]:
+            if name in self._ignored:
+                continue
             unwritten = self.params.get(name.removeprefix("state/")) if name.startswith("state/") else None
             want, have = self.expected.get(name, unwritten), got.get(name, unwritten)
             if want is None or have is None:
@@ -157,4 +180,4 @@ class Checker:
         def rerun(seed: int) -> Tensors:
             return run(self._original, nudged(self.inputs, seed), nudged(self.params, seed), steps=self.steps).outputs
 
-        return sensitivity(rerun, self._run(self._original))
+        return sensitivity(rerun, run(self._original, self.inputs, self.params, steps=self.steps).outputs)

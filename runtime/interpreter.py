@@ -9,11 +9,13 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
-from ..dialects.definition import pd
+from ..dialects.definition import dist, pd
 from ..dialects.dims import flatten
 from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.errors import PirkitError, ShapeError
+from ..dialects.host_ops import HOST_KERNELS, TensorArray, run_host_op
 from ..dialects.kinds import ListKind, checked
+from ..dialects.opaque import OpaqueOp
 from ..dialects.operation import DefinedOp
 from ..dialects.program import describe, ops_in
 from ..dialects.site import Site, enter_site
@@ -34,7 +36,8 @@ class Request:
     tensor: np.ndarray
 
 
-Step = Generator[Request, np.ndarray, Any]
+Step = Generator[Any, Any, Any]
+"""Yields each `Request`, or a pipeline's `Transfer`, and is sent the reply."""
 
 
 @dataclass
@@ -116,7 +119,7 @@ class Interpreter:
         for op in block.ops:
             operands = [self.values[value] for value in op._operands]
             if isinstance(op, DefinedOp):
-                if op.DEFINITION in COLLECTIVES:
+                if op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:
                     results = [(yield Request(op, operands[0]))]
                 else:
                     results = self.compute(op, operands)
@@ -128,6 +131,11 @@ class Interpreter:
                 results = yield from self.run(op.body.block)
             elif isinstance(op, WhileOp):
                 results = yield from self.loop(op, operands)
+            elif isinstance(op, OpaqueOp) and op.paddle_name in HOST_KERNELS:
+                try:
+                    results = run_host_op(op, operands)
+                except (PirkitError, ValueError, IndexError, TypeError, AttributeError) as error:
+                    raise PirkitError(f"{describe(op)}: {error}") from error
             else:
                 raise CannotRun(f"{describe(op)}: there is no kernel for this op; define it and pass it with --load")
             self.check(op, results)
@@ -179,7 +187,7 @@ class Interpreter:
 
     def define(self, values: Sequence[SSAValue], arrays: Sequence[np.ndarray | None]) -> None:
         for value, array in zip(values, arrays):
-            if array is not None and meta_of_type(value.type) is not None:
+            if array is not None and (meta_of_type(value.type) is not None or isinstance(array, TensorArray)):
                 self.values[value] = array
                 self.memory.hold(array)
 
@@ -187,7 +195,7 @@ class Interpreter:
         for value in self.lifetimes.dying.get(after, ()):
             if (array := self.values.get(value)) is not None:
                 self.memory.release(array)
-                self.values[value] = _outline(array)
+                self.values[value] = _outline(array if isinstance(array, np.ndarray) else np.zeros(0))
 
 
 def _truth(op: Operation, condition: np.ndarray) -> bool:

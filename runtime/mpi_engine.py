@@ -20,9 +20,11 @@ from ..formats.mlir import new_context, parse_mlir, print_mlir
 from . import mpi_collectives
 from .interpreter import Lifetimes, Request
 from .mpi_meetings import Meetings
+from .overlap import Stream
 from .processes import Job, import_files, missing_extra, require_module, serve
 from .rank import RankResult, Tensors, launched_rank, run_rank
 from .simulation import blame, expect_local, signature, waiting_at
+from .stages import Transfer
 
 _LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}
 
@@ -40,6 +42,9 @@ class _Rank:
         self.function, self.mesh, self.world = function, mesh_of(function), _world()
         self.meetings = Meetings(self.world)
         self.communicators: dict[tuple[int, ...], Any] = {}
+        from mpi4py import MPI
+
+        self.stream = Stream(self.serve, has_threads=MPI.Query_thread() >= MPI.THREAD_SERIALIZED)
 
     def communicator(self, members: tuple[int, ...]) -> Any:
         if members not in self.communicators:
@@ -58,6 +63,13 @@ class _Rank:
         except ValueError as error:
             raise PirkitError(f"{describe(op)}: {error}") from None
 
+    def transfer(self, transfer: Transfer) -> np.ndarray | None:
+        self.stream.drain()
+        if transfer.tensor is None:
+            return self.meetings.collect(transfer.peer, transfer.key, transfer.description)
+        self.meetings.post(transfer.peer, transfer.key, transfer.tensor)
+        return None
+
     def run(self, inputs: Tensors, state: Tensors, steps: int, seed: int) -> RankResult:
         lifetimes, reply = Lifetimes().of(self.function.body.block), None
         running = run_rank(self.function, lifetimes, self.world.rank, inputs, state, steps, seed)
@@ -65,13 +77,14 @@ class _Rank:
             try:
                 request = running.send(reply)  # pyright: ignore[reportArgumentType]
             except StopIteration as end:
+                self.stream.drain()
                 self.meetings.finish()
                 for communicator in self.communicators.values():
                     communicator.Free()
                 return end.value
             except PirkitError as error:
                 raise blame(error, self.world.rank, self.world.size) from None
-            reply = self.serve(request)
+            reply = self.transfer(request) if isinstance(request, Transfer) else self.stream.answer(request)
 
 
 @dataclass(frozen=True)

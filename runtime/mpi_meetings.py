@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .simulation import Deadlock
 
-_NOTE, _STANDING, _END = 1, 2, 3
+_NOTE, _STANDING, _END, _PARCEL = 1, 2, 3, 4
 _PATIENCE_SECONDS = 0.25
 _EAGER_POLLS = 200
 
@@ -24,6 +24,9 @@ class Standing(NamedTuple):
     group: Sequence[int] = ()
     key: str = ""
     description: str = ""
+    parcels_sent: Mapping[int, int] = {}
+    parcels_taken: int | None = None
+    """If it waits for a parcel: how many it has had from the one member of its group."""
 
 
 def is_stuck(standings: Mapping[int, Standing]) -> bool:
@@ -31,8 +34,12 @@ def is_stuck(standings: Mapping[int, Standing]) -> bool:
 
     def has_come(peer: int, rank: int) -> bool:
         theirs, own = standings[peer], standings[rank]
+        if own.parcels_taken is not None:
+            return theirs.parcels_sent.get(rank, 0) > own.parcels_taken
         lead = theirs.notes_sent.get(rank, 0) - own.notes_sent[peer]
-        return lead > 0 or (lead == 0 and (rank not in theirs.group or theirs.key == own.key))
+        return lead > 0 or (
+            lead == 0 and (theirs.parcels_taken is not None or rank not in theirs.group or theirs.key == own.key)
+        )
 
     waiting = [rank for rank, standing in standings.items() if standing.group]
     return bool(waiting) and not any(all(has_come(peer, rank) for peer in standings[rank].group) for rank in waiting)
@@ -55,6 +62,39 @@ class Meetings:
         self.sent = Counter[int]()
         self.sending: list[Any] = []
         self.standings: dict[int, Standing] = {}
+        self.parcels_sent, self.parcels_taken = Counter[int](), Counter[int]()
+        self.parcels: dict[tuple[int, Any], Any] = {}
+
+    def post(self, peer: int, key: Any, value: Any) -> None:
+        self.parcels_sent[peer] += 1
+        self._send((key, value), peer, _PARCEL)
+
+    def collect(self, peer: int, key: Any, description: str) -> Any:
+        """What the peer posted under this key. Others that arrive first are kept."""
+        start, told = time.monotonic(), None
+
+        def has_arrived() -> bool:
+            nonlocal told
+            while (peer, key) not in self.parcels and (message := self.comm.improbe(peer, _PARCEL)):
+                other, value = message.recv()
+                self.parcels[peer, other] = value
+                self.parcels_taken[peer] += 1
+            if (peer, key) in self.parcels:
+                return True
+            if told != self.parcels_taken[peer] and time.monotonic() - start > _PATIENCE_SECONDS:
+                told = self.parcels_taken[peer]
+                self._send(self._standing([peer], "", description, told), 0, _STANDING)
+            if told is not None and self.rank == 0:
+                self._judge()
+            return False
+
+        wait_until(has_arrived)
+        return self.parcels.pop((peer, key))
+
+    def _standing(
+        self, group: Sequence[int] = (), key: str = "", description: str = "", taken: int | None = None
+    ) -> Standing:
+        return Standing(dict(self.sent), group, key, description, dict(self.parcels_sent), taken)
 
     def meet(self, group: Sequence[int], key: str, note: Any, describe: Callable[[], str]) -> list[Any]:
         """Every member's note, once all of them wait with the same key."""
@@ -73,7 +113,7 @@ class Meetings:
                 return True
             if not has_told and time.monotonic() - start > _PATIENCE_SECONDS:
                 has_told = True
-                self._send(Standing(dict(self.sent), group, key, describe()), 0, _STANDING)
+                self._send(self._standing(group, key, describe()), 0, _STANDING)
             if has_told and self.rank == 0:
                 self._judge()
             return False
@@ -83,7 +123,7 @@ class Meetings:
 
     def finish(self) -> None:
         """Returns once all ranks have finished."""
-        self._send(Standing(dict(self.sent)), 0, _STANDING)
+        self._send(self._standing(), 0, _STANDING)
         if self.rank == 0:
             wait_until(self._judge)
             for peer in range(self.comm.size):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..dialects.dist.ops import combine
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
 from ..dialects.program import Port
@@ -46,19 +47,22 @@ def _converted(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def pieces_for(
     rank: int, mesh: Mesh, ports: Mapping[str, Port], whole: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    return {
-        name: whole[name][(*port.placement.piece(whole[name].shape, mesh, rank), ...)] for name, port in ports.items()
-    }
+    return {name: port.piece_of(whole[name], mesh, rank) for name, port in ports.items() if port.is_on(mesh, rank)}
 
 
-def assemble(name: str, port: Port, mesh: Mesh, pieces: Sequence[np.ndarray]) -> np.ndarray:
-    """The whole tensor. Every replica of each piece must agree."""
+def assemble(name: str, port: Port, mesh: Mesh, held: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
+    """The whole tensor, from what each rank holds. Every replica of each piece must agree."""
+    pieces = {rank: own[port.name] for rank, own in enumerate(held) if port.name in own}
     if len(pieces) == 1:
-        return pieces[0]
-    dims = port.placement.dims
-    shape = [sum(pieces[r].shape[i] for r in mesh.group(0, mesh.along(axes))) for i, axes in enumerate(dims)]
-    whole, first = np.empty(shape, pieces[0].dtype), dict[str, int]()
-    for rank, piece in enumerate(pieces):
+        return next(iter(pieces.values()))
+    dims, partial = port.placement
+    if partial:
+        over = mesh.along(axis for axis, _ in partial)
+        pieces = {rank: combine([pieces[r] for r in mesh.group(rank, over)], partial[0][1]) for rank in pieces}
+    lowest = min(pieces)
+    shape = [sum(pieces[r].shape[i] for r in mesh.group(lowest, mesh.along(axes))) for i, axes in enumerate(dims)]
+    whole, first = np.empty(shape, pieces[lowest].dtype), dict[str, int]()
+    for rank, piece in pieces.items():
         key = (*port.placement.piece(shape, mesh, rank), ...)
         if whole[key].shape != piece.shape:
             wanted = show_shape(whole[key].shape)

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
+from ..dialects.definition import dist
+from ..dialects.dist.jobs import is_pipelined
 from ..dialects.program import is_local, mesh_of
 from ..dialects.site import Site
 from .interpreter import Interpreter, Lifetimes, Request, Step
+from .overlap import expect_waited
+from .stages import Stage, StageStep, Transfer
 
 Tensors = dict[str, np.ndarray]
 _RANK_SETTINGS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
@@ -32,8 +36,14 @@ def launched_rank() -> int | None:
 
 def collective_stats(request: Request) -> dict[str, Any]:
     over = request.op["over"]
-    kind = request.op.DEFINITION.short_name
-    return {"kind": kind, "axes": list(over.names), "group_size": over.size, "bytes": request.tensor.nbytes}
+    kind = request.op.DEFINITION.short_name.removesuffix("_start")
+    stats = {"kind": kind, "axes": list(over.names), "group_size": over.size, "bytes": request.tensor.nbytes}
+    return stats | {"overlapped": True} if request.op.DEFINITION is dist.all_reduce_start else stats
+
+
+def _transfer_stats(transfer: Transfer, received: np.ndarray | None) -> dict[str, Any]:
+    kind, tensor = ("send", transfer.tensor) if received is None else ("recv", received)
+    return {"kind": kind, "axes": [transfer.axis], "group_size": 2, "bytes": 0 if tensor is None else tensor.nbytes}
 
 
 def run_rank(
@@ -47,19 +57,29 @@ def run_rank(
 ) -> Step:
     """Yields each collective, and returns a `RankResult`."""
     result, coordinates = RankResult(), mesh_of(function).coordinates(rank) if is_local(function) else {}
+    stage = Stage(function, rank) if is_pipelined(function) else None
     for step in range(steps):
         interpreter = Interpreter(lifetimes, Site(coordinates, (seed, step)), inputs, state)
-        running, collectives, reply = interpreter.run(function.body.block), [], None
+        jobs = stage and StageStep(stage, interpreter, step)
+        running, collectives, reply = jobs.run() if jobs else interpreter.run(function.body.block), [], None
         while True:
             try:
                 request = running.send(reply)  # pyright: ignore[reportArgumentType]
             except StopIteration:
                 break
-            collectives.append(collective_stats(request))
+            if isinstance(request, Transfer):
+                reply = yield request
+                collectives.append(_transfer_stats(request, reply))
+                continue
+            if request.op.DEFINITION is dist.all_reduce_start:
+                expect_waited(request.op)
+            if request.op.DEFINITION is not dist.wait:
+                collectives.append(collective_stats(request))
             reply = yield request
         state = {**state, **interpreter.written}
         result.fetches.append(interpreter.fetched)
         result.written = interpreter.written
         state_bytes = sum(array.nbytes for array in state.values())
         result.stats = {"state_bytes": state_bytes, "peak_bytes": interpreter.memory.peak, "collectives": collectives}
+        result.stats |= {"jobs": jobs.jobs} if jobs else {}
     return result

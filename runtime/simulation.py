@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
+from ..dialects.definition import dist
 from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError
@@ -14,6 +15,7 @@ from ..dialects.program import describe, is_local, mesh_of
 from ..dialects.site import Site, enter_site
 from .interpreter import CannotRun, Lifetimes, Request
 from .rank import RankResult, Tensors, run_rank
+from .stages import Transfer
 
 
 class Deadlock(PirkitError):
@@ -62,6 +64,30 @@ def _serve(mesh: Mesh, requests: Sequence[Request], rank: int) -> np.ndarray:
         raise PirkitError(f"{describe(op)}: {error}") from None
 
 
+class _Post:
+    """Holds what was sent until it is received."""
+
+    def __init__(self) -> None:
+        self.letters: dict[tuple[int, int, object], np.ndarray] = {}
+        self.receiving: dict[int, Transfer] = {}
+
+    def handle(self, rank: int, transfer: Transfer) -> list[tuple[int, np.ndarray | None]]:
+        """The ranks that can go on, with their replies."""
+        woken: list[tuple[int, np.ndarray | None]] = []
+        if transfer.tensor is None:
+            self.receiving[rank] = transfer
+        else:
+            self.letters[rank, transfer.peer, transfer.key] = transfer.tensor.copy()
+            woken.append((rank, None))
+        receiver = rank if transfer.tensor is None else transfer.peer
+        if (wanted := self.receiving.get(receiver)) and (
+            address := (wanted.peer, receiver, wanted.key)
+        ) in self.letters:
+            del self.receiving[receiver]
+            woken.append((receiver, self.letters.pop(address)))
+        return woken
+
+
 def simulate(
     function: func.FuncOp,
     inputs: Sequence[Tensors],
@@ -75,20 +101,29 @@ def simulate(
     ready: deque[tuple[int, np.ndarray | None]] = deque((rank, None) for rank in range(count))
     waiting: dict[int, Request] = {}
     finished: dict[int, RankResult] = {}
+    post = _Post()
     while ready:
         rank, reply = ready.popleft()
         try:
-            request = waiting[rank] = ranks[rank].send(reply)  # pyright: ignore[reportArgumentType]
+            request = ranks[rank].send(reply)  # pyright: ignore[reportArgumentType]
         except StopIteration as end:
             finished[rank] = end.value
             continue
         except PirkitError as error:
             raise blame(error, rank, count) from error.__cause__
+        if isinstance(request, Transfer):
+            ready.extend(post.handle(rank, request))
+            continue
+        if request.op.DEFINITION is dist.wait:  # simulated ranks finish a collective where it starts
+            ready.appendleft((rank, request.tensor))
+            continue
+        waiting[rank] = request
         expect_local(function, request)
         group = mesh.group(rank, request.op["over"])
         if all(member in waiting and _agree(waiting[member], request) for member in group):
             requests = [waiting.pop(member) for member in group]
             ready.extend((member, _serve(mesh, requests, member)) for member in group)
-    if waiting:
-        raise Deadlock({rank: waiting_at(request) for rank, request in waiting.items()}, count)
+    if waiting or post.receiving:
+        receiving = {rank: transfer.description for rank, transfer in post.receiving.items()}
+        raise Deadlock({rank: waiting_at(request) for rank, request in waiting.items()} | receiving, count)
     return [finished[rank] for rank in range(count)]

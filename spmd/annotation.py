@@ -2,17 +2,25 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 from xdsl.dialects import func
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
+from xdsl.ir import Attribute, Operation, SSAValue
 
-from ..dialects.builder import Builder
+from ..dialects.builder import Builder, Symbol
 from ..dialects.definition import dist
 from ..dialects.dist.attributes import MeshAttr
+from ..dialects.dist.jobs import PIPELINE
 from ..dialects.dist.placement import Placement
 from ..dialects.errors import PirkitError, ShapeError, suggest
+from ..dialects.kinds import INT64, TEXT
 from ..dialects.program import MESH, Port, interface, is_local, mesh_of, place
+from ..dialects.types import meta_of
 from ..formats.plan import Plan
+from .activations import activations_of
+from .propagation import annotation_of
 
 
 def matching(glob: str, names: Iterable[str]) -> list[str]:
@@ -44,9 +52,58 @@ def _resolve(plan: Plan, ports: list[Port]) -> list[tuple[Port, Placement]]:
     return [(port, placement) for port, _, placement in resolved]
 
 
+def _resolve_activations(plan: Plan, function: func.FuncOp) -> dict[SSAValue, Placement]:
+    known, chosen = activations_of(function) if plan.activations else {}, dict[SSAValue, tuple[str, Placement]]()
+    for glob, placement in plan.activations.items():
+        where = f"{plan.file}: [activations] {glob!r}"
+        if not (found := matching(glob, known)):
+            hint = suggest(glob.replace("*", "0"), known) or "; --describe lists the names"
+            raise PirkitError(f"{where} matches no layer path, and no parameter that an op reads{hint}")
+        for name, value in [(key, value) for key in found for value in known[key]]:
+            other, before = chosen.setdefault(value, (glob, placement))
+            try:
+                placement.check(plan.mesh, meta_of(value).ndim)
+                if before != placement:
+                    raise ShapeError(f"{other!r} places it at {before}")
+            except ShapeError as error:
+                raise PirkitError(f"{where}: the result of {name!r} is {meta_of(value)}: {error}") from None
+    return {value: placement for value, (_, placement) in chosen.items()}
+
+
+def insert_after(value: SSAValue, build: Callable[[SSAValue], Symbol]) -> SSAValue:
+    """Let all of a value's readers read what `build` makes of it."""
+    owner, uses = cast(Operation, value.owner), list(value.uses)
+    with Builder(owner.next_op, like=owner):
+        made = build(value).value
+    for use in uses:
+        use.operation.operands[use.index] = made
+    return made
+
+
+def pin(port: Port, placement: Placement) -> SSAValue:
+    """Fix how an input, a state or a fetch is split, in place of any earlier choice. Gives the annotated value."""
+    if not port.op.results:
+        with Builder(port.op):
+            port.op.operands = [dist.shard_tensor(port.op.operands[0], placement=placement).value]
+        return port.op.operands[0]
+    while earlier := annotation_of(port.value):
+        earlier.results[0].replace_all_uses_with(port.value)
+        earlier.detach()
+        earlier.erase()
+    return insert_after(port.value, lambda x: dist.shard_tensor(x, placement=placement))
+
+
+def _attribute(value: Any) -> Attribute:
+    if isinstance(value, Mapping):
+        return DictionaryAttr({key: _attribute(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return ArrayAttr(map(_attribute, value))
+    return TEXT.encode(value) if isinstance(value, str) else INT64.encode(value)
+
+
 def annotate(function: func.FuncOp, plan: Plan) -> None:
     """Set the mesh, and put a `dist.shard_tensor` on each tensor that the plan lists."""
-    if not plan.mesh.names and not plan.shard:
+    if not (plan.mesh.names or plan.shard or plan.activations or plan.pipeline):
         return
     if is_local(function):
         raise PirkitError(f"{place(function)}: the program is already lowered, so {plan.file} cannot shard it")
@@ -54,12 +111,11 @@ def annotate(function: func.FuncOp, plan: Plan) -> None:
         raise PirkitError(f"{plan.file}: the mesh is {plan.mesh}, but the program already has {mesh_of(function)}")
     ports = interface(function)
     resolved = _resolve(plan, [*ports.inputs.values(), *ports.state.values(), *ports.fetches.values()])
+    activations = _resolve_activations(plan, function)
     function.attributes[MESH] = MeshAttr(plan.mesh)
+    if plan.pipeline:
+        function.attributes[PIPELINE] = _attribute(plan.pipeline)
+    for value, placement in activations.items():
+        insert_after(value, lambda x, placement=placement: dist.shard_tensor(x, placement=placement))
     for port, placement in resolved:
-        is_source = bool(port.op.results)
-        uses = list(port.value.uses)
-        with Builder(port.op.next_op if is_source else port.op, like=port.op):
-            placed = dist.shard_tensor(port.value, placement=placement).value
-        for use in uses:
-            if is_source or use.operation is port.op:
-                use.operation.operands[use.index] = placed
+        pin(port, placement)

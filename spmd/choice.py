@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from ..dialects.call import Call
-from ..dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
+from ..dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
 from ..dialects.relation import Relation
 from ..dialects.types import Meta
 from .partitioners import PARTITIONERS
@@ -97,6 +97,9 @@ class Rule:
             and all(self.allows(mesh, factor, axes) for factor, axes in assignment.items())
             and (not group or set(group) in map(set, self.relation.linear))
             and all(kind in self.relation.commutes and all(axis != a for _, a in claims) for axis, kind in kept)
+            and all(
+                kind not in ("any", "all") or self.relation.operand_metas[group[0]].dtype == bool for _, kind in kept
+            )
             and wanted.operands == placement.operands
             and len(wanted.results) == len(placement.results)
             and all(given in (None, own) for given, own in zip(placement.results, wanted.results))
@@ -183,6 +186,8 @@ def choose(
                 option = cheapest(tuple(axis for axis, _ in kept), kept, group)
                 # At equal cost a sum stays pending, to meet another one later, unless zeros must be made for that.
                 is_whole_group = all(set(kept) <= set(operands[i].partial) for i in group)
+                if not is_whole_group and MICRO in dict(kept):
+                    continue
                 if cost(option) < cost(best) or (is_whole_group and cost(option) == cost(best)):
                     best = option
     return best

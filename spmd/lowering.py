@@ -162,7 +162,10 @@ class _Lowering:
         definition, call = op.DEFINITION, op.call
         if definition is dist.shard_tensor or definition is dist.reshard:
             target = placement.results[0]
-            self.copies[op.results[0]] = {target: self.need(op.operands[0], target)}
+            source = op.operands[0]
+            if definition is dist.reshard and op["fresh"]:
+                self.copies[op.results[0]], source = dict([next(iter(self.copies[source].items()))]), op.results[0]
+            self.copies[op.results[0]] = {target: self.need(source, target)}
             return
         if definition.name.startswith("dist."):
             raise ShapeError("a program with explicit collectives is already local")
@@ -205,8 +208,8 @@ class _Lowering:
     ) -> tuple[Call, Any]:
         """Inputs, state and fetches remember the whole tensor that they are a piece of."""
         value, at = (op.results[0], placement.results[0]) if op.results else (op.operands[0], placement.operands[0])
-        if at is None or at.partial:
-            raise ShapeError("an input, a state or a fetch cannot be partial")
+        if at is None or (at.partial and call.op is pd.fetch):
+            raise ShapeError("a fetch cannot be partial")
         if op.results:
             call = Call.of(call.op, [], {**call.attributes, "shape": self.local_meta(meta_of(value), at).shape})
         if at.is_replicated:

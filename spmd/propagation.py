@@ -102,6 +102,8 @@ class Propagation:
                 self.prepare(inner, inner.ops)
             rule = rule_for(op.call) if isinstance(op, DefinedOp) and op.DEFINITION not in _SPECIAL else None
             if not isinstance(op, DefinedOp) or rule is None:
+                if is_op(op, dist.reshard) and op.operands[0] in self.anchors:
+                    self.anchors[op.results[0]] = self.anchors[op.operands[0]]
                 nodes.append(op)
                 continue
             operands, results = tuple(op._operands), tuple(op.results)
@@ -223,7 +225,7 @@ def _terminator(block: Block) -> Operation:
     return block.last_op
 
 
-def _annotation(value: SSAValue) -> DefinedOp | None:
+def annotation_of(value: SSAValue) -> DefinedOp | None:
     """The one `shard_tensor` that says how an input or a state is stored."""
     found = [use.operation for use in value.uses if is_op(use.operation, dist.shard_tensor)]
     annotations = [op for op in found if isinstance(op, DefinedOp)]
@@ -234,23 +236,26 @@ def _annotation(value: SSAValue) -> DefinedOp | None:
     return annotations[0] if annotations else None
 
 
-def propagate(function: func.FuncOp) -> Placements:
-    """Attach a `dist_attr` to every op. Nothing else changes."""
+def solve(function: func.FuncOp) -> Placements:
+    """Each op's placement. The program does not change."""
     mesh, ports = mesh_of(function), interface(function)
     solver = Propagation(mesh)
     solver.state = {name: port.value for name, port in ports.state.items()}
     batch_axes: set[str] = set()
     for name, port in (ports.inputs | ports.state).items():
-        if annotation := _annotation(port.value):
-            placement = annotation["placement"].without_trivial_axes(mesh).settled
+        if annotation := annotation_of(port.value):
+            placement = annotation["placement"].without_trivial_axes(mesh)
             solver.pin(port.value, placement)
             if name in ports.inputs:
                 batch_axes.update(placement.dims[0] if placement.dims else ())
             else:
                 solver.anchors[annotation.results[0]] = tuple(axis for axis in placement.axes if axis not in batch_axes)
-    block = function.body.block
-    placements = solver.solve(block, block.ops, {})
-    attribute = cache(OpPlacementAttr)
+    return solver.solve(function.body.block, function.body.block.ops, {})
+
+
+def propagate(function: func.FuncOp) -> Placements:
+    """Attach a `dist_attr` to every op. Nothing else changes."""
+    block, placements, attribute = function.body.block, solve(function), cache(OpPlacementAttr)
     for op, placement in placements.items():
         if op is not block.last_op:
             op.attributes[DIST_ATTR] = attribute(placement)

@@ -8,12 +8,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..dialects.definition import Op, dist
-from ..dialects.dist.placement import Axes, Mesh, Placement
+from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ..dialects.types import DYNAMIC, Meta
 
 ASSUMED_SIZE = 64
 """What a dynamic size counts as, when costs are compared."""
 _MOST_PERMUTED = 5
+_IN_SEQUENCE = 1e9
+"""Micro-batches do not exist together, so joining them is the last resort."""
 
 
 class Move(NamedTuple):
@@ -41,7 +43,7 @@ def _with_dim(dims: tuple[Axes, ...], dim: int, axes: Axes) -> tuple[Axes, ...]:
 def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: list[int]) -> Iterator[tuple[float, Move]]:
     """Each move, with what it sends as a multiple of the local tensor."""
     dims, partial = at
-    idle = [axis for axis in axes if axis not in at.axes]
+    idle = [axis for axis in axes if axis not in at.axes and (axis != MICRO or axis in target.axes)]
     for dim, axis in itertools.product(usable, idle):
         yield (
             0,
@@ -59,7 +61,7 @@ def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: lis
                 ),
             )
     for count in range(1, len(partial) + 1):
-        for chosen in itertools.permutations(partial, count):
+        for chosen in itertools.permutations([entry for entry in partial if entry[0] != MICRO], count):
             names, kind = tuple(axis for axis, _ in chosen), ("kind", chosen[0][1])
             n, rest = mesh.ways(names), tuple(entry for entry in partial if entry not in chosen)
             yield 2 * (n - 1) / n, Move(dist.all_reduce, names, (kind,), Placement(dims, rest))
@@ -69,12 +71,15 @@ def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: lis
     for dim in usable:
         for cut in range(len(dims[dim])):
             names, rest = dims[dim][cut:], _with_dim(dims, dim, dims[dim][:cut])
-            n = mesh.ways(names)
-            yield n - 1, Move(dist.all_gather, names, (("dim", dim),), Placement(rest, partial))
+            n, weight = mesh.ways(names), _IN_SEQUENCE * (MICRO in names) * len(names)
+            yield weight + n - 1, Move(dist.all_gather, names, (("dim", dim),), Placement(rest, partial))
             for other in (other for other in usable if other != dim):
                 result = Placement(_with_dim(rest, other, dims[other] + names), partial)
-                yield (n - 1) / n, Move(dist.all_to_all, names, (("split_dim", other), ("concat_dim", dim)), result)
-    movable = [axis for axis in axes if axis not in dict(partial)]
+                yield (
+                    2 * weight + (n - 1) / n,
+                    Move(dist.all_to_all, names, (("split_dim", other), ("concat_dim", dim)), result),
+                )
+    movable = [axis for axis in axes if axis not in dict(partial) and axis != MICRO]
     for order in itertools.permutations(movable) if len(movable) <= _MOST_PERMUTED else ():
         renamed = {old: new for old, new in zip(movable, order) if old != new}
         if renamed and mesh.along(renamed).sizes == mesh.along(renamed.values()).sizes:
@@ -85,6 +90,11 @@ def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: lis
 @lru_cache(maxsize=1 << 14)
 def route(mesh: Mesh, source: Placement, target: Placement) -> Route:
     """Among routes of equal bytes, the one with the fewest messages, and then the fewest steps."""
+    if (kind := dict(source.partial).get(MICRO)) and MICRO not in dict(target.partial):
+        # Adding up micro-batches sends nothing, so it comes first.
+        added = Placement(source.dims, tuple(entry for entry in source.partial if entry[0] != MICRO))
+        rest = route(mesh, added, target)
+        return rest._replace(moves=(Move(dist.all_reduce, (MICRO,), (("kind", kind),), added), *rest.moves))
     axes = tuple(axis for axis in mesh.names if axis in source.axes or axis in target.axes)
     usable = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims)) if a or b]
     order = itertools.count()

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.definition import OPS
-from ..dialects.program import interface, main_function, mesh_of
+from ..dialects.program import interface, is_local, main_function, mesh_of
 from ..dialects.registration import op_names
-from ..dialects.types import show_shape
+from ..dialects.types import meta_of, show_shape
 from ..passes.registry import find_pass, pass_names
+from ..spmd.activations import activations_of
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -27,6 +28,9 @@ def describe_program(module: ModuleOp) -> str:
                 kind == "state" and name in ports.writes
             )
             rows.append([label, name, show_shape(port.meta.shape), port.meta.dtype.name, ", ".join(notes)])
+    for name, values in activations_of(function).items() if not is_local(function) else ():
+        if name.startswith("/"):
+            rows.append(["layer", name, show_shape(meta_of(values[0]).shape), meta_of(values[0]).dtype.name, ""])
     created = [port for name, port in ports.writes.items() if name not in ports.state]
     rows += [["state", port.name, show_shape(port.meta.shape), port.meta.dtype.name, "created"] for port in created]
     mesh = f"mesh {mesh_of(function)}\n" if mesh_of(function).names else ""

@@ -22,7 +22,6 @@ from ..passes.base import Pass, Report
 from ..passes.manager import PassManager, passes_of
 from ..passes.registry import canonical, find_pass, new_pass, parse_passes
 from ..runtime.checker import Checker
-from ..runtime.comparison import ROUNDING
 from ..runtime.pieces import conformed
 from ..spmd.annotation import annotate
 from .command import load_definitions, run_command
@@ -114,8 +113,7 @@ class _Job:
             if args.print_between_passes and step is not passes[-1]:
                 print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
             if checker:
-                promise = (step.tolerance, step.prunes_results) if isinstance(step, Pass) else (ROUNDING, False)
-                checker.check(module, step.name, *promise)
+                checker.check_pass(step, module)
 
         manager = PassManager(passes, auto_solve_conflict=False)
         reports = manager.apply(module, after_each=after_each, explain=bool(args.explain or args.report)).reports

@@ -55,8 +55,8 @@ def shard_tensor(x: Tensor, *, placement: Placed) -> Tensor:
 
 
 @op(name="dist.reshard", exact=True)
-def reshard(x: Tensor, *, placement: Placed) -> Tensor:
-    """Move the value to this placement, from wherever it is."""
+def reshard(x: Tensor, *, placement: Placed, fresh: bool = False) -> Tensor:
+    """Move the value to this placement, from wherever it is. A `fresh` copy is shared with no other reader."""
     return x
 
 
@@ -147,6 +147,24 @@ def _(x: Shaped, *, over: Mesh, to: Sequence[str]) -> Dims:
     return Dims(x.like())
 
 
+@_collective
+def all_reduce_start(x: Tensor, *, over: Group, kind: str = "sum") -> Tensor:
+    """Begin an all-reduce, and go on. Only `dist.wait` may read the result."""
+    return combine(x, kind)
+
+
+@op(name="dist.wait", exact=True)
+def wait(x: Tensor) -> Tensor:
+    """The result of a started collective, once it has arrived."""
+    return x
+
+
+all_reduce_start.dims(lambda x, kind: Dims(_reduced(x, kind)))
+all_reduce_start.body(lambda x, over, kind: all_reduce(x, over=over, kind=kind))
+wait.dims(lambda x: Dims(x.like()))
+wait.body(lambda x: x)
+
+
 @op(name="dist.slice", exact=True)
 def slice_(x: Tensor, *, over: Group, dim: int) -> Tensor:
     """Keep this rank's part of a dimension. Nothing is sent."""
@@ -176,7 +194,9 @@ def span(*, over: Group, size: Long) -> tuple[Tensor, Tensor]:
 def expect_equal_sizes(x: list[Like], *, dims: Ints) -> None:
     """Sharding took these dynamic sizes to be equal. If one is a broadcast 1, stop rather than be wrong."""
     if len({tensor.shape[dim] for tensor, dim in zip(x, dims)}) > 1:
-        raise PirkitError("a dynamic dimension that is split is broadcast here; give it a static size, or keep it whole")
+        raise PirkitError(
+            "a dynamic dimension that is split is broadcast here; give it a static size, or keep it whole"
+        )
 
 
 slice_.dims(lambda x, over, dim: Dims(_scattered(x, dim, over)))

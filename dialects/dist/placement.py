@@ -11,6 +11,8 @@ from ..literals import show_name
 from ..types import DYNAMIC
 
 Axes = tuple[str, ...]
+MICRO = "micro"
+"""The axis along which micro-batches run in sequence. It has no ranks."""
 
 
 class Mesh(NamedTuple):
@@ -107,8 +109,11 @@ class Placement(NamedTuple):
                 raise ShapeError(f"placement {self} uses axis {axis!r} twice")
 
     def without_trivial_axes(self, mesh: Mesh) -> Placement:
-        dims = tuple(tuple(axis for axis in axes if mesh.ways([axis]) > 1) for axes in self.dims)
-        return Placement(dims, tuple(entry for entry in self.partial if mesh.ways(entry[:1]) > 1))
+        def matters(axis: str) -> bool:
+            return axis == MICRO or mesh.ways([axis]) > 1
+
+        dims = tuple(tuple(filter(matters, axes)) for axes in self.dims)
+        return Placement(dims, tuple(entry for entry in self.partial if matters(entry[0])))
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh) -> tuple[int, ...]:
         """The shape on every rank; a size that differs between ranks is dynamic."""

@@ -62,7 +62,11 @@ def is_update(op: Operation) -> bool:
     return any(spec.name in ("grad", "grads") for spec in op.DEFINITION.operands)
 
 
-def _is_grad_op(op: Operation) -> bool:
+def is_fused_update(op: Operation) -> bool:
+    return isinstance(op, DefinedOp) and op.DEFINITION.is_fused and is_update(op)
+
+
+def is_grad_op(op: Operation) -> bool:
     names = (inner.name for inner in (op.walk() if op.regions else [op]))
     return any(name.endswith("_grad") or name == "pd_op.fused_dconv_drelu_dbn" for name in names)
 
@@ -74,7 +78,7 @@ def _gathers_gradient(op: Operation) -> bool:
 
 
 def _seeds(ops: Iterable[Operation]) -> Iterator[DefinedOp]:
-    for op in (op for op in ops if isinstance(op, DefinedOp) and _is_grad_op(op)):
+    for op in (op for op in ops if isinstance(op, DefinedOp) and is_grad_op(op)):
         named = op.call.named(op.operands)
         for value in flatten(entry for name, entry in named.items() if name.endswith("_grad") and entry):
             while is_op(value.owner, pd.scale, pd.cast, pd.multiply):
@@ -86,10 +90,12 @@ def _seeds(ops: Iterable[Operation]) -> Iterator[DefinedOp]:
 def _roles(block: Block, seeds: list[DefinedOp]) -> dict[Operation, Role]:
     ops, above = list(block.ops), {op: list(producers(op)) for op in block.ops}
     fed = set[Operation](seeds)
-    fed.update(op for op in ops if _is_grad_op(op) or is_update(op) or any(p in fed for p in above[op]))
+    for op in ops:
+        if is_grad_op(op) or is_update(op) or any(p in fed for p in above[op]):
+            fed.add(op)
     needed: set[Operation] = set()
     for op in reversed(ops):
-        if op in fed and (op in needed or _is_grad_op(op)):
+        if op in fed and (op in needed or is_grad_op(op)):
             needed.update([op, *above[op]])
     roles: dict[Operation, Role] = {}
     for op in (op for op in ops if op in fed):
@@ -104,17 +110,33 @@ def _roles(block: Block, seeds: list[DefinedOp]) -> dict[Operation, Role]:
     return {op: roles[op] for op in ops}
 
 
+def _alike(op: DefinedOp, result: SSAValue) -> list[SSAValue]:
+    """The operands that a result is an element-wise function of. In an op on lists, that is its own item."""
+    relation, shape = op.call.relation, meta_of(result).shape
+    found = [index for index, operand in enumerate(op.operands) if meta_of(operand).shape == shape]
+    position = list(op.results).index(result)  # pyright: ignore[reportArgumentType]
+    if op.DEFINITION.results[0].is_list and position in found:
+        return [op.operands[position]]
+    joined = [index for index in found if relation and relation.operands[index] == relation.results[position]]
+    return [op.operands[index] for index in joined or found]
+
+
+def source_of(value: SSAValue) -> DefinedOp | None:
+    """The input or state that a value is, under any annotations."""
+    while isinstance(value.owner, Operation) and is_op(value.owner, dist.shard_tensor, dist.reshard):
+        value = value.owner.operands[0]
+    return value.owner if isinstance(value.owner, DefinedOp) and is_op(value.owner, pd.data, pd.parameter) else None
+
+
 def _raw(gradient: SSAValue, roles: dict[Operation, Role]) -> SSAValue:
     """Search back from the update, through values of the gradient's shape, for one that the backward pass made."""
-    waiting, shape = [gradient], meta_of(gradient).shape
+    waiting = [gradient]
     for value in waiting:
         owner = value.owner
         if isinstance(owner, Operation) and roles.get(owner) is Role.BACKWARD:
             return value
         if isinstance(owner, DefinedOp) and roles.get(owner) is Role.OPTIMIZE:
-            waiting += [
-                operand for operand in owner.operands if meta_of(operand).shape == shape and operand not in waiting
-            ]
+            waiting += [operand for operand in _alike(owner, value) if operand not in waiting]
     return gradient
 
 

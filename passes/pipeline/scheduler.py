@@ -1,0 +1,134 @@
+"""What every pipeline pass does: micro-batch the program, cut it into jobs, and attach the schedule."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
+
+from ...dialects.dist.attributes import MeshAttr
+from ...dialects.dist.jobs import (
+    MICRO_BATCHES,
+    PIPELINE,
+    SCHEDULE,
+    Action,
+    Schedule,
+    is_pipelined,
+    job_needs,
+    settings_of,
+)
+from ...dialects.dist.pipeline import Pipeline
+from ...dialects.dist.placement import MICRO, Mesh
+from ...dialects.errors import PirkitError, ShapeError, suggest
+from ...dialects.kinds import INT64, TEXT
+from ...dialects.program import MESH, is_local, mesh_of, place
+from ...spmd.lowering import lower
+from ...spmd.propagation import propagate
+from ..base import Form, Pass, PassType, Phase, Report
+from .cutting import cut
+from .micro_batches import split_batch
+
+
+@dataclass(frozen=True)
+class PipelinePass(Pass):
+    """A new schedule is a subclass with a `name` and `actions`."""
+
+    phase, priority, type, cuts_jobs = Phase.JOBS, 10, PassType.PARALLEL_OPT, True
+
+    num_micro_batches: int = 4
+    pp_degree: int | None = None
+    """The number of stages, if the mesh has no axis for them."""
+    local_statistics: bool = False
+    """Accept that batch norm and the like see one micro-batch, which changes results."""
+
+    def actions(self, stage: int, stages: int) -> Iterable[Action]:
+        raise NotImplementedError
+
+    def each(self, kind: str) -> list[Action]:
+        return [Action(kind, index) for index in range(self.num_micro_batches)]
+
+    def fewest_micro_batches(self, stages: int) -> int:
+        return 1
+
+    @property
+    def chunks(self) -> int:
+        """How many separate parts of the model each stage holds."""
+        return 1
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the weights' gradients are W jobs of their own."""
+        return False
+
+    def schedule(self, stages: int) -> Schedule:
+        return Schedule([list(self.actions(stage, stages)) for stage in range(stages)])
+
+    def parts(self) -> Sequence[Pass]:
+        return [_MicroBatches(self), self]
+
+    def prepare(self, function: func.FuncOp) -> None:
+        mesh, axis = mesh_of(function), settings_of(function).get("axis", "pp")
+        if axis not in mesh.names and (self.pp_degree or 0) < 1:
+            hint = suggest(axis, mesh.names) or "; add it to [mesh], or give pp_degree"
+            raise PirkitError(f"{self.name}: the mesh {mesh} has no axis {axis!r} for the stages{hint}")
+        sizes = {axis: self.pp_degree or 1} | dict(zip(mesh.names, mesh.sizes))
+        if self.pp_degree not in (None, sizes[axis]):
+            raise PirkitError(f"{self.name}: pp_degree is {self.pp_degree}, but axis {axis!r} has size {sizes[axis]}")
+        if self.num_micro_batches < (fewest := self.fewest_micro_batches(sizes[axis])):
+            raise PirkitError(
+                f"{self.name}: num_micro_batches is {self.num_micro_batches}, "
+                f"but {sizes[axis]} stages need at least {fewest}"
+            )
+        if self.chunks < 1 or MICRO in sizes:
+            cause = "vpp_degree must be at least 1" if self.chunks < 1 else f"the mesh already has an axis {MICRO!r}"
+            raise PirkitError(f"{self.name}: {cause}")
+        given = function.attributes.get(PIPELINE)
+        function.attributes[PIPELINE] = DictionaryAttr(
+            {
+                **(given.data if isinstance(given, DictionaryAttr) else {}),
+                "axis": TEXT.encode(axis),
+                "chunks": INT64.encode(self.chunks),
+            }
+        )
+        function.attributes[MESH] = MeshAttr(mesh if axis in mesh.names else Mesh.of(sizes))
+        split_batch(function, self.num_micro_batches, self.local_statistics)
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        if not is_local(function):
+            self.prepare(function)
+            propagate(function)
+            lower(function)
+        if is_pipelined(function) or MICRO not in mesh_of(function).names:
+            done = "pipelined" if is_pipelined(function) else "lowered"
+            raise PirkitError(f"{place(function)}: {self.name} needs a whole program, but this one is already {done}")
+        stages = mesh_of(function).ways([settings_of(function)["axis"]])
+        kinds = cut(function, stages, self.chunks, self.splits_backward, self.local_statistics)
+        schedule = Schedule([[a for a in actions if a.kind in kinds] for actions in self.schedule(stages).stages])
+        function.attributes[MICRO_BATCHES] = INT64.encode(self.num_micro_batches)
+        function.attributes[SCHEDULE] = ArrayAttr(map(TEXT.encode, schedule.lines()))
+        pipeline = Pipeline.of(function)
+        try:
+            pipeline.check(function, mesh_of(function))
+        except ShapeError as error:
+            raise PirkitError(f"{self.name}: {error}\n{schedule}") from None
+        costs = {"F": 1, "B": 1 if "W" in kinds else 2, "W": 1}
+        ticks = max(own[-1][1] for own in schedule.timeline(job_needs(pipeline.jobs), costs)) / self.chunks
+        report.count("jobs", len(pipeline.jobs))
+        report.notes += [
+            *str(schedule).splitlines(),
+            f"{ticks:g} ticks, where a stage's forward takes 1 and its backward 2",
+        ]
+
+
+@dataclass(frozen=True)
+class _MicroBatches(Pass):
+    """The part of a scheduler that runs before propagation."""
+
+    name = "pipeline-micro-batches"
+    phase, priority, needs = Phase.SHARDING, 10, Form.WHOLE
+
+    scheduler: PipelinePass
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        self.scheduler.prepare(function)
+        report.count("micro-batches", self.scheduler.num_micro_batches)

@@ -1,0 +1,79 @@
+"""Ops that run only on some steps, inside a marked `if`. A pipeline opens it, and closes it again on each stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from ...dialects.builder import Builder
+from ...dialects.control_flow import IfOp, YieldOp, yielded
+from ...dialects.definition import pd
+from ...dialects.types import meta_of
+
+UPDATING = "updating_step"
+
+
+def guarded(ops: Sequence[Operation], condition: SSAValue, otherwise: Mapping[SSAValue, SSAValue]) -> IfOp:
+    """Move ops into a new `if`. On other steps a result is `otherwise`'s, or zeros."""
+    for op in ops:
+        op.detach()
+    then, skipped = Block(ops), Block()
+    leaving = [v for op in ops for v in op.results if any(not then.is_ancestor(use.operation) for use in v.uses)]
+    types, regions = [value.type for value in leaving], [Region(then), Region(skipped)]
+    made = IfOp.create(operands=[condition], result_types=types, regions=regions, attributes={UPDATING: UnitAttr()})
+    for value, result in zip(leaving, made.results):
+        value.replace_uses_with_if(result, lambda use: not then.is_ancestor(use.operation))
+    then.add_op(YieldOp.create(operands=leaving))
+    with Builder(skipped):
+        skipped.add_op(YieldOp.create(operands=[otherwise.get(value) or _zeros(value) for value in leaving]))
+    return made
+
+
+def _zeros(value: SSAValue) -> SSAValue:
+    """Only other guarded ops read it, so a dynamic size may as well be 0."""
+    tensor = meta_of(value)
+    return pd.full(shape=[max(size, 0) for size in tensor.shape], value=0, dtype=tensor.dtype).value
+
+
+@dataclass
+class Guard:
+    """An opened `if`: its ops, the ops of its condition, and what its results were on other steps."""
+
+    ops: set[Operation]
+    condition: list[Operation]
+    otherwise: dict[SSAValue, SSAValue]
+
+    def close(self, block: Block) -> None:
+        """Guard the block's share of the ops again, on its own copy of the condition."""
+        own = [op for op in block.ops if op in self.ops]
+        if own:
+            copies: dict[SSAValue, SSAValue] = {}
+            block.add_ops([op.clone(copies) for op in self.condition])
+            block.add_op(guarded(own, copies[self.condition[-1].results[0]], self.otherwise))
+
+    def discard(self) -> None:
+        for op in reversed(self.condition):
+            op.erase()
+
+
+def open_guard(block: Block) -> Guard | None:
+    op = next((op for op in block.ops if isinstance(op, IfOp) and UPDATING in op.attributes), None)
+    if op is None or op.else_region.block.first_op is not op.else_region.block.last_op:
+        return None
+    behind, waiting = set[Operation](), [op.condition.owner]
+    while waiting:
+        if isinstance(owner := waiting.pop(), Operation) and owner.name not in (pd.data.name, pd.parameter.name):
+            behind.add(owner)
+            waiting += [value.owner for value in owner.operands]
+    copies: dict[SSAValue, SSAValue] = {}
+    condition = [inner.clone(copies) for inner in block.ops if inner in behind]
+    inner_ops, results = list(op.then_region.block.ops)[:-1], yielded(op.then_region)
+    guard = Guard(set(inner_ops), condition, dict(zip(results, yielded(op.else_region))))
+    for inner in inner_ops:
+        inner.detach()
+        block.insert_op_before(inner, op)
+    for result, value in zip(op.results, results):
+        result.replace_all_uses_with(value)
+    block.erase_op(op)
+    return guard
