@@ -134,4 +134,5 @@ def initial_state(startup):
 def case_of(row, any_batch=False):
     main, startup, inputs = built(row, any_batch)
     state, steps = initial_state(startup), TRAINING_STEPS if row.startswith("train(") else None
-    return Case(*read(main), inputs, state, steps, _execute(main, inputs, state, steps))
+    expected = _execute(main, inputs, state, steps)
+    return Case(*read(main), inputs, state, steps, expected)
