@@ -33,7 +33,7 @@ _SEPARATOR = "// -----"
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pirkit-opt", description="Fuse, shard, check and convert Paddle programs.")
     add = parser.add_argument
-    add("input", nargs="?", metavar="INPUT", help=".mlir, Paddle's JSON or Paddle's printed text (default: stdin)")
+    add("input", nargs="?", metavar="INPUT", help=".mlir, Paddle's JSON or text, or a model's folder (default: stdin)")
     add("-p", "--passes", metavar="PIPELINE", help="passes to run in this order, as a,b{option=1}")
     add("--plan", metavar="PLAN.toml", help="a mesh, placements and passes; with -p it only annotates")
     add("-o", "--output-file", metavar="OUT", help="x.json gets Paddle's JSON, any other name .mlir (default: stdout)")
@@ -89,7 +89,7 @@ class _Job:
         return Checker(module, inputs, self.weights)
 
     def passes(self, module: ModuleOp) -> list[ModulePass]:
-        passes = passes_of(self.plan, module) if self.pipeline is None else self.pipeline
+        passes = passes_of(self.plan, module) if self.pipeline is None and self.args.plan else self.pipeline or []
         if (name := self.args.explain) is not None:
             if not passes and find_pass(name):
                 passes = [new_pass(name)]
