@@ -18,7 +18,7 @@ lint: .venv/dev.stamp
 	$(BIN)/pyright
 
 bench: .venv/dev.stamp
-	$(BIN)/python benchmarks/stages.py
+	for name in stages fusion training recompute interpreter; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	python3 -m venv .venv

@@ -22,6 +22,7 @@ from .paddle_dist import placed, read_annotation
 from .paddle_ops import read_op
 from .paddle_regions import read_control_flow
 from .paddle_scope import Scope, attributes_of, ids_of
+from .reshape_targets import fold_reshape_targets
 
 _MALFORMED = (KeyError, TypeError, IndexError, ValueError, AttributeError, OverflowError)
 _NAMES = ListKind(TEXT)
@@ -35,6 +36,7 @@ def _read_program(scope: Scope, block: Json) -> ModuleOp:
                 scope.stores[name] = (final, False)
         for name, (value, is_parameter) in scope.stores.items():
             pd.write_back(value, name=name, is_parameter=is_parameter)
+    fold_reshape_targets(scope.top)
     module = new_program(scope.top)
     if scope.mesh is not None:
         main_function(module).attributes[MESH] = MeshAttr(scope.mesh)

@@ -41,7 +41,9 @@ class Stage:
         self.number = mesh.coordinates(rank)[self.pipeline.axis]
         self.peers = mesh.group(rank, mesh.along([self.pipeline.axis]))
         self.ops = list(function.body.block.ops)[:-1]
-        self.ids = {value: index for index, value in enumerate(v for op in self.ops for v in op.results)}
+        self.ids: dict[SSAValue, int] = {
+            value: index for index, value in enumerate(v for op in self.ops for v in op.results)
+        }
         self.reads = {op: outer_reads(op) for op in self.ops}
         self.readers: dict[SSAValue, list[Operation]] = {}
         for op, values in self.reads.items():

@@ -1,5 +1,6 @@
 """Give each op of a lowered, micro-batched program its job."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -118,7 +119,7 @@ class Assignment:
         operand = entry[0] if isinstance(entry, list) else entry
         return operand is None or operand.owner not in self.flow.varying
 
-    def split_op(self, op: Operation, moved: list[SSAValue]) -> Operation:
+    def split_op(self, op: Operation, moved: Sequence[SSAValue]) -> Operation:
         """Gives a copy of the op that makes the moved results; the op's own are then unused."""
         types = [result.type if result in moved else ABSENT for result in op.results]
         twin = op.create(
@@ -157,7 +158,7 @@ class Assignment:
                 continue
             placed = [(value, stage) for value in op.operands if (stage := self.stage_of(value.owner)) is not None]
             fallback = next((stage for p in above if (stage := self.stage_of(p)) is not None), 0)
-            stage = max(placed, key=lambda pair: _bytes(pair[0]), default=(None, fallback))[1]
+            stage = max(placed, key=lambda pair: _bytes(pair[0]))[1] if placed else fallback or 0
             turns[op] = max((turns[p] + (self.jobs[p].stage != stage) for p in above if p in turns), default=0)
             self.jobs[op] = Job(AFTER, turns[op], "O", stage)
 

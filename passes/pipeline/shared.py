@@ -67,11 +67,9 @@ class AutoParallelSyncSharedParamsPass(Pass):
         for update in step.updates:
             readers = [use.operation for use in update.param.uses if step.roles.get(use.operation) is not Role.OPTIMIZE]
             ahead = [op for op in readers if op in chunks and not is_op(op, dist.shard_tensor)]
-            used_on = sorted({chunks[op] % stages for op in ahead})
-            for index, stage in enumerate(used_on[1:]):
+            stage_of = {op: chunks[op if op in ahead else _twin(op, ahead)] % stages for op in readers if ahead}
+            for index, stage in enumerate(sorted(set(stage_of.values()))[1:]):
                 if copy := _repeat_update(function, ports, update, f"shared{index + 1 if index else ''}_"):
-                    for reader in (
-                        op for op in readers if chunks[op if op in ahead else _twin(op, ahead)] % stages == stage
-                    ):
+                    for reader in (op for op in readers if stage_of[op] == stage):
                         reader.operands = [copy if value is update.param else value for value in reader.operands]
                     report.count("parameters copied")
