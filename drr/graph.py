@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..dialects.definition import Op
+from .errors import refuse
 from .shapes import ShapeSpec
 
 if TYPE_CHECKING:
@@ -20,8 +21,18 @@ class Term:
         return iter(())
 
 
+class Deferred(Term):
+    """A term that Python's own operators cannot work on. An `if` on one would take one branch for every match."""
+
+    def _unknown(self, *_: object) -> NoReturn:
+        refuse(f"{self!r:.60} has no value until a match: use ops such as dst.add, or dst.compute or src.require")
+
+    __bool__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = __matmul__ = _unknown
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _unknown
+
+
 @dataclass(eq=False, repr=False)
-class Capture(Term):
+class Capture(Deferred):
     """An attribute's value. `samples` serve the pattern's proof; the first stands in if nothing was captured."""
 
     samples: tuple[Any, ...]
@@ -33,7 +44,7 @@ class Capture(Term):
 
 
 @dataclass(eq=False)
-class Size(Term):
+class Size(Deferred):
     name: str
 
 
@@ -72,6 +83,11 @@ class Value(Term):
 
     def __matmul__(self, other: Value) -> Value:
         return self.source.matmul(self, other)
+
+    def _after_a_number(self, other: object) -> NoReturn:
+        refuse(f"an operand must be a source value, not {other!r}; src.constant and src.scale match numbers")
+
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _after_a_number
 
 
 @dataclass(eq=False, repr=False)
@@ -139,7 +155,7 @@ class Either(Value):
 
 
 @dataclass(eq=False, repr=False)
-class Computed(Term):
+class Computed(Deferred):
     """A function of the match. It may be an op, or a function that calls ops."""
 
     function: Callable[..., Any]

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import copy
 import inspect
-import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NoReturn, overload
+from typing import Any, overload
 
 from ..dialects.definition import OPS, Op, pd
-from ..dialects.errors import PirkitError, ShapeError, suggest
+from ..dialects.errors import ShapeError, suggest
 from ..dialects.kinds import checked
 from ..dialects.signature import REQUIRED
+from .errors import refuse
 from .graph import (
     ANY,
     Capture,
@@ -36,18 +35,6 @@ from .shapes import ShapeSpec
 _INERT = {"place", "infer_flags", "sparse", "min_row_size_to_use_multithread"}
 
 
-class PatternError(PirkitError):
-    """A pattern is wrong in itself."""
-
-
-def _refuse(cause: object) -> NoReturn:
-    """Name the line that called into this package."""
-    frame = sys._getframe(1)
-    while frame.f_back and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
-        frame = frame.f_back
-    raise PatternError(f"{frame.f_code.co_filename}:{frame.f_lineno}: {cause}") from None
-
-
 def tensor(
     shape: str | None = None, dtype: str | None = None, *, optional: bool = False, positive: bool = False
 ) -> Any:
@@ -67,7 +54,7 @@ def one_of(*values: Any) -> Any:
 
 def _definition(name: str) -> Op:
     found = OPS.get(name) or OPS.get(f"pd_op.{name}")
-    return found or _refuse(f"there is no op {name}{suggest(name, dir(pd))}")
+    return found or refuse(f"there is no op {name}{suggest(name, dir(pd))}")
 
 
 def _bind(definition: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -76,10 +63,10 @@ def _bind(definition: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> tu
         for spec in definition.attributes:
             if spec.name not in attributes and spec.default is REQUIRED:
                 raise ShapeError(f"{definition.name} needs attribute {spec.name}")
-            if spec.name in attributes and not any(terms_in(attributes[spec.name])):
+            if spec.name in attributes and not list(terms_in(attributes[spec.name])):
                 attributes[spec.name] = checked(spec.kind, spec.name, attributes[spec.name])
     except ShapeError as error:
-        _refuse(error)
+        refuse(error)
     return operands, attributes
 
 
@@ -98,7 +85,7 @@ class Source:
     def op(self, name: str) -> Callable[..., Any]:
         definition = _definition(name)
         if definition.effect:
-            _refuse(f"{definition.name} has an effect, so a pattern cannot replace it")
+            refuse(f"{definition.name} has an effect, so a pattern cannot replace it")
 
         def add(*args: Any, **keywords: Any) -> Any:
             operands, given = _bind(definition, args, keywords)
@@ -107,7 +94,12 @@ class Source:
                 is_shaped = isinstance(operand, list) == spec.is_list
                 if operand is not None and not (is_shaped and all(isinstance(item, Value) for item in items)):
                     wanted = "a list of source values" if spec.is_list else "a source value"
-                    _refuse(f"operand {spec.name} of {definition.name} must be {wanted}, not {operand!r}")
+                    refuse(f"operand {spec.name} of {definition.name} must be {wanted}, not {operand!r}")
+            for key, value in given.items():
+                if not isinstance(value, Capture) and list(terms_in(value)):
+                    refuse(
+                        f"attribute {key} of {definition.name} must be a constant, attribute(...), one_of(...) or ANY"
+                    )
             attributes = {
                 spec.name: given.get(spec.name, spec.default)
                 for spec in definition.attributes
@@ -127,7 +119,7 @@ class Source:
         try:
             spec = ShapeSpec.parse(text)
         except ValueError as error:
-            _refuse(error)
+            refuse(error)
         self.size_names.update(spec.names if binds else ())
         return spec
 
@@ -139,7 +131,7 @@ class Source:
         """The first spelling that fits and can be rewritten. Its `which` is that spelling's name, or its position."""
         options: dict[Any, Value] = {**dict(enumerate(spellings)), **named}
         if not options or not all(isinstance(option, Value) for option in options.values()):
-            _refuse("either takes source values")
+            refuse("either takes source values")
         return self._own(Either(options, Capture(tuple(options), name="which")))
 
     def together(self, **spellings: Sequence[Value]) -> tuple[Either, ...]:
@@ -174,7 +166,7 @@ class Source:
     def keep(self, value: Any) -> Any:
         """Let the op that makes this value have other readers. It then stays, and the result may use the value."""
         if not isinstance(value, Result):
-            _refuse("keep takes the result of a source op")
+            refuse("keep takes the result of a source op")
         value.op.is_kept = True
         return value
 
@@ -201,9 +193,13 @@ class Destination:
 
         def add(*args: Any, **keywords: Any) -> Any:
             made = Computed(definition, *_bind(definition, args, keywords))
+            for spec, operand in zip(definition.operands, made.arguments):
+                items = operand if isinstance(operand, list | tuple) else [operand]
+                if operand is not None and not all(isinstance(item, Value | Computed) for item in items):
+                    refuse(f"operand {spec.name} of {definition.name} must be a tensor, not {operand!r}")
             for operand in terms_in(made.arguments):
                 if isinstance(operand, Result) and not operand.op.is_kept:
-                    _refuse(f"{operand.op.definition.name} is removed by the rewrite, so the result cannot read it")
+                    refuse(f"{operand.op.definition.name} is removed by the rewrite, so the result cannot read it")
             count = len(definition.results)
             return made if count == 1 else tuple(made[index] for index in range(count))
 
@@ -285,27 +281,27 @@ def _parameters(function: Callable[..., Any], source: Source) -> dict[str, Any]:
     for name, parameter in list(inspect.signature(function).parameters.items())[2:]:
         default = Input(None) if parameter.default is parameter.empty else parameter.default
         if not isinstance(default, Input | Capture):
-            _refuse(f"the default of {name} must be tensor(...), attribute(...) or one_of(...)")
+            refuse(f"the default of {name} must be tensor(...), attribute(...) or one_of(...)")
         found[name] = source.adopt(name, default)
     return found
 
 
 def _validate(made: Pattern) -> None:
     if not all(isinstance(old, Result | Either) and isinstance(new, Term) for old, new in made.replacements.items()):
-        _refuse(f"{made.name} must return a table from results of source ops to their replacements")
+        refuse(f"{made.name} must return a table from results of source ops to their replacements")
     matched, connected = reachable(list(made.replacements)), set(reachable(made.root))
     for op in made.source.ops:
         if op not in matched:
-            _refuse(f"in {made.name}, source op {op.definition.name} leads to nothing that is replaced")
+            refuse(f"in {made.name}, source op {op.definition.name} leads to nothing that is replaced")
     for root in made.further_roots:
         if not any(isinstance(term, Value) and term in connected for term in reachable(root)):
-            _refuse(f"in {made.name}, {root!r} shares no value with the roots before it")
+            refuse(f"in {made.name}, {root!r} shares no value with the roots before it")
         connected.update(reachable(root))
     used = [list(made.replacements.values()), [test for _, test in made.source.conditions], made.source.group_key]
     for term in reachable(used, into=Computed):
         is_bound = term.name in made.source.size_names if isinstance(term, Size) else term in matched
         if not (is_bound or isinstance(term, Computed) or (isinstance(term, Result) and term.op in matched)):
-            _refuse(f"in {made.name}, {getattr(term, 'name', term)} is used, but the source graph does not bind it")
+            refuse(f"in {made.name}, {getattr(term, 'name', term)} is used, but the source graph does not bind it")
 
 
 @overload
@@ -323,7 +319,7 @@ def pattern(function: Callable[..., Any] | None = None, /, *, benefit: int = 1, 
         parameters = _parameters(function, source)
         replacements = function(source, Destination(), **parameters)
         if not isinstance(replacements, dict) or not replacements:
-            _refuse(f"{function.__name__} must return a table, such as {{out: fused}}")
+            refuse(f"{function.__name__} must return a table, such as {{out: fused}}")
         inputs = tuple(term for term in reachable(list(replacements)) if isinstance(term, Input))
         made = Pattern(name or function.__name__, source, inputs, replacements, benefit, function.__doc__)
         _validate(made)

@@ -14,8 +14,9 @@ from ..dialects.operation import DefinedOp
 from ..dialects.program import describe, place
 from ..dialects.types import meta_of
 from .backward import build_backward, find_backward
+from .errors import PatternError
 from .graph import Outline, SourceOp, Term, evaluate, terms_in
-from .language import Pattern, PatternError
+from .language import Pattern
 from .matcher import Bindings, Matcher, NearMiss, bound_value, term_value
 from .ordering import Arrangement, Order, Refusal
 
@@ -128,6 +129,9 @@ class _BlockRewriter:
                 builder.discard()
                 refusal = refusal or Refusal(cast(Operation, outputs[0].owner), f"the result cannot be built: {error}")
                 continue
+            except Exception:  # from a function of the pattern's author
+                builder.discard()
+                raise
             for op in reversed([op for op in matched if op.parent is self.block]):
                 if all(result.first_use is None for result in op.results):
                     self.block.erase_op(op)

@@ -10,20 +10,20 @@ from .batch_norm import LAYOUTS, training_norm
 _IMAGE, _FILTER = "n c c c", "c c 3 3"
 
 
-def _window(layout: Any, groups: Any = None) -> dict[str, Any]:
+def _window(layout: Any, groups: int = 1) -> dict[str, Any]:
     return {
         "strides": attribute((1, 1)),
         "paddings": attribute((1, 1)),
         "dilations": attribute((1, 1)),
         "padding_algorithm": attribute("EXPLICIT", "SAME"),
-        "groups": groups or attribute(1),
+        "groups": attribute(groups),
         "data_format": layout,
     }
 
 
 @pattern
 def relu_depthwise_conv(src: Source, dst: Destination, x: Value = tensor(), w: Value = tensor()) -> dict[Value, Any]:
-    window = _window(attribute(*LAYOUTS), groups=attribute(3))
+    window = _window(attribute(*LAYOUTS), groups=3)
     out = src.depthwise_conv2d(src.relu(x.like("n 3 3 3")), w.like("3 1 3 3"), **window)
     return {out: dst.depthwise_conv2d(x, w, **window, fuse_relu_before_depthwise_conv=True)}
 
