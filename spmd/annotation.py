@@ -64,7 +64,7 @@ def _resolve_activations(plan: Plan, function: func.FuncOp) -> dict[SSAValue, Pl
             try:
                 placement.check(plan.mesh, meta_of(value).ndim)
                 if before != placement:
-                    raise ShapeError(f"{other!r} places it at {before}")
+                    raise ShapeError(f"{other!r} places it at {before}, but {glob!r} at {placement}")
             except ShapeError as error:
                 raise PirkitError(f"{where}: the result of {name!r} is {meta_of(value)}: {error}") from None
     return {value: placement for value, (_, placement) in chosen.items()}

@@ -53,6 +53,12 @@ class Rule:
                 labels[label(first)] = label(second)
         return [label(factor) for factor in range(len(labels))]
 
+    @cached_property
+    def sizes(self) -> tuple[list[int], list[int]]:
+        """The bytes of the operands, and of the results."""
+        operands, results = self.relation.operand_metas, self.relation.result_metas
+        return list(map(whole_bytes, operands)), [whole_bytes(tensor) if tensor else 0 for tensor in results]
+
     def allows(self, mesh: Mesh, index: int, axes: Axes) -> bool:
         factor = self.relation.factors[index]
         return not factor.whole and (self.can_partition or not factor.aware) and factor.divides % mesh.ways(axes) == 0
@@ -153,8 +159,12 @@ def choose(
     operands: Sequence[Placement],
     wishes: Sequence[Placement | None],
     anchored: Sequence[Axes] = (),
+    discounts: Sequence[float] = (),
 ) -> OpPlacement:
-    """`anchored` gives, for each operand, the axes over which it should not be gathered if there is any other way."""
+    """`anchored` gives, for each operand, the axes over which it should not be gathered if there is any other way.
+
+    `discounts` scales the cost of moving each operand, for those that can be made in place from smaller tensors.
+    """
     relation = rule.relation
 
     def cost(placement: OpPlacement) -> float:
@@ -164,7 +174,8 @@ def choose(
                 moves = anchored and any(
                     a in axes and a not in kept for axes, kept in zip(have.dims, need.dims) for a in anchored[i]
                 )
-                total += moving_cost(mesh, tensor, have, need) * (_KEEP_WEIGHT if moves else 1)
+                weight = _KEEP_WEIGHT if moves else discounts[i] if discounts and not have.partial else 1
+                total += moving_cost(mesh, tensor, have, need) * weight
         for tensor, made, wish in zip(relation.result_metas, placement.results, wishes):
             if tensor and made and wish:
                 total += moving_cost(mesh, tensor, made, made.settled if wish is ANYWHERE else wish)

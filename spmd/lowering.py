@@ -21,7 +21,7 @@ from ..dialects.program import DIST_ATTR, LOCAL, SHARDED, describe, mesh_of, ops
 from ..dialects.types import Meta, meta, meta_of, meta_of_type
 from .choice import moving_cost, rule_for
 from .partitioners import PARTITIONERS, Piece, Split
-from .propagation import Placements, propagate_body, whole
+from .propagation import Placements, asked_by, data_needs, propagate_body, whole
 from .routes import route, whole_bytes
 
 Copies = dict[Placement | None, SSAValue]
@@ -57,6 +57,7 @@ class _Lowering:
         self.added: list[tuple[Copies, Placement | None]] = []
         self.fallbacks: list[Fallback] = []
         self.returned: set[SSAValue] = set()
+        self.stored: dict[str, Placement] = {}
         self.local_meta = cache(self._local_meta)
         self.recipe = cache(self._recipe)
         self.bodies: dict[tuple[object, ...], tuple[list[DefinedOp], Placements]] = {}
@@ -79,8 +80,10 @@ class _Lowering:
             _expect_whole(placement)
             everything = frozenset((i, dim) for i, tensor in enumerate(call.metas) for dim in range(tensor.ndim))
             return _Recipe(fallback=everything)
+        for at in filter(None, (*placement.operands, *placement.results)):
+            at.check(self.mesh, len(at.dims))
         if not rule.is_sound(self.mesh, placement):
-            raise ShapeError(f"its dist_attr {placement} would change its result; run spmd-propagate again")
+            raise ShapeError(f"its dist_attr {placement} would change its result; {_PROPAGATE_AGAIN}")
         relation, assignment = rule.relation, rule.assignment_of(placement)
         dims = [(i, dim, factor) for i, factors in enumerate(relation.operands) for dim, factor in enumerate(factors)]
         assumed = (
@@ -136,7 +139,7 @@ class _Lowering:
         self, ops: Iterable[Operation], placements: Mapping[Operation, OpPlacement], is_body: bool = False
     ) -> None:
         ops = list(ops)
-        first_needs = {v: p for op in reversed(ops) for v, p in _data_needs(op, placements[op])}
+        first_needs = {v: p for op in reversed(ops) for v, p in data_needs(op, placements[op])}
         for op in ops:
             placement = placements[op]
             if not is_body:
@@ -163,6 +166,8 @@ class _Lowering:
         if definition is dist.shard_tensor or definition is dist.reshard:
             target = placement.results[0]
             source = op.operands[0]
+            if target != asked_by(op, self.mesh):
+                raise ShapeError(f"it asks for {op['placement']}, but its dist_attr has {target}; {_PROPAGATE_AGAIN}")
             if definition is dist.reshard and op["fresh"]:
                 self.copies[op.results[0]], source = dict([next(iter(self.copies[source].items()))]), op.results[0]
             self.copies[op.results[0]] = {target: self.need(source, target)}
@@ -208,8 +213,13 @@ class _Lowering:
     ) -> tuple[Call, Any]:
         """Inputs, state and fetches remember the whole tensor that they are a piece of."""
         value, at = (op.results[0], placement.results[0]) if op.results else (op.operands[0], placement.operands[0])
-        if at is None or (at.partial and call.op is pd.fetch):
+        if at is None:
+            raise ShapeError("its dist_attr has no placement for a tensor")
+        if at.partial and call.op is pd.fetch:
             raise ShapeError("a fetch cannot be partial")
+        is_state = call.op is not pd.fetch and call.attributes.get("persistable", True)
+        if is_state and (stored := self.stored.setdefault(op["name"], at)) != at:
+            raise ShapeError(f"{op['name']!r} is stored at {stored}, but its dist_attr has {at}; {_PROPAGATE_AGAIN}")
         if op.results:
             call = Call.of(call.op, [], {**call.attributes, "shape": self.local_meta(meta_of(value), at).shape})
         if at.is_replicated:
@@ -284,11 +294,7 @@ class _Lowering:
 
 
 _PORTS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
-
-
-def _data_needs(op: Operation, placement: OpPlacement) -> Iterable[tuple[SSAValue, Placement | None]]:
-    unread = op.call.shape_only if isinstance(op, DefinedOp) else ()
-    return ((value, need) for i, (value, need) in enumerate(zip(op._operands, placement.operands)) if i not in unread)
+_PROPAGATE_AGAIN = "run spmd-propagate again"
 
 
 def _expect_whole(placement: OpPlacement) -> None:
@@ -304,7 +310,7 @@ def _expect_consistent(op: Operation, placement: OpPlacement, placements: Mappin
         if any(end[loop:] != placement.results for end in ends) or (
             loop and placement.operands[1:] != placement.results
         ):
-            raise ShapeError("its regions yield other placements than its results have; run spmd-propagate again")
+            raise ShapeError(f"its regions yield other placements than its results have; {_PROPAGATE_AGAIN}")
     elif not (isinstance(op, YieldOp) and isinstance(op.parent_op(), IfOp | WhileOp)):
         _expect_whole(placement)
 

@@ -3,6 +3,10 @@
 A forward sweep places each op from its operands and from what its readers wished. A backward sweep gathers those
 wishes, and splits the inputs and state that the user left open as far as all their readers agree. The sweeps
 alternate until nothing changes.
+
+Each op decides alone, so two other policies are tried where they could help, and the fewest bytes win. An eager one
+wishes every split that any reader wants, which carries an annotated activation's split to the ops before it. A
+far-sighted one knows that a large tensor made from small ones, such as a mask, moves for the price of those.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,13 +21,14 @@ from ..dialects.control_flow import IfOp, WhileOp, yielded
 from ..dialects.definition import dist, pd
 from ..dialects.dist.attributes import OpPlacementAttr
 from ..dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
-from ..dialects.errors import PirkitError
+from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.program import DIST_ATTR, describe, interface, mesh_of
-from ..dialects.types import meta_of_type
-from .choice import ANYWHERE, Rule, choose, rule_for
+from ..dialects.types import meta_of, meta_of_type
+from .choice import ANYWHERE, Rule, choose, moving_cost, rule_for
 
 MOST_ROUNDS = 8
+_MUCH_SMALLER = 4
 Placements = dict[Operation, OpPlacement]
 
 
@@ -63,11 +68,13 @@ class _Node:
     unread: tuple[Placement | None, ...]
     """Each result's wish while no reader has one."""
     anchored: tuple[Axes, ...]
+    discounts: tuple[float, ...] = ()
 
 
 class Propagation:
-    def __init__(self, mesh: Mesh, returned: Iterable[SSAValue | None] = ()) -> None:
+    def __init__(self, mesh: Mesh, returned: Iterable[SSAValue | None] = (), is_eager: bool = False) -> None:
         self.mesh, self.returned = mesh, set(returned)
+        self.merge = _extended if is_eager else _common
         self.at: dict[SSAValue, Placement] = {}
         self.wishes: dict[SSAValue, Placement] = {}
         self.stored: dict[SSAValue, Placement] = {}
@@ -86,6 +93,9 @@ class Propagation:
 
     def solve(self, block: Block, ops: Iterable[Operation], wanted: Mapping[SSAValue, Placement]) -> Placements:
         self.prepare(block, ops)
+        return self.sweep(block, wanted)
+
+    def sweep(self, block: Block, wanted: Mapping[SSAValue, Placement]) -> Placements:
         self.forward(block)
         for _ in range(MOST_ROUNDS):
             self.changed, self.wishes = False, dict(wanted)
@@ -114,6 +124,20 @@ class Propagation:
             unread = tuple(ANYWHERE if self.readers(value) else None for value in results)
             nodes.append(_Node(op, rule, operands, results, shared, unread, anchored if any(anchored) else ()))
 
+    def look_far(self) -> list[_Node]:
+        """Discount each operand that is made from much smaller tensors. Gives the ops that read one."""
+        source_bytes, found = dict[SSAValue, int](), list[_Node]()
+        for node in (node for nodes in self._nodes.values() for node in nodes if isinstance(node, _Node)):
+            operands, results = node.rule.sizes
+            least = [source_bytes.get(value, size) for value, size in zip(node.operands, operands)]
+            if least != operands:
+                node.discounts = tuple(small / size if small < size else 1 for small, size in zip(least, operands))
+                found.append(node)
+            for value, size, pending in zip(node.results, results, node.rule.relation.pending):
+                if not pending and sum(least) * _MUCH_SMALLER <= size:
+                    source_bytes[value] = sum(least)
+        return found
+
     def readers(self, value: SSAValue) -> int:
         return data_uses(value) + (value in self.returned)
 
@@ -121,10 +145,10 @@ class Propagation:
         at, wishes = self.at, self.wishes
         operands = tuple([at[value] for value in node.operands])
         wished = tuple([wishes.get(value, unread) for value, unread in zip(node.results, node.unread)])
-        key = (node.rule, operands, wished, node.shared, node.anchored)
+        key = (node.rule, operands, wished, node.shared, node.anchored, node.discounts)
         if (found := self._choices.get(key)) is None:
             seen = [p.settled if is_shared else p for p, is_shared in zip(operands, node.shared)]
-            found = self._choices[key] = choose(node.rule, self.mesh, seen, wished, node.anchored)
+            found = self._choices[key] = choose(node.rule, self.mesh, seen, wished, node.anchored, node.discounts)
         return found
 
     def forward(self, block: Block) -> None:
@@ -171,12 +195,22 @@ class Propagation:
     def wish(self, value: SSAValue, need: Placement) -> None:
         known = self.wishes.get(value)
         if known is not need:
-            self.wishes[value] = need if known is None or known == need else _common(known, need)
+            self.wishes[value] = need if known is None or known == need else self.merge(known, need)
 
     def grow(self, value: SSAValue, more: Placement | None) -> None:
         if more is not None and value not in self.pinned and (now := self.stored.get(value) or whole(value)):
             self.stored[value] = _extended(now, more)
             self.changed |= self.stored[value] != now
+
+    def cost(self) -> float:
+        """The bytes that resharding sends, with each copy made once, from the nearest one."""
+        total, copies = 0.0, dict[SSAValue, list[Placement]]()
+        for op, placement in self.placements.items():
+            for value, need in data_needs(op, placement):
+                if need is not None and need not in (held := copies.setdefault(value, [self.at[value]])):
+                    total += min(moving_cost(self.mesh, meta_of(value), have, need) for have in held)
+                    held.append(need)
+        return total
 
     def place_special(self, op: Operation) -> OpPlacement:
         if isinstance(op, DefinedOp):
@@ -187,7 +221,7 @@ class Propagation:
                 kept = self.at[op.operands[0]].settled if state is None else self.stored.get(state) or whole(state)
                 return OpPlacement((kept,), ())
             if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
-                placement = op["placement"].without_trivial_axes(self.mesh)
+                placement = asked_by(op, self.mesh)
                 return OpPlacement((placement,), (placement,))
         if isinstance(op, IfOp | WhileOp):
             return self.place_control_flow(op)
@@ -225,6 +259,20 @@ def _terminator(block: Block) -> Operation:
     return block.last_op
 
 
+def data_needs(op: Operation, placement: OpPlacement) -> Iterable[tuple[SSAValue, Placement | None]]:
+    """The operands whose data the op reads, and where it needs them."""
+    unread = op.call.shape_only if isinstance(op, DefinedOp) else ()
+    return ((value, need) for i, (value, need) in enumerate(zip(op._operands, placement.operands)) if i not in unread)
+
+
+def asked_by(annotation: DefinedOp, mesh: Mesh) -> Placement:
+    try:
+        annotation["placement"].check(mesh, meta_of(annotation.operands[0]).ndim)
+    except ShapeError as error:
+        raise PirkitError(f"{describe(annotation)}: {error}") from None
+    return annotation["placement"].without_trivial_axes(mesh)
+
+
 def annotation_of(value: SSAValue) -> DefinedOp | None:
     """The one `shard_tensor` that says how an input or a state is stored."""
     found = [use.operation for use in value.uses if is_op(use.operation, dist.shard_tensor)]
@@ -238,19 +286,34 @@ def annotation_of(value: SSAValue) -> DefinedOp | None:
 
 def solve(function: func.FuncOp) -> Placements:
     """Each op's placement. The program does not change."""
+    plain = _solved(function)
+    solvers = [plain]
+    annotated = (op.operands[0].owner for op in plain.placements if is_op(op, dist.shard_tensor))
+    if not all(isinstance(owner, DefinedOp) and owner.DEFINITION in _SPECIAL for owner in annotated):
+        solvers.append(_solved(function, is_eager=True))
+    if any(plain.place(node) != plain.placements[node.op] for node in plain.look_far()):
+        solvers.append(_solved(function, looks_far=True))
+    return (min(solvers, key=Propagation.cost) if len(solvers) > 1 else plain).placements
+
+
+def _solved(function: func.FuncOp, is_eager: bool = False, looks_far: bool = False) -> Propagation:
     mesh, ports = mesh_of(function), interface(function)
-    solver = Propagation(mesh)
+    solver = Propagation(mesh, is_eager=is_eager)
     solver.state = {name: port.value for name, port in ports.state.items()}
     batch_axes: set[str] = set()
     for name, port in (ports.inputs | ports.state).items():
         if annotation := annotation_of(port.value):
-            placement = annotation["placement"].without_trivial_axes(mesh)
+            placement = asked_by(annotation, mesh)
             solver.pin(port.value, placement)
             if name in ports.inputs:
                 batch_axes.update(placement.dims[0] if placement.dims else ())
             else:
                 solver.anchors[annotation.results[0]] = tuple(axis for axis in placement.axes if axis not in batch_axes)
-    return solver.solve(function.body.block, function.body.block.ops, {})
+    solver.prepare(function.body.block, function.body.block.ops)
+    if looks_far:
+        solver.look_far()
+    solver.sweep(function.body.block, {})
+    return solver
 
 
 def propagate(function: func.FuncOp) -> Placements:
