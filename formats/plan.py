@@ -97,11 +97,22 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
+def _odd_space(text: str) -> str:
+    """Text pasted from a page may hold spaces that look plain and that TOML forbids."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if odd := next((c for c in line if c.isspace() and not c.isascii()), None):
+            return f"; line {number} has the space U+{ord(odd):04X}, which must be a plain one"
+    return ""
+
+
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     file = os.fspath(path)
+    text = decode(read_bytes(path), file)
     try:
-        return Plan.of(tomllib.loads(decode(read_bytes(path), file)), file)
+        if not (sections := tomllib.loads(text)):
+            raise PirkitError(f"{file}: the plan is empty")
+        return Plan.of(sections, file)
     except (tomllib.TOMLDecodeError, ValueError) as error:
-        raise PirkitError(f"{file}: this is not valid TOML: {error}") from None
+        raise PirkitError(f"{file}: this is not valid TOML: {error}{_odd_space(text)}") from None
     except RecursionError:
         raise PirkitError(f"{file}: its lists or tables are nested too deeply") from None

@@ -20,6 +20,7 @@ from ..dialects.operation import DefinedOp
 from ..dialects.program import describe, ops_in
 from ..dialects.site import Site, enter_site
 from ..dialects.types import meta_of_type, show_shape
+from .progress import position
 
 MAX_ITERATIONS = 1_000_000
 
@@ -117,6 +118,7 @@ class Interpreter:
         self.free(block)
         yielded: list[np.ndarray] = []
         for op in block.ops:
+            position.op = op
             operands = [self.values[value] for value in op._operands]
             if isinstance(op, DefinedOp):
                 if op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:

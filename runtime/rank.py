@@ -14,6 +14,7 @@ from ..dialects.program import is_local, mesh_of
 from ..dialects.site import Site
 from .interpreter import Interpreter, Lifetimes, Request, Step
 from .overlap import expect_waited
+from .progress import position
 from .stages import Stage, StageStep, Transfer
 
 Tensors = dict[str, np.ndarray]
@@ -59,6 +60,7 @@ def run_rank(
     result, coordinates = RankResult(), mesh_of(function).coordinates(rank) if is_local(function) else {}
     stage = Stage(function, rank) if is_pipelined(function) else None
     for step in range(steps):
+        position.step, position.steps = step, steps
         interpreter = Interpreter(lifetimes, Site(coordinates, (seed, step)), inputs, state)
         jobs = stage and StageStep(stage, interpreter, step)
         running, collectives, reply = jobs.run() if jobs else interpreter.run(function.body.block), [], None
@@ -82,4 +84,5 @@ def run_rank(
         state_bytes = sum(array.nbytes for array in state.values())
         result.stats = {"state_bytes": state_bytes, "peak_bytes": interpreter.memory.peak, "collectives": collectives}
         result.stats |= {"jobs": jobs.jobs} if jobs else {}
+    position.op = None  # or it would keep the program alive
     return result

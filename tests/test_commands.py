@@ -147,3 +147,12 @@ def test_example(example, says):
     assert says in done.stdout, done.stderr
     page = (ROOT / "docs" / f"adding-{'an-op' if 'op' in example else 'a-pass'}.md").read_text()
     assert page.split("```python\n")[1].split("```")[0] in (ROOT / "examples" / example).read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "the plan is empty"), ("[mesh]\ndp =\u00a02", "line 2 has the space U+00A0")]
+)
+def test_a_plan_that_only_looks_right(tmp_path, text, message):
+    plan = tmp_path / "plan.toml"
+    plan.write_bytes(text.encode())
+    assert message in refused(tmp_path, "pirkit-opt", MLP / "model.json", "--plan", plan)

@@ -26,6 +26,7 @@ from ..runtime.pieces import conformed
 from ..spmd.annotation import annotate
 from .command import load_definitions, run_command
 from .listing import describe_program, list_ops, list_passes
+from .progress import showing_progress
 
 _SEPARATOR = "// -----"
 
@@ -86,7 +87,8 @@ class _Job:
     def checker(self, module: ModuleOp) -> Checker:
         ports, args = interface(main_function(module)), self.args
         inputs = conformed(ports.inputs, read_tensors(Path(args.inputs)), "input", args.inputs) if args.inputs else None
-        return Checker(module, inputs, self.weights)
+        with showing_progress("running the original"):
+            return Checker(module, inputs, self.weights)
 
     def passes(self, module: ModuleOp) -> list[ModulePass]:
         passes = passes_of(self.plan, module) if self.pipeline is None and self.args.plan else self.pipeline or []
@@ -113,7 +115,8 @@ class _Job:
             if args.print_between_passes and step is not passes[-1]:
                 print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
             if checker:
-                checker.check_pass(step, module)
+                with showing_progress(f"checking {step.name}"):
+                    checker.check_pass(step, module)
 
         manager = PassManager(passes, auto_solve_conflict=False)
         reports = manager.apply(module, after_each=after_each, explain=bool(args.explain or args.report)).reports

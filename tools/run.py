@@ -19,6 +19,7 @@ from ..runtime.rank import launched_rank
 from ..runtime.runner import ENGINES, expect_runnable, run
 from .command import load_definitions, run_command
 from .listing import table
+from .progress import showing_progress
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -65,7 +66,8 @@ def _run(args: argparse.Namespace) -> None:
         str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it"),
     )
     gc.enable()
-    result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
+    with showing_progress("running"):
+        result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
     if args.engine == "mpi" and launched_rank():
         return  # under a launcher, rank 0 writes for all
     files = {Path(args.output_file): write_npz(result.outputs)} if args.output_file else {}
