@@ -160,10 +160,12 @@ def choose(
     wishes: Sequence[Placement | None],
     anchored: Sequence[Axes] = (),
     discounts: Sequence[float] = (),
+    unused: Axes = (),
 ) -> OpPlacement:
     """`anchored` gives, for each operand, the axes over which it should not be gathered if there is any other way.
 
     `discounts` scales the cost of moving each operand, for those that can be made in place from smaller tensors.
+    The op splits nothing over the axes in `unused`.
     """
     relation = rule.relation
 
@@ -182,7 +184,7 @@ def choose(
         return total
 
     def cheapest(barred: Axes, kept: Sequence[tuple[str, str]] = (), group: Sequence[int] = ()) -> OpPlacement:
-        components = rule.assignments(mesh, [*operands, *wishes], barred)
+        components = rule.assignments(mesh, [*operands, *wishes], (*barred, *unused))
         chosen = {factor: axes for options in components for factor, axes in options[0].items()}
         for options in components:
             if len(options) > 1:

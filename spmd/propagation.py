@@ -4,14 +4,13 @@ A forward sweep places each op from its operands and from what its readers wishe
 wishes, and splits the inputs and state that the user left open as far as all their readers agree. The sweeps
 alternate until nothing changes.
 
-Each op decides alone, so two other policies are tried where they could help, and the fewest bytes win. An eager one
-wishes every split that any reader wants, which carries an annotated activation's split to the ops before it. A
-far-sighted one knows that a large tensor made from small ones, such as a mask, moves for the price of those.
+Each op decides alone, so other policies are tried where they could help, and the fewest bytes win.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
@@ -20,7 +19,7 @@ from ..dialects.bodies import data_uses
 from ..dialects.control_flow import IfOp, WhileOp, yielded
 from ..dialects.definition import dist, pd
 from ..dialects.dist.attributes import OpPlacementAttr
-from ..dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
+from ..dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
 from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.program import DIST_ATTR, describe, interface, mesh_of
@@ -55,6 +54,15 @@ def _extended(base: Placement, more: Placement) -> Placement:
     return Placement(tuple(dims))
 
 
+class Policy(NamedTuple):
+    is_eager: bool = False
+    """Wish every split that any reader wants. That carries an activation's annotation to the ops before it."""
+    looks_far: bool = False
+    """A large tensor that is made from small ones, such as a mask, moves for the price of those."""
+    spared: Axes = ()
+    """Ops that read a whole matrix of weights leave these axes unused, so its gradient is not reduced over them."""
+
+
 @dataclass(slots=True)
 class _Node:
     """An ordinary op, with what every sweep needs at hand."""
@@ -69,12 +77,13 @@ class _Node:
     """Each result's wish while no reader has one."""
     anchored: tuple[Axes, ...]
     discounts: tuple[float, ...] = ()
+    unused: Axes = ()
 
 
 class Propagation:
-    def __init__(self, mesh: Mesh, returned: Iterable[SSAValue | None] = (), is_eager: bool = False) -> None:
-        self.mesh, self.returned = mesh, set(returned)
-        self.merge = _extended if is_eager else _common
+    def __init__(self, mesh: Mesh, returned: Iterable[SSAValue | None] = (), policy: Policy = Policy()) -> None:
+        self.mesh, self.returned, self.policy = mesh, set(returned), policy
+        self.merge = _extended if policy.is_eager else _common
         self.at: dict[SSAValue, Placement] = {}
         self.wishes: dict[SSAValue, Placement] = {}
         self.stored: dict[SSAValue, Placement] = {}
@@ -93,9 +102,10 @@ class Propagation:
 
     def solve(self, block: Block, ops: Iterable[Operation], wanted: Mapping[SSAValue, Placement]) -> Placements:
         self.prepare(block, ops)
-        return self.sweep(block, wanted)
-
-    def sweep(self, block: Block, wanted: Mapping[SSAValue, Placement]) -> Placements:
+        if self.policy.looks_far:
+            self.look_far()
+        if self.policy.spared:
+            self.spare_weights()
         self.forward(block)
         for _ in range(MOST_ROUNDS):
             self.changed, self.wishes = False, dict(wanted)
@@ -124,10 +134,24 @@ class Propagation:
             unread = tuple(ANYWHERE if self.readers(value) else None for value in results)
             nodes.append(_Node(op, rule, operands, results, shared, unread, anchored if any(anchored) else ()))
 
+    def ordinary_nodes(self) -> Iterable[_Node]:
+        return (node for nodes in self._nodes.values() for node in nodes if isinstance(node, _Node))
+
+    def spare_weights(self) -> None:
+        matrices = {value for value in self.state.values() if meta_of(value).ndim > 1}
+        for value in self.pinned & matrices:
+            if not set(self.policy.spared) & set(self.stored[value].axes):
+                matrices.update(
+                    use.operation.results[0] for use in value.uses if is_op(use.operation, dist.shard_tensor)
+                )
+        for node in self.ordinary_nodes():
+            if not matrices.isdisjoint(node.operands):
+                node.unused = tuple(a for a in self.policy.spared if not any(a in axes for axes in node.anchored))
+
     def look_far(self) -> list[_Node]:
         """Discount each operand that is made from much smaller tensors. Gives the ops that read one."""
         source_bytes, found = dict[SSAValue, int](), list[_Node]()
-        for node in (node for nodes in self._nodes.values() for node in nodes if isinstance(node, _Node)):
+        for node in self.ordinary_nodes():
             operands, results = node.rule.sizes
             least = [source_bytes.get(value, size) for value, size in zip(node.operands, operands)]
             if least != operands:
@@ -145,10 +169,11 @@ class Propagation:
         at, wishes = self.at, self.wishes
         operands = tuple([at[value] for value in node.operands])
         wished = tuple([wishes.get(value, unread) for value, unread in zip(node.results, node.unread)])
-        key = (node.rule, operands, wished, node.shared, node.anchored, node.discounts)
+        key = (node.rule, operands, wished, node.shared, node.anchored, node.discounts, node.unused)
         if (found := self._choices.get(key)) is None:
             seen = [p.settled if is_shared else p for p, is_shared in zip(operands, node.shared)]
-            found = self._choices[key] = choose(node.rule, self.mesh, seen, wished, node.anchored, node.discounts)
+            found = choose(node.rule, self.mesh, seen, wished, node.anchored, node.discounts, node.unused)
+            self._choices[key] = found
         return found
 
     def forward(self, block: Block) -> None:
@@ -286,19 +311,28 @@ def annotation_of(value: SSAValue) -> DefinedOp | None:
 
 def solve(function: func.FuncOp) -> Placements:
     """Each op's placement. The program does not change."""
-    plain = _solved(function)
-    solvers = [plain]
-    annotated = (op.operands[0].owner for op in plain.placements if is_op(op, dist.shard_tensor))
-    if not all(isinstance(owner, DefinedOp) and owner.DEFINITION in _SPECIAL for owner in annotated):
-        solvers.append(_solved(function, is_eager=True))
-    if any(plain.place(node) != plain.placements[node.op] for node in plain.look_far()):
-        solvers.append(_solved(function, looks_far=True))
-    return (min(solvers, key=Propagation.cost) if len(solvers) > 1 else plain).placements
+    plain, policies = _solved(function, Policy()), [Policy()]
+    inner = [op for op in plain.placements if is_op(op, dist.shard_tensor) and not _is_special(op.operands[0].owner)]
+    if inner:
+        policies.append(Policy(is_eager=True))
+        inputs = (plain.at[port.value] for port in interface(function).inputs.values())
+        batch_axes = {MICRO, *(axis for at in inputs for axes in at.dims[:1] for axis in axes)}
+        if spared := {axis for op in inner for axis in plain.at[op.results[0]].axes} - batch_axes:
+            policies += [policy._replace(spared=tuple(sorted(spared))) for policy in policies]
+    solvers = [plain, *(_solved(function, policy) for policy in policies[1:])]
+    best = min(solvers, key=Propagation.cost) if inner else plain
+    if any(best.place(node) != best.placements[node.op] for node in best.look_far()):
+        best = min(best, _solved(function, best.policy._replace(looks_far=True)), key=Propagation.cost)
+    return best.placements
 
 
-def _solved(function: func.FuncOp, is_eager: bool = False, looks_far: bool = False) -> Propagation:
+def _is_special(owner: object) -> bool:
+    return isinstance(owner, DefinedOp) and owner.DEFINITION in _SPECIAL
+
+
+def _solved(function: func.FuncOp, policy: Policy) -> Propagation:
     mesh, ports = mesh_of(function), interface(function)
-    solver = Propagation(mesh, is_eager=is_eager)
+    solver = Propagation(mesh, policy=policy)
     solver.state = {name: port.value for name, port in ports.state.items()}
     batch_axes: set[str] = set()
     for name, port in (ports.inputs | ports.state).items():
@@ -309,10 +343,7 @@ def _solved(function: func.FuncOp, is_eager: bool = False, looks_far: bool = Fal
                 batch_axes.update(placement.dims[0] if placement.dims else ())
             else:
                 solver.anchors[annotation.results[0]] = tuple(axis for axis in placement.axes if axis not in batch_axes)
-    solver.prepare(function.body.block, function.body.block.ops)
-    if looks_far:
-        solver.look_far()
-    solver.sweep(function.body.block, {})
+    solver.solve(function.body.block, function.body.block.ops, {})
     return solver
 
 

@@ -1,6 +1,7 @@
 """Propagation and lowering: split programs give the whole program's results, and send no more than they must."""
 
 import contextvars
+import fnmatch
 import warnings
 from collections import Counter
 
@@ -269,13 +270,37 @@ def test_sequence_parallelism_follows_from_annotations(name, globs):
     model, activation = Model(name), 4 * 16 * 32 * 4
     plan = megatron(gated="llama" in name, activations={glob: ["dp", "mp", "_"] for glob in globs})
     plan["shard"] |= {"embed.weight": ["mp", "_"], "head.weight": ["_", "mp"]}
-    collectives = [c for c in model.verify(apply(model.load(), plan=plan))[0]["collectives"] if "mp" in c["axes"]]
-    large = [c for c in collectives if c["bytes"] >= activation / 2]
+    rank = model.verify(apply(model.load(), plan=plan))[0]
+    large = [c for c in rank["collectives"] if "mp" in c["axes"] and c["bytes"] >= activation / 2]
     tally = Counter(c["kind"] for c in large)
     assert tally["reduce_scatter"] == tally["all_gather"] >= 17
     # Megatron all-reduces an activation four times a layer, once for the embedding and once for the head.
     assert sent({"collectives": large}) == (4 * 4 + 2) * activation
-    assert {c["kind"] for c in collectives if c not in large} == {"all_reduce"}
+    # Beyond that, only the gradients of the small weights that meet the split sequence are reduced over more ranks.
+    globs = ["*norm*.weight", "*norm*.bias", "*.o.bias", "*.down.bias", "pos_embed.weight"]
+    state = dict(np.load(model.weights))
+    small = sum(state[name].nbytes for glob in globs for name in fnmatch.filter(state, glob))
+    plain = run(apply(model.load(), plan=plan | {"activations": {}}), model.inputs(), state).ranks[0]
+    assert sent(rank) <= sent(plain) + small / 2 + 8
+
+
+def test_a_split_sequence_is_joined_rather_than_a_large_gradient_reduced():
+    def step(ids):
+        shapes = {"table": [500, 8], "up": [8, 16], "down": [16, 8], "head": [8, 500]}
+        table, up, down, head = weights = [pd.parameter(name=n, shape=s, dtype="float32") for n, s in shapes.items()]
+        x = pd.embedding(ids, table)
+        loss, *gradients = with_gradients(pd.mean(pd.tanh((x + pd.tanh(x @ up) @ down) @ head)), *weights)
+        for name, weight, gradient in zip(shapes, weights, gradients):
+            pd.write_back(weight - gradient, name=name)
+        return loss
+
+    inputs = {"ids": np.arange(12).reshape(2, 6)}
+    state = {"table": floats(500, 8), "up": floats(8, 16), "down": floats(16, 8), "head": floats(8, 500)}
+    plan = {"mesh": {"a": 2}, "shard": {"up": COLUMNS, "down": ROWS}, "activations": {"down": ["_", "a", "_"]}}
+    program = build(step, **inputs)
+    result = run(apply(program, plan=plan), inputs, state)
+    assert_same(result.outputs, run(program, inputs, state).outputs)
+    assert sent(result.ranks[0]) <= 2.5 * (12 * 8 * 4)
 
 
 @pytest.mark.parametrize(
