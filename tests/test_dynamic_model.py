@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from pirkit.formats import load, load_weights
 from pirkit.runtime import run
-from support import apply, assert_close, count, in_paddle
+from support import apply, assert_close, count, in_fresh_process, in_paddle
+
+IDS = np.arange(35).reshape(5, 7) % 11
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+def save_decoder(folder):
     import paddle
     from paddle import nn
 
@@ -41,16 +42,19 @@ def saved(tmp_path_factory):
             swapped = x.reshape([length, ids.shape[0], 16])
             return paddle.matmul(x, self.embed.weight, transpose_y=True), swapped
 
-    paddle.disable_static()
     paddle.seed(0)
-    prefix, ids = tmp_path_factory.mktemp("decoder") / "model", np.arange(35).reshape(5, 7) % 11
     model = Decoder()
     for name, parameter in model.named_parameters():
         parameter.name = name
-    expected = [out.numpy() for out in model(paddle.to_tensor(ids))]
-    paddle.jit.save(model, str(prefix), [paddle.static.InputSpec([-1, -1], "int64", "ids")])
-    program = load(prefix.with_suffix(".json"))
-    return program, {"ids": ids}, load_weights(prefix.with_suffix(".pdiparams"), program), expected
+    np.savez(folder / "expected.npz", *(out.numpy() for out in model(paddle.to_tensor(IDS))))
+    paddle.jit.save(model, str(folder / "model"), [paddle.static.InputSpec([-1, -1], "int64", "ids")])
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = in_fresh_process(save_decoder, tmp_path_factory.mktemp("decoder"))
+    program, expected = load(folder / "model.json"), list(np.load(folder / "expected.npz").values())
+    return program, {"ids": IDS}, load_weights(folder / "model.pdiparams", program), expected
 
 
 def assert_expected(outputs, expected):

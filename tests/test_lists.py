@@ -6,7 +6,7 @@ import pytest
 from pirkit.dialects import PirkitError
 from pirkit.formats import load
 from pirkit.runtime import run
-from support import apply, assert_close, assert_same, floats, from_paddle, in_paddle
+from support import apply, assert_close, assert_same, floats, from_paddle, in_fresh_process, in_paddle
 
 pytestmark = [pytest.mark.filterwarnings("ignore", "error::pirkit.dialects.errors.PirkitWarning")]
 
@@ -51,21 +51,26 @@ def append_in_a_branch(x):
     return (paddle.concat(parts),)
 
 
-def traced(function, folder):
+FUNCTIONS = [append_in_a_loop, read_back_and_pop, overwrite_and_slice, pop_in_a_loop, append_in_a_branch]
+
+
+def trace_all(folder):
+    for function in FUNCTIONS:
+        spec = paddle.static.InputSpec([-1, 3], "float32", "x")
+        static = paddle.jit.to_static(function, input_spec=[spec], full_graph=True)
+        paddle.jit.save(static, str(folder / function.__name__))
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    folder = in_fresh_process(trace_all, tmp_path_factory.mktemp("traced"))
+    return lambda function: load(folder / f"{function.__name__}.json")
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_traced_function_gives_its_eager_results(function, traced):
+    program, inputs = traced(function), {"x": floats(5, 3)}
     paddle.disable_static()
-    static = paddle.jit.to_static(
-        function, input_spec=[paddle.static.InputSpec([-1, 3], "float32", "x")], full_graph=True
-    )
-    paddle.jit.save(static, str(folder / "model"))
-    return load(folder / "model.json")
-
-
-@pytest.mark.parametrize(
-    "function",
-    [append_in_a_loop, read_back_and_pop, overwrite_and_slice, pop_in_a_loop, append_in_a_branch],
-)
-def test_traced_function_gives_its_eager_results(function, tmp_path):
-    program, inputs = traced(function, tmp_path), {"x": floats(5, 3)}
     want = [y.numpy() for y in function(paddle.to_tensor(inputs["x"]))]
     split = apply(program, plan={"mesh": {"dp": 3}, "shard": {"x": ["dp", "_"]}})
     tidy = apply(program, "canonicalize,cse,dce")
@@ -86,6 +91,6 @@ def test_assert_and_print(capsys):
         run(program, {"x": np.full(3, 50, "float32")})
 
 
-def test_reading_past_the_end_is_an_error(tmp_path):
+def test_reading_past_the_end_is_an_error(traced):
     with pytest.raises(PirkitError, match="index 1 is outside a list of 1 tensors"):
-        run(traced(read_back_and_pop, tmp_path), {"x": np.full((2, 3), 100, "float32")})
+        run(traced(read_back_and_pop), {"x": np.full((2, 3), 100, "float32")})
