@@ -21,10 +21,11 @@ from . import mpi_collectives
 from .interpreter import Lifetimes, Request
 from .mpi_meetings import Meetings
 from .overlap import Stream
-from .processes import Job, import_files, missing_extra, require_module, serve
+from .processes import Job, missing_extra, require_module, serve
 from .rank import RankResult, Tensors, launched_rank, run_rank
 from .simulation import blame, expect_local, signature, waiting_at
 from .stages import Transfer
+from .user_files import import_file
 
 _LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}
 
@@ -106,7 +107,8 @@ class _Portable:
         return _Portable(print_mlir(module), places, [os.path.abspath(path) for path in load])
 
     def function(self) -> func.FuncOp:
-        import_files(self.load)
+        for index, path in enumerate(self.load):
+            import_file(path, index)
         try:
             module = parse_mlir(self.text, "<program>", new_context(allow_unregistered=True))
         except PirkitError as error:

@@ -188,12 +188,3 @@ def serve(find_rank: Callable[[], int], work: Callable[[Any], Any]) -> None:
             _store(folder / f"error-{rank:04}", as_error(error, rank))
             watcher.join()  # leaving now would make the others fail too, and hide the cause
         os._exit(1)
-
-
-def import_files(paths: Sequence[str]) -> None:
-    for index, path in enumerate(paths):
-        spec = importlib.util.spec_from_file_location(f"pirkit_loaded_{index}", path)
-        if spec is None or spec.loader is None:
-            raise PirkitError(f"{path}: this is not a Python file")
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)

@@ -1,14 +1,12 @@
 """What the commands share: users' files of definitions, and errors without tracebacks."""
 
 import gc
-import importlib.util
 import io
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from xdsl.passes import ModulePass
@@ -17,6 +15,7 @@ from ..dialects.errors import PirkitError, PirkitWarning
 from ..drr.language import Pattern
 from ..passes.base import PatternPass
 from ..passes.registry import find_pass, register_pass
+from ..runtime.user_files import import_file
 
 _loaded: set[str] = set()
 
@@ -24,18 +23,11 @@ _loaded: set[str] = set()
 def load_definitions(paths: Sequence[str]) -> None:
     """Import users' files. Their ops and rules register themselves; each pass and pattern gets a pass name."""
     for index, path in enumerate(paths):
-        spec = importlib.util.spec_from_file_location(f"pirkit_loaded_{index}", path)
-        if spec is None or spec.loader is None or not Path(path).is_file():
-            raise PirkitError(f"{path}: --load needs a Python file that exists")
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         _loaded.add(os.path.abspath(path))
-        try:
-            spec.loader.exec_module(module)
-        except SyntaxError as error:
-            raise PirkitError(f"{error.filename}:{error.lineno}: {error.msg}") from None
+        module = import_file(path, index)
         found = list(vars(module).values())
         for item in found:
-            is_own_pass = isinstance(item, type) and issubclass(item, ModulePass) and item.__module__ == spec.name
+            is_own_pass = isinstance(item, type) and issubclass(item, ModulePass) and item.__module__ == module.__name__
             if is_own_pass and isinstance(name := vars(item).get("name"), str):
                 register_pass(name)(item)
         for item in found:

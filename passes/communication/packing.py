@@ -9,8 +9,8 @@ from ...dialects.definition import dist, pd
 from ...dialects.operation import DefinedOp
 from ...dialects.types import DYNAMIC, meta_of
 from ...formats.rank_collectives import typed
-from ...formats.rank_facts import part_size
-from .split_form import resized, whole_size
+from ...formats.rank_facts import part_size, replaced
+from .split_form import whole_size
 
 
 def _whole_shape(op: DefinedOp) -> tuple[int, ...]:
@@ -22,9 +22,9 @@ def _cut(op: DefinedOp) -> list[int]:
     return [part_size(_whole_shape(op)[op["dim"]], op["over"], rank) for rank in range(op["over"].size)]
 
 
-def _padded_shape(op: DefinedOp, pieces: int) -> list[int]:
+def _padded_shape(op: DefinedOp, pieces: int) -> tuple[int, ...]:
     """Uneven pieces travel at the size of the largest."""
-    return resized(_whole_shape(op), op["dim"], max(_cut(op)) * pieces)
+    return replaced(_whole_shape(op), op["dim"], max(_cut(op)) * pieces)
 
 
 def packed_elements(op: DefinedOp) -> int | None:
@@ -48,7 +48,7 @@ def _padded(op: DefinedOp) -> Symbol:
     longest = max(sizes)
 
     def zeros(length: int) -> Symbol:
-        return pd.full(shape=resized(_whole_shape(op), dim, length), value=0, dtype=x.dtype)
+        return pd.full(shape=replaced(_whole_shape(op), dim, length), value=0, dtype=x.dtype)
 
     if op.DEFINITION is dist.all_gather:
         if DYNAMIC not in x.shape:

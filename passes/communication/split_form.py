@@ -14,14 +14,11 @@ from ...dialects.errors import require
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import DIST_ATTR, MESH, SHARDED, main_function, new_program
 from ...dialects.types import DYNAMIC, meta_of
+from ...formats.rank_facts import replaced
 from ...spmd.choice import rule_for
 from ...spmd.lowering import lower
 
 _LONGEST_SEARCH = 64
-
-
-def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
-    return [size if index == dim % len(shape) else old for index, old in enumerate(shape)]
 
 
 def whole_size(piece: SSAValue, over: Mesh, dim: int) -> int:
@@ -62,7 +59,7 @@ def on_pieces(
     require(size != DYNAMIC and size > 1, "the whole size of the split dimension must be static, and above 1")
     block = Block()
     with Builder(block) as scratch:
-        shapes = [x.shape if dim is None else resized(x.shape, dim, size) for x, dim in operands]
+        shapes = [x.shape if dim is None else replaced(x.shape, dim, size) for x, dim in operands]
         wholes = [pd.data(name=f"in{i}", shape=shapes[i], dtype=x.dtype) for i, (x, _) in enumerate(operands)]
         results = list(flatten([op(*wholes, **attributes)]))
         whole_op = cast(DefinedOp, scratch.ops[-1])

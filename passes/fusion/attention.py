@@ -45,10 +45,7 @@ def dot_product_attention(src: Source, dst: Destination, is_test: bool = attribu
     out = src.optional(src.transpose(core.out, perm=SWAP_HEADS), core.out)
     one_dtype(src, *rows, *heads, core.mask)
 
-    drop, is_on = (
-        core.dropout,
-        dst.compute(lambda is_test, mode: not is_test or mode != UPSCALE, is_test, core.dropout.mode),
-    )
+    drop, is_on = core.dropout, dst.compute(lambda is_test: not is_test, is_test)
     src.require(
         "a dropout that is the identity at test time",
         lambda is_test, mode: not is_test or mode == UPSCALE,

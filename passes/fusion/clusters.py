@@ -9,12 +9,14 @@ from xdsl.ir import Block, Operation, Region
 from xdsl.traits import is_side_effect_free
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ...dialects.control_flow import GroupOp, IfOp, WhileOp
 from ...dialects.definition import OPS, Op, pd
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import describe, interface
 from ..base import Pass, PassType, Phase, Report
+from ..outlining import enclose
+from ..training.step import producers
 
 # These run faster as library calls than as generated loops.
 _LIBRARY_WORDS = ("matmul", "bmm", "einsum", "conv", "pool", "embedding", "linear", "rnn", "sort", "topk", "unique")
@@ -25,12 +27,6 @@ def _is_compilable(op: Op) -> bool:
     return not is_special and not any(word in op.name for word in _LIBRARY_WORDS)
 
 
-def _producers(op: Operation, block: Block) -> list[Operation]:
-    """The ops of the block whose results the op reads, in its regions too."""
-    owners = (value.owner for inner in (op.walk() if op.regions else [op]) for value in inner.operands)
-    return [owner for owner in dict.fromkeys(owners) if isinstance(owner, Operation) and owner.parent is block]
-
-
 def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Operation, list[Operation]]:
     """Each op's unit: its cluster, or itself. Units come in an order that their operands and effects allow.
 
@@ -38,7 +34,7 @@ def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Oper
     so connected ops of one level make no cycle.
     """
     ops = list(block.ops)
-    position, above = {op: i for i, op in enumerate(ops)}, {op: _producers(op, block) for op in ops}
+    position, above = {op: i for i, op in enumerate(ops)}, {op: list(dict.fromkeys(producers(op))) for op in ops}
     effects = [op for op in ops if not isinstance(op, DefinedOp) and not is_side_effect_free(op)]
     for earlier, later in zip(effects, effects[1:]):
         above[later].append(earlier)
@@ -76,16 +72,8 @@ def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Oper
 
 
 def _outline(ops: Sequence[Operation]) -> GroupOp:
-    inside = set(ops)
-    leaving = [value for op in ops for value in op.results if any(use.operation not in inside for use in value.uses)]
-    body = Block(ops)
-    group = GroupOp.create(
-        result_types=[value.type for value in leaving], regions=[Region(body)], location=ops[0].location
-    )
-    for value, result in zip(leaving, group.results):
-        value.replace_uses_with_if(result, lambda use: use.operation not in inside)
-    body.add_op(YieldOp.create(operands=leaving))
-    return group
+    body, where = Block(ops), ops[0].location
+    return enclose(body, lambda types: GroupOp.create(result_types=types, regions=[Region(body)], location=where))
 
 
 @dataclass(frozen=True)

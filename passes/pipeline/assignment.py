@@ -102,13 +102,8 @@ class Assignment:
                 late.add(op)
         # What only passes a gradient on waits only if that gradient does.
         for op in ops:
-            if (
-                op in late
-                and not is_grad_op(op)
-                and not any(self.jobs.get(p, self.jobs[op]).kind == "W" for p in producers(op))
-            ):
-                continue
-            if op in late:
+            follows = (self.jobs.get(p, self.jobs[op]).kind == "W" for p in producers(op))
+            if op in late and (is_grad_op(op) or any(follows)):
                 self.jobs[op] = self.scheduled("W", self.chunk[op])
 
     def is_for_weight(self, op: Operation, result: SSAValue) -> bool:

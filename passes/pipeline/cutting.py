@@ -7,7 +7,6 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from ...dialects.builder import Builder
-from ...dialects.control_flow import YieldOp
 from ...dialects.definition import pd
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import STAGES, JobOp, outer_reads
@@ -18,10 +17,16 @@ from ...dialects.kinds import LONGS
 from ...dialects.operation import DefinedOp
 from ...dialects.program import MESH, interface, mesh_of
 from ...dialects.types import meta_of
+from ..outlining import enclose
 from ..training.guard import Guard, open_guard
 from ..training.step import is_fused_update
 from .assignment import AFTER, Assignment, Job
 from .dataflow import Dataflow, is_source, needs_only_outline, refuse_blocking, use_local_statistics
+
+
+def _job_op(job: Job, body: Block) -> JobOp:
+    regions = [Region(body)]
+    return enclose(body, lambda types: JobOp.of(job.kind, job.stage, job.chunk, result_types=types, regions=regions))
 
 
 class _Cutter:
@@ -101,15 +106,7 @@ class _Cutter:
             body = self.bodies[job]
             if guard is not None and job.kind == "O":
                 guard.close(body)
-            leaving = [
-                v for op in body.ops for v in op.results if any(not body.is_ancestor(use.operation) for use in v.uses)
-            ]
-            made = JobOp.of(
-                job.kind, job.stage, job.chunk, result_types=[v.type for v in leaving], regions=[Region(body)]
-            )
-            for value, result in zip(leaving, made.results):
-                value.replace_uses_with_if(result, lambda use, body=body: not body.is_ancestor(use.operation))
-            body.add_op(YieldOp.create(operands=leaving))
+            made = _job_op(job, body)
             self.block.add_op(made)
             self.block.add_ops(
                 [use.operation for result in made.results for use in result.uses if is_accumulation(use.operation)]

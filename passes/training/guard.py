@@ -10,6 +10,7 @@ from ...dialects.builder import Builder
 from ...dialects.control_flow import IfOp, YieldOp, yielded
 from ...dialects.definition import pd
 from ...dialects.types import meta_of
+from ..outlining import enclose
 
 UPDATING = "updating_step"
 
@@ -19,12 +20,11 @@ def guarded(ops: Sequence[Operation], condition: SSAValue, otherwise: Mapping[SS
     for op in ops:
         op.detach()
     then, skipped = Block(ops), Block()
-    leaving = [v for op in ops for v in op.results if any(not then.is_ancestor(use.operation) for use in v.uses)]
-    types, regions = [value.type for value in leaving], [Region(then), Region(skipped)]
-    made = IfOp.create(operands=[condition], result_types=types, regions=regions, attributes={UPDATING: UnitAttr()})
-    for value, result in zip(leaving, made.results):
-        value.replace_uses_with_if(result, lambda use: not then.is_ancestor(use.operation))
-    then.add_op(YieldOp.create(operands=leaving))
+    regions, marks = [Region(then), Region(skipped)], {UPDATING: UnitAttr()}
+    made = enclose(
+        then, lambda types: IfOp.create(operands=[condition], result_types=types, regions=regions, attributes=marks)
+    )
+    leaving = yielded(made.then_region)
     with Builder(skipped):
         skipped.add_op(YieldOp.create(operands=[otherwise.get(value) or _zeros(value) for value in leaving]))
     return made
