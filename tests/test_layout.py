@@ -7,7 +7,7 @@ import tomllib
 
 from support import ROOT
 
-LAYERS = ["dialects", "formats", "drr", "spmd", "runtime", "passes", "tools"]
+LAYERS = ["dialects", "formats", "drr", "spmd", "runtime", "passes", "pir", "distributed", "tools"]
 
 
 def test_imports_point_up_the_list_only():

@@ -1,0 +1,1 @@
+"""The `ps` dialect: what trainers and parameter servers exchange."""

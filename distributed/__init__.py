@@ -1,0 +1,1 @@
+"""Collectives, launching and datasets, in the spelling of `paddle.distributed`."""

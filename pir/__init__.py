@@ -1,0 +1,1 @@
+"""Programs as objects, in the spelling of `paddle.pir`."""
