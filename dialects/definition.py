@@ -13,7 +13,7 @@ from .dims import Dims, flatten
 from .errors import PirkitError, ShapeError, suggest
 from .kinds import checked
 from .signature import REQUIRED, ResultSpec, read_signature, result_specs
-from .types import HALF_FLOATS, meta
+from .types import is_half, meta
 
 if TYPE_CHECKING:
     from .builder import Builder
@@ -159,12 +159,12 @@ class Op:
 
     def run(self, operands: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
         """Compute on arrays: an entry for each operand in, and for each result out."""
-        if self.exact or not any(x is not None and x.dtype in HALF_FLOATS for x in flatten(operands)):
+        if self.exact or not any(x is not None and is_half(x.dtype) for x in flatten(operands)):
             return self._compute(operands, attributes)
         # As on real hardware, 16-bit ops compute in float32 and round once.
         from .call import Call
 
-        widened = map_tensors(lambda x: x.astype(np.float32) if x.dtype in HALF_FLOATS else x, operands)
+        widened = map_tensors(lambda x: x.astype(np.float32) if is_half(x.dtype) else x, operands)
         metas = map_tensors(lambda x: meta(x.shape, x.dtype), operands)
         wanted = Call.of(self, metas, attributes).nested_results()
         return map_tensors(lambda x, m: x.astype(m.dtype, copy=False), self._compute(widened, attributes), wanted)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, SSAValue
@@ -31,24 +30,43 @@ _ELEMENTS: dict[str, Attribute] = {
     "complex128": builtin.ComplexType(builtin.f64),
 }
 _ELEMENT_NAMES = {element: name for name, element in _ELEMENTS.items()}
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-HALF_FLOATS = frozenset({np.dtype("float16"), BFLOAT16})
 
 
 def to_dtype(dtype: Any) -> np.dtype:
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     if name not in _ELEMENTS:
         raise ShapeError(f"unsupported dtype {name!r}{suggest(name, _ELEMENTS)}")
+    if name == "bfloat16":
+        import ml_dtypes  # only now: it takes longer to import than all the rest
+
+        return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_half(dtype: np.dtype | None) -> bool:
+    return dtype is not None and dtype.type.__name__ in ("float16", "bfloat16")
+
+
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind in "fc" or dtype == BFLOAT16
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def finfo(dtype: Any) -> np.finfo:
+    """NumPy's, and for bfloat16 too."""
+    if is_bfloat16(found := to_dtype(dtype)):
+        import ml_dtypes
+
+        return ml_dtypes.finfo(found)
+    return np.finfo(found)
 
 
 def wide(dtype: np.dtype) -> np.dtype:
     """The dtype in which sums and statistics of `dtype` are held."""
-    return np.dtype("float32") if dtype in HALF_FLOATS else dtype
+    return np.dtype("float32") if is_half(dtype) else dtype
 
 
 def product(sizes: Iterable[int]) -> int:
@@ -126,3 +144,11 @@ def meta_of(value: SSAValue) -> Meta:
 
 def is_absent(value: SSAValue) -> bool:
     return isinstance(value.type, builtin.NoneType)
+
+
+def __getattr__(name):  # TEMP
+    if name == "BFLOAT16":
+        return to_dtype("bfloat16")
+    if name == "HALF_FLOATS":
+        return frozenset({np.dtype("float16"), to_dtype("bfloat16")})
+    raise AttributeError(name)

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError
 from ..dialects.program import Port, interface, is_local, main_function, mesh_of, ops_in, place
-from ..dialects.types import DYNAMIC, HALF_FLOATS
+from ..dialects.types import DYNAMIC, is_half
 from .paddle_writer import write_paddle
 from .rank_program import Exporter, Ring, needs_resolving
 from .rank_random import repeated_keys
@@ -84,7 +84,7 @@ def paddle_files(
     if weights is not None and state:
         for name, port in state.items():
             whole = port.value_in(weights)
-            if whole is not None and whole.dtype == np.float32 and port.meta.dtype in HALF_FLOATS:
+            if whole is not None and whole.dtype == np.float32 and is_half(port.meta.dtype):
                 whole = whole.astype(port.meta.dtype)
             if whole is None or not port.meta.admits(whole.shape, whole.dtype):
                 raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
 from ..dialects.program import interface, main_function, saved_state
-from ..dialects.types import BFLOAT16, HALF_FLOATS, show_shape
+from ..dialects.types import is_half, show_shape, to_dtype
 from .files import read_bytes
 from .limits import memory_bytes, show_bytes
 from .pickled_arrays import unpickle_arrays
@@ -71,7 +71,7 @@ def read_pdiparams(data: bytes, file: str, module: ModuleOp) -> Tensors:
         except (ValueError, OverflowError, struct.error) as error:
             cause = error if isinstance(error, ValueError) else "the file ends within its header"
             raise PirkitError(f"{file}: cannot read parameter {name!r} at byte {offset}: {cause}") from None
-        is_rounded = name in state and tensor.dtype == np.float32 and state[name].meta.dtype in HALF_FLOATS
+        is_rounded = name in state and tensor.dtype == np.float32 and is_half(state[name].meta.dtype)
         dtype = state[name].meta.dtype if is_rounded else tensor.dtype
         if name in state and not state[name].meta.admits(tensor.shape, dtype):
             found = f"{show_shape(tensor.shape)} {tensor.dtype}"
@@ -119,7 +119,7 @@ def read_npz(data: bytes, file: str) -> Tensors:
     except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have their own
         raise PirkitError(f"{file}: {cause}: {str(error):.300}") from None
     # NumPy's format has no name for bfloat16, and stores it as two raw bytes.
-    return {name: x.view(BFLOAT16) if x.dtype == "V2" else x for name, x in arrays.items()}
+    return {name: x.view(to_dtype("bfloat16")) if x.dtype == "V2" else x for name, x in arrays.items()}
 
 
 def write_npz(tensors: Mapping[str, np.ndarray]) -> bytes:

@@ -7,9 +7,8 @@ would miss a wrong update, which is small beside the weights, so each kind's cha
 from collections.abc import Mapping
 
 import numpy as np
-from ml_dtypes import finfo
 
-from ..dialects.types import is_float
+from ..dialects.types import finfo, is_float
 from .comparison import difference, unit_of
 
 COARSE = 100.0

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from ml_dtypes import finfo
 
-from ..dialects.types import is_float, show_shape
+from ..dialects.types import finfo, is_float, show_shape
 
 ROUNDING = 1.0
 """A tolerance, in units of what reordering sums may do at the tensor's precision."""

@@ -14,7 +14,7 @@ from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.errors import PirkitError
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.program import interface, main_function, ops_in, place
-from ..dialects.types import BFLOAT16, meta_of, product
+from ..dialects.types import is_bfloat16, meta_of, product
 from ..formats.paddle_writer import write_paddle
 from ..formats.rank_program import Exporter, RankProgram, Ring, is_collective
 from .paddle_store import HOST, serving_store
@@ -44,12 +44,12 @@ class _Task:
 
 def _for_paddle(x: np.ndarray) -> np.ndarray:
     x = np.array(x, order="C")
-    return x.view(np.uint16) if x.dtype == BFLOAT16 else x
+    return x.view(np.uint16) if is_bfloat16(x.dtype) else x
 
 
 def _from_paddle(tensor: Any, dtype: np.dtype) -> np.ndarray:
     x = np.array(tensor)
-    return x.view(BFLOAT16) if dtype == BFLOAT16 and x.dtype == np.uint16 else x
+    return x.view(dtype) if is_bfloat16(dtype) and x.dtype == np.uint16 else x
 
 
 def _execute(task: _Task) -> RankResult:

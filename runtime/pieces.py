@@ -8,7 +8,7 @@ from ..dialects.dist.ops import combine
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
 from ..dialects.program import Port
-from ..dialects.types import BFLOAT16, is_float, show_shape
+from ..dialects.types import is_bfloat16, is_float, show_shape
 from .comparison import ROUNDING, difference
 
 
@@ -35,7 +35,7 @@ def conformed(
 
 def _converted(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Floats are rounded to the program's precision, and integers are resized if they fit."""
-    if dtype == BFLOAT16 and tensor.dtype == np.uint16:
+    if is_bfloat16(dtype) and tensor.dtype == np.uint16:
         return tensor.view(dtype)  # how Paddle hands out bfloat16
     if is_float(dtype) and is_float(tensor.dtype) and (dtype.kind == "c") == (tensor.dtype.kind == "c"):
         return tensor.astype(dtype, copy=False)

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from pirkit.dialects import PirkitError, PirkitWarning, pd
 from pirkit.dialects.program import interface, main_function, mesh_of
-from pirkit.dialects.types import BFLOAT16
+from pirkit.dialects.types import to_dtype
 from pirkit.formats import load, load_weights, parse, save
 from pirkit.formats.mlir import print_mlir
 from pirkit.formats.weights import write_pdiparams
@@ -257,7 +257,12 @@ def test_a_checkpoint_that_paddle_saved(tmp_path):
 
 
 def test_weights_from_safetensors(tmp_path):
-    tensors = {"w": floats(2, 3), "ü": floats(4).astype(BFLOAT16), "step": np.array(7), "none": floats(0, 2)}
+    tensors = {
+        "w": floats(2, 3),
+        "ü": floats(4).astype(to_dtype("bfloat16")),
+        "step": np.array(7),
+        "none": floats(0, 2),
+    }
     (tmp_path / "w").write_bytes(safetensors(tensors))
     assert_same(load_weights(tmp_path / "w", MLP.load()), tensors, 0)
     (tmp_path / "w").write_bytes(safetensors(tensors)[:-3])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
-from ml_dtypes import finfo
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -14,7 +13,7 @@ from ...dialects.definition import dist, pd
 from ...dialects.errors import ShapeError
 from ...dialects.kinds import DTYPE
 from ...dialects.operation import DefinedOp, is_op
-from ...dialects.types import meta, meta_of, meta_of_type
+from ...dialects.types import finfo, meta, meta_of, meta_of_type
 from .op_lists import GRAY, NORMALIZATIONS, STATISTICS
 from .step import Role, is_grad_op, source_of
 

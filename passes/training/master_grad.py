@@ -11,7 +11,7 @@ from xdsl.rewriter import Rewriter
 from ...dialects.builder import Builder
 from ...dialects.definition import dist, pd
 from ...dialects.operation import DefinedOp, is_op
-from ...dialects.types import HALF_FLOATS, meta, meta_of
+from ...dialects.types import is_half, meta, meta_of
 from ...runtime.coarse import COARSE
 from ..base import Pass, PassType, Phase, Report
 from .casting import SINGLE, dtype_of
@@ -62,7 +62,7 @@ class MasterGradPass(Pass):
     def run(self, function: func.FuncOp, report: Report) -> None:
         step = training_step(function, self.name)
         readers = [op for op, role in step.roles.items() if role is Role.OPTIMIZE]
-        read = dict.fromkeys(v for op in readers for v in inputs_of(op) if dtype_of(v) in HALF_FLOATS)
+        read = dict.fromkeys(v for op in readers for v in inputs_of(op) if is_half(dtype_of(v)))
         gradients = [value for value in read if step.roles.get(value.owner) is Role.BACKWARD]  # pyright: ignore
         if not gradients:
             return
@@ -88,11 +88,11 @@ def _follow(ops: Sequence[Operation], wide: set[SSAValue]) -> None:
         if not any(value in wide for value in op.operands) or is_update(op):
             continue
         is_port = not isinstance(op, DefinedOp) or op.DEFINITION.effect
-        narrow = [value for value in op.results if dtype_of(value) in HALF_FLOATS]
+        narrow = [value for value in op.results if is_half(dtype_of(value))]
         if is_port or is_op(op, pd.cast) or not narrow:
             continue
         with Builder(op):
-            op.operands = [pd.cast(v, dtype=SINGLE).value if dtype_of(v) in HALF_FLOATS else v for v in op.operands]
+            op.operands = [pd.cast(v, dtype=SINGLE).value if is_half(dtype_of(v)) else v for v in op.operands]
         for value in narrow:
             dtype, new = (
                 dtype_of(value),
