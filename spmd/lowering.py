@@ -22,6 +22,7 @@ from ..dialects.types import Meta, meta, meta_of, meta_of_type
 from .choice import moving_cost, rule_for
 from .partitioners import PARTITIONERS, Piece, Split
 from .propagation import Placements, asked_by, data_needs, propagate_body, whole
+from .reasons import Reason, set_reasons
 from .routes import route, whole_bytes
 
 Copies = dict[Placement | None, SSAValue]
@@ -51,8 +52,10 @@ class _Recipe:
 
 
 class _Lowering:
-    def __init__(self, mesh: Mesh, block: Block) -> None:
-        self.mesh, self.builder = mesh, Builder(block)
+    def __init__(self, mesh: Mesh, block: Block, explain: bool) -> None:
+        self.mesh, self.builder, self.explain = mesh, Builder(block), explain
+        self.op: Operation
+        """The op of the program that is being lowered."""
         self.copies: dict[SSAValue, Copies] = {}
         self.added: list[tuple[Copies, Placement | None]] = []
         self.fallbacks: list[Fallback] = []
@@ -118,6 +121,9 @@ class _Lowering:
                 types = [self.local_meta(tensor, move.result).type]
                 copies[move.result] = self.builder.apply(move.op, [current], attributes, types)[0].value
                 self.added.append((copies, move.result))
+                if self.explain:
+                    is_fallback = any(f.op.operands[f.operand] is value for f in self.fallbacks[-8:])
+                    set_reasons(self.builder.ops[-1], [Reason(value, source, placement, self.op, is_fallback)])
             current = copies[move.result]
         return current
 
@@ -143,6 +149,7 @@ class _Lowering:
         for op in ops:
             placement = placements[op]
             if not is_body:
+                self.op = op
                 self.builder.imitate(op)
             try:
                 if len(placement.operands) != len(op._operands) or len(placement.results) != len(op.results):
@@ -315,8 +322,8 @@ def _expect_consistent(op: Operation, placement: OpPlacement, placements: Mappin
         _expect_whole(placement)
 
 
-def lower(function: func.FuncOp) -> list[Fallback]:
-    """Rewrite the function as one rank's. On an error it is left as it was."""
+def lower(function: func.FuncOp, explain: bool = False) -> list[Fallback]:
+    """Rewrite the function as one rank's. On an error it is left as it was. `explain` gives collectives reasons."""
     block, placements = function.body.block, Placements()
     for op in ops_in(block):
         attribute = op.attributes.get(DIST_ATTR)
@@ -326,7 +333,7 @@ def lower(function: func.FuncOp) -> list[Fallback]:
             placements[op] = OpPlacement(tuple(map(whole, op.operands)), ())
         else:
             raise PirkitError(f"{describe(op)}: it has no dist_attr; run spmd-propagate just before spmd-lower")
-    lowering = _Lowering(mesh_of(function), block)
+    lowering = _Lowering(mesh_of(function), block, explain)
     with lowering.builder:
         local = lowering.lower_block(block, None, placements)
     function.body.detach_block(block)

@@ -14,6 +14,7 @@ from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import describe
 from ...dialects.types import meta_of
 from ...drr.ordering import Order
+from ...spmd.reasons import reasons_of, set_reasons
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks
 from .grouping import Bucket, Claim, bring_together, plan_buckets
@@ -95,9 +96,10 @@ class _BucketPass(CommunicationPass):
 def _replace(members: Sequence[DefinedOp], scalings: Sequence[DefinedOp], wait_before: Operation | None) -> None:
     first, is_packed = members[0], len(members) > 1
     attributes = {**first.call.attributes, **({"dim": 0} if "dim" in first.call.attributes else {})}
-    with Builder(first):
+    with Builder(first) as builder:
         send = dist.all_reduce_start if wait_before else first.DEFINITION
         message = send(pack(members) if is_packed else Symbol(first["x"]), **attributes)
+    set_reasons(builder.ops[-1], [reason for member in members for reason in reasons_of(member)])
     with Builder(wait_before or first, like=first):
         message = dist.wait(message) if wait_before else message
         message = pd.scale(message, **scalings[0].call.attributes) if scalings else message

@@ -26,7 +26,7 @@ class SpmdLowerPass(Pass):
     """Warn when an op needs a split tensor of at least this size whole. The report lists every size."""
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        fallbacks = sorted(lower(function), key=lambda fallback: -fallback.bytes)
+        fallbacks = sorted(lower(function, report.explain), key=lambda fallback: -fallback.bytes)
         notes = [
             f"{describe(f.op)}: cannot take operand {f.operand} split, so {f.bytes} bytes are gathered"
             for f in fallbacks
