@@ -76,6 +76,7 @@ class Source:
     def __init__(self) -> None:
         self.ops: list[SourceOp] = []
         self.conditions: list[tuple[str, Computed]] = []
+        self.observers: list[Computed] = []
         self.group_key: list[Any] | None = None
         self.size_names: set[str] = set()
 
@@ -173,6 +174,10 @@ class Source:
     def require(self, condition: str, test: Callable[..., Any], *arguments: Any) -> None:
         """Match only if the test holds. `condition` says what it asks, for `--explain`."""
         self.conditions.append((condition, Computed(test, arguments)))
+
+    def on_rewrite(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Call a function for each match that is rewritten, while the matched ops are still there."""
+        self.observers.append(Computed(function, arguments))
 
     def compute(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         return Computed(function, arguments, keywords)

@@ -1,7 +1,7 @@
 """Apply patterns. A rewrite happens whole or not at all, and the engine answers for its safety."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -120,7 +120,7 @@ class _BlockRewriter:
                     if gradient:
                         builder.imitate(gradient.ops[0])
                         removed += build_backward(gradient, cast(list[DefinedOp], list(builder.ops)), replaced)
-                touched = self.commit(builder, removed, replaced)
+                touched = self.commit(builder, removed, replaced, lambda: _notify(pattern, members))
             except Refusal as error:
                 builder.discard()
                 refusal = refusal or error
@@ -164,7 +164,11 @@ class _BlockRewriter:
         return replaced
 
     def commit(
-        self, builder: Builder, removed: Sequence[Operation], replaced: dict[SSAValue, SSAValue]
+        self,
+        builder: Builder,
+        removed: Sequence[Operation],
+        replaced: dict[SSAValue, SSAValue],
+        certain: Callable[[], None],
     ) -> list[Operation]:
         gone, kept = set(removed), set(replaced.values())
         for op in reversed(list(builder.ops)):
@@ -182,7 +186,9 @@ class _BlockRewriter:
             for result in (result for result in op.results if result not in replaced):
                 if reader := next((use.operation for use in result.uses if use.operation not in gone), None):
                     raise Refusal(op, f"its result is also read by {reader.name} ({place(reader)})")
-        Arrangement(self.order, builder.ops, gone, replaced).commit()
+        arrangement = Arrangement(self.order, builder.ops, gone, replaced)
+        certain()
+        arrangement.commit()
         readers = [use.operation for old in replaced for use in old.uses if use.operation not in gone]
         _redirect(readers, replaced)
         for op in removed:
@@ -201,6 +207,11 @@ class _BlockRewriter:
             raise PatternError(
                 f"{describe(touched[0])}: rewriting does not end: {names} keep undoing or repeating their work"
             )
+
+
+def _notify(pattern: Pattern, members: Sequence[Bindings]) -> None:
+    for bound in members if pattern.source.observers else ():
+        evaluate(pattern.source.observers, {}, lambda term, bound=bound: term_value(term, bound))
 
 
 def _expect_only_shape_read(values: Iterable[SSAValue | None], members: Sequence[Bindings]) -> None:
