@@ -15,6 +15,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.operation import DefinedOp
 from ..dialects.program import Port, interface, main_function, place
 from ..dialects.types import DYNAMIC, is_float, meta_of, product
+from ..dialects.wrapped import AnyProgram, module_of, weights_of
 from .coarse import COARSE, coarse_difference
 from .comparison import ROUNDING, difference, nudged, sensitivity
 from .rank import Tensors
@@ -78,16 +79,22 @@ def sample(port: Port, is_state: bool, seed: int) -> np.ndarray:
 
 
 class Checker:
-    """Tensors that are not given are drawn from the seed. A program that writes state runs for two steps."""
+    """Tensors that are not given are drawn from the seed. A program that writes state runs for two steps.
+
+    A `pir.Program` brings its own weights, which `params` override.
+    """
 
     def __init__(
         self,
-        program: ModuleOp,
+        program: AnyProgram,
         inputs: Mapping[str, np.ndarray] | None = None,
         params: Mapping[str, np.ndarray] | None = None,
         seed: int = 0,
     ) -> None:
+        program, own = module_of(program), weights_of(program)
         ports = interface(main_function(program))
+        if params is not None or (own and all(name in own or port.is_added for name, port in ports.state.items())):
+            params = {**own, **(params or {})}
         self.steps = 2 if ports.writes else None
         if not ports.fetches and not ports.writes:
             raise NotChecked(f"{place(program)}: not checked: the program fetches nothing and writes no state")
@@ -99,7 +106,7 @@ class Checker:
             {name: sample(port, False, seed) for name, port in ports.inputs.items()} if inputs is None else inputs
         )
         self.params = (
-            {name: sample(port, True, seed) for name, port in ports.state.items() if not port.is_added}
+            {name: sample(port, True, seed) for name, port in ports.state.items() if not port.is_added} | dict(own)
             if params is None
             else params
         )
@@ -119,8 +126,9 @@ class Checker:
     def _run(self, program: ModuleOp) -> Tensors:
         return run(program, self.inputs, self.params, steps=self.steps and self.steps * self._repeats).outputs
 
-    def check_pass(self, step: Any, program: ModuleOp) -> None:
+    def check_pass(self, step: Any, program: AnyProgram) -> None:
         """Hold a pass to what it declares. This is the form that `after_each` takes."""
+        program = module_of(program)
         if (merged := getattr(step, "steps_per_update", 1)) != 1:
             self._expect_merged_steps(program, step.name, merged)
         self.check(program, step.name, getattr(step, "tolerance", ROUNDING), getattr(step, "prunes_results", False))
@@ -138,8 +146,9 @@ class Checker:
             for name, value in self.expected.items()
         }
 
-    def check(self, program: ModuleOp, after: str, tolerance: float = ROUNDING, may_prune: bool = False) -> None:
+    def check(self, program: AnyProgram, after: str, tolerance: float = ROUNDING, may_prune: bool = False) -> None:
         """Raises `CheckFailed`, naming the pass and the first fetch or state that differs."""
+        program = module_of(program)
         try:
             got = self._run(program)
         except PirkitError as error:

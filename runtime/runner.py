@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
@@ -16,6 +15,7 @@ from ..dialects.operation import is_op
 from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
 from ..dialects.program import describe, interface, is_local, main_function, mesh_of, ops_in
 from ..dialects.types import Meta, meta_of_type
+from ..dialects.wrapped import AnyProgram, module_of, weights_of
 from ..formats.limits import memory_bytes, show_bytes
 from .pieces import assemble, conformed, pieces_for
 from .rank import RankResult, Tensors
@@ -40,10 +40,17 @@ MAX_RANKS = 4096
 
 @dataclass(frozen=True)
 class Result:
+    """What a run gave."""
+
     outputs: Tensors
     """Each fetch by name, and `state/<name>` for each persistable that the program writes."""
     ranks: list[dict[str, Any]]
     """For each rank, what its last step did: `state_bytes`, `peak_bytes` and `collectives`."""
+
+    @property
+    def state(self) -> Tensors:
+        """What the program wrote, under the names that `params` and `Program.weights` use."""
+        return {name.removeprefix("state/"): x for name, x in self.outputs.items() if name.startswith("state/")}
 
 
 def expect_runnable(function: func.FuncOp) -> None:
@@ -60,7 +67,7 @@ def expect_runnable(function: func.FuncOp) -> None:
 
 
 def run(
-    program: ModuleOp,
+    program: AnyProgram,
     inputs: Mapping[str, np.ndarray] = {},
     params: Mapping[str, np.ndarray] = {},
     *,
@@ -72,8 +79,9 @@ def run(
     """With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
 
     `engine` is "sim", "mpi" or "paddle". MPI's ranks first import the Python files in `load`, for their ops.
+    A `pir.Program` brings its own weights, which `params` override. The run does not change them.
     """
-    function = main_function(program)
+    function, params = main_function(module_of(program)), {**weights_of(program), **params}
     ports, mesh = interface(function), mesh_of(function) if is_local(function) else Mesh()
     if engine not in ENGINES:
         raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")
