@@ -1,9 +1,9 @@
 """Gradients of straight-line code, from the ops' definitions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from .builder import Symbol, named_symbols, symbols
 from .definition import pd
@@ -11,7 +11,10 @@ from .dims import flatten
 from .errors import PirkitError
 from .operation import DefinedOp
 from .signature import call_by_name, parameter_names
-from .types import is_absent, is_float, meta_of
+from .types import is_absent, is_float, meta_of_type
+
+Contributions = Iterable[tuple[SSAValue, Symbol | None]]
+"""What one op adds to the gradient of each value that it reads."""
 
 
 class NoGradient(PirkitError):
@@ -62,15 +65,42 @@ def _or_zeros(gradient: Symbol | None, result: Symbol | None) -> Symbol | None:
     return pd.full_like(result, value=0.0) if gradient is None and result is not None else gradient
 
 
+def declared_gradients(op: Operation, incoming: Sequence[Symbol | None], active: Set[SSAValue]) -> Contributions:
+    if not isinstance(op, DefinedOp):
+        raise NoGradient(f"{op.name} has no gradient")
+    return zip(op.operands, emit_gradient(op, incoming))
+
+
+def data_read(op: Operation) -> Iterator[SSAValue]:
+    """The values of which an op, or an op in its regions, reads more than the shape."""
+    for inner in op.walk() if op.regions else [op]:
+        skipped = inner.call.shape_only if isinstance(inner, DefinedOp) else ()
+        yield from (value for index, value in enumerate(inner.operands) if index not in skipped)
+
+
+def _can_carry_gradient(value: SSAValue) -> bool:
+    """A list of tensors can. Its ops have no gradient, which must be an error and not a gradient of zero."""
+    tensor = meta_of_type(value.type)
+    return is_float(tensor.dtype) if tensor else not is_absent(value)
+
+
 def backpropagate(
-    ops: Sequence[DefinedOp], seeds: Mapping[SSAValue, SSAValue], sources: Sequence[SSAValue]
+    ops: Sequence[Operation],
+    seeds: Mapping[SSAValue, SSAValue],
+    sources: Sequence[SSAValue],
+    *,
+    is_stopped: Callable[[SSAValue], bool] = lambda value: False,
+    rule: Callable[[Operation, Sequence[Symbol | None], Set[SSAValue]], Contributions] = declared_gradients,
 ) -> list[SSAValue | None]:
-    """Add the backward pass of `ops` to the active builder. Gives each source's gradient, or None if it has none."""
+    """Add the backward pass of `ops` to the active builder. Gives each source's gradient, or None if it has none.
+
+    `rule` adds one op's gradient. It gets the gradients of the op's results, and the values that need one.
+    """
     active = set(sources)
     for op in ops:
-        if any(value in active and i not in op.call.shape_only for i, value in enumerate(op.operands)):
-            active.update(r for r in op.results if not is_absent(r) and is_float(meta_of(r).dtype))
-    terms: dict[SSAValue, list[Symbol]] = {value: [Symbol(seed)] for value, seed in seeds.items()}
+        if any(value in active for value in data_read(op)):
+            active.update(r for r in op.results if _can_carry_gradient(r) and not is_stopped(r))
+    terms = {value: [Symbol(seed)] for value, seed in seeds.items() if value in active}
 
     def total(value: SSAValue) -> Symbol | None:
         if len(terms.get(value, ())) > 1:
@@ -78,8 +108,8 @@ def backpropagate(
         return terms[value][0] if value in terms else None
 
     for op in reversed(ops):
-        if op.operands and any(result in terms and result in active for result in op.results):
-            for value, gradient in zip(op.operands, emit_gradient(op, [total(result) for result in op.results])):
+        if any(result in terms for result in op.results) and any(value in active for value in data_read(op)):
+            for value, gradient in rule(op, [total(result) for result in op.results], active):
                 if gradient is not None and value in active:
                     terms.setdefault(value, []).append(gradient)
     return [None if (found := total(source)) is None else found.value for source in sources]
