@@ -1,10 +1,19 @@
-"""Passes, and the manager that orders and runs them."""
+"""Passes, and the manager that orders and runs them. Each pass is here under its class name, which is Paddle's."""
+
+import importlib
+from typing import Any
 
 from ..dialects.dist.jobs import Action
+from ..dialects.errors import suggest
 from .base import Form, Pass, PassType, PatternPass, Phase, Report
 from .manager import PassContext, PassManager, apply_plan
-from .pipeline.scheduler import PipelinePass
-from .registry import new_pass, register_pass
+from .pipeline.scheduler import PipelinePass, apply_pass
+from .registry import BUILT_IN, new_pass, register_pass
+
+_MODULES = {"AMPLists": "training.op_lists"} | {
+    name: module for module, _, name in (entry.partition(":") for entry in BUILT_IN.values())
+}
+"""Where the names are that are imported when they are first used."""
 
 __all__ = [
     "Action",
@@ -17,7 +26,19 @@ __all__ = [
     "Phase",
     "PipelinePass",
     "Report",
+    "apply_pass",
     "apply_plan",
     "new_pass",
     "register_pass",
 ]
+__all__ += sorted(_MODULES)  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{suggest(name, __all__)}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,9 +1,9 @@
 """What a pass declares about itself, and what it reports."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from enum import Enum, IntEnum
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects import func
@@ -105,8 +105,30 @@ class Pass(ModulePass):
                 raise PirkitError(f"{place(function)}: {self.name} needs a function of one block")
             self.run(function, report)
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        self.run_on(op, Report(self.name))
+    def published(self, module: ModuleOp) -> Mapping[str, Any]:
+        """The attributes that the pass leaves in the `PassContext`, having run on the module."""
+        return {}
+
+    def apply(self, ctx: Any, op: Any = None, context: Any = None) -> Any:
+        """As xDSL calls it, `apply(context, module)`; or as in Paddle, `apply(mains, startups, context=None)`."""
+        if isinstance(ctx, Context):
+            return self.run_on(op, Report(self.name))
+        from .manager import PassManager
+
+        return PassManager([self], context).apply(ctx, op)
+
+    def get_attr(self, key: str, default: Any = None) -> Any:
+        return self._options().get(key, default)
+
+    def set_attr(self, key: str, value: Any) -> Self:
+        """Change an option in place, as Paddle's passes allow. The value is checked as `new_pass` checks it."""
+        from .registry import configured
+
+        vars(self).update(vars(configured(type(self), self.name, self._options() | {key: value})))
+        return self
+
+    def _options(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(self) if option.init}
 
 
 @dataclass(frozen=True)

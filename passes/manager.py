@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
 from ..dialects.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
+from ..dialects.wrapped import AnyProgram, module_of
 from ..formats.mlir import new_context
 from ..formats.plan import Plan
 from ..spmd.annotation import annotate
@@ -83,18 +84,20 @@ class PassManager:
 
     def apply(
         self,
-        main_programs: ModuleOp | Sequence[ModuleOp],
+        main_programs: AnyProgram | Sequence[AnyProgram],
         startup_programs: object = None,
         *,
         after_each: Callable[[ModulePass, ModuleOp], None] | None = None,
         explain: bool = False,
     ) -> PassContext:
         """Startup programs are accepted, as in Paddle, and left alone: state that a pass adds carries its own value."""
-        modules = [main_programs] if isinstance(main_programs, ModuleOp) else main_programs
+        modules = list(map(module_of, main_programs if isinstance(main_programs, Sequence) else [main_programs]))
         context = new_context()
         for step in self.passes:
             for module in modules:
                 self.context.reports.append(run_pass(step, module, context, explain))
+                for key, value in step.published(module).items() if isinstance(step, Pass) else ():
+                    self.context.set_attr(key, value)
                 if after_each is not None:
                     after_each(step, module)
             self.context.passes.append(step)
@@ -125,9 +128,10 @@ def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
 
 
 def apply_plan(
-    program: ModuleOp, plan: Plan, *, after_each: Callable[[ModulePass, ModuleOp], None] | None = None
+    program: AnyProgram, plan: Plan, *, after_each: Callable[[ModulePass, ModuleOp], None] | None = None
 ) -> list[Report]:
     """Annotate a program as the plan says, and run the plan's passes, propagation and lowering on it."""
+    program = module_of(program)
     for function in functions(program):
         annotate(function, plan)
     manager = PassManager(passes_of(plan, program), auto_solve_conflict=False)

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from xdsl.passes import ModulePass
@@ -106,7 +106,7 @@ def _coerced(value: Any, wanted: Any) -> Any:
                 continue
         raise ValueError
     if origin in (tuple, list):
-        items = value if isinstance(value, list | tuple) else [value]
+        items = value if isinstance(value, list | tuple) else sorted(value) if isinstance(value, Set) else [value]
         return origin(_coerced(item, arguments[0]) if arguments else item for item in items)
     if isinstance(value, tuple) and len(value) < 2:
         value = value[0] if value else wanted is bool or None
@@ -125,6 +125,10 @@ def new_pass(name: str, pass_attrs: Mapping[str, Any] = {}) -> ModulePass:
     if cls is None:
         spelled = (known.replace("-", "_") if "_" in name else known for known in pass_names())
         raise PirkitError(f"there is no pass {name!r}{suggest(name, spelled) or '; --list-passes shows them'}")
+    return configured(cls, name, pass_attrs)
+
+
+def configured(cls: type[ModulePass], name: str, pass_attrs: Mapping[str, Any]) -> ModulePass:
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init and field.name != "name"}
     hints, options = get_type_hints(cls) if fields else {}, {}
     for key, value in pass_attrs.items():

@@ -1,10 +1,11 @@
 """What every pipeline pass does: micro-batch the program, cut it into jobs, and attach the schedule."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import (
@@ -21,11 +22,15 @@ from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError, ShapeError, suggest
 from ...dialects.kinds import INT64, TEXT
-from ...dialects.program import MESH, is_local, mesh_of, place
+from ...dialects.program import MESH, functions, is_local, mesh_of, place
+from ...dialects.wrapped import AnyProgram
 from ...spmd.lowering import lower
 from ...spmd.propagation import propagate
 from ..base import Form, Pass, PassType, Phase, Report
+from ..manager import PassManager
+from ..registry import new_pass
 from .cutting import cut
+from .job_plan import JobPlan
 from .micro_batches import split_batch
 
 
@@ -40,6 +45,8 @@ class PipelinePass(Pass):
     """The number of stages, if the mesh has no axis for them."""
     local_statistics: bool = False
     """Accept that batch norm and the like see one micro-batch, which changes results."""
+    pp_stage: int = field(default=0, kw_only=True)
+    """The stage whose jobs the context's `plan` lists. The program has those of every stage."""
 
     def actions(self, stage: int, stages: int) -> Iterable[Action]:
         raise NotImplementedError
@@ -66,6 +73,10 @@ class PipelinePass(Pass):
     def parts(self) -> Sequence[Pass]:
         return [_MicroBatches(self), self]
 
+    def published(self, module: ModuleOp) -> Mapping[str, Any]:
+        pipelined = next(filter(is_pipelined, functions(module)), None)
+        return {"plan": JobPlan.of(Pipeline.of(pipelined), self.pp_stage)} if pipelined else {}
+
     def prepare(self, function: func.FuncOp) -> None:
         mesh, axis = mesh_of(function), settings_of(function).get("axis", "pp")
         if axis not in mesh.names and (self.pp_degree or 0) < 1:
@@ -74,6 +85,8 @@ class PipelinePass(Pass):
         sizes = {axis: self.pp_degree or 1} | dict(zip(mesh.names, mesh.sizes))
         if self.pp_degree not in (None, sizes[axis]):
             raise PirkitError(f"{self.name}: pp_degree is {self.pp_degree}, but axis {axis!r} has size {sizes[axis]}")
+        if not 0 <= self.pp_stage < sizes[axis]:
+            raise PirkitError(f"{self.name}: pp_stage is {self.pp_stage}, but there are {sizes[axis]} stages")
         if self.num_micro_batches < (fewest := self.fewest_micro_batches(sizes[axis])):
             raise PirkitError(
                 f"{self.name}: num_micro_batches is {self.num_micro_batches}, "
@@ -118,6 +131,14 @@ class PipelinePass(Pass):
             *str(schedule).splitlines(),
             f"{ticks:g} ticks, where a stage's forward takes 1 and its backward 2",
         ]
+
+
+def apply_pass(
+    main_program: AnyProgram, startup_program: object, pass_name: str, pass_attr: Mapping[str, Any] = {}
+) -> JobPlan:
+    """Pipeline a program with a schedule such as "1F1B", and give the jobs of the stage `pp_stage`."""
+    step = new_pass(f"pipeline_scheduler_{pass_name}", pass_attr)
+    return PassManager([step]).apply(main_program, startup_program).get_attr("plan")
 
 
 @dataclass(frozen=True)

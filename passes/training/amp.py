@@ -19,8 +19,7 @@ from ...spmd.annotation import matching
 from ..base import Form, Pass, PassType, Report
 from .casting import SINGLE, Caster, Policy, operand_names
 from .loss_scaling import scale_loss
-from .op_lists import BLACK, WHITE
-from .segments import op_name
+from .op_lists import AMPLists
 from .step import Role, TrainingStep, add_state, analyse, source_of
 
 _TOLERANCES = {"float16": 200.0, "bfloat16": 800.0}
@@ -65,11 +64,11 @@ class AMPPass(Pass):
                 raise PirkitError(
                     f"option {option} of pass {self.name} must be {wanted}, not {getattr(self, option)!r}"
                 )
-        if both := self._listed("custom_white_list") & self._listed("custom_black_list"):
-            raise PirkitError(f"{self.name}: {min(both)} is in both custom_white_list and custom_black_list")
+        self.lists()
 
-    def _listed(self, option: str) -> set[str]:
-        return {op_name(name, f"{self.name}: {option}").partition(".")[2] for name in getattr(self, option)}
+    def lists(self) -> AMPLists:
+        given = (self.custom_white_list, self.custom_black_list, self.custom_black_varnames)
+        return AMPLists(*given, self.dtype, name=self.name)
 
     def pinned(self, function: func.FuncOp) -> set[Operation]:
         ports, names = interface(function), set[str]()
@@ -86,9 +85,8 @@ class AMPPass(Pass):
         return readers | {op for op in makers if isinstance(op, Operation)}
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        white, black = self._listed("custom_white_list"), self._listed("custom_black_list")
-        is_pinned = self.pinned(function).__contains__
-        policy = Policy(to_dtype(self.dtype), WHITE - black | white, BLACK - white | black, is_pinned, self.is_pure)
+        lists, is_pinned = self.lists(), self.pinned(function).__contains__
+        policy = Policy(to_dtype(self.dtype), lists.white_list, lists.black_list, is_pinned, self.is_pure)
         step = analyse(function)
         is_scaled = self.dtype == "float16" and (self.use_dynamic_loss_scaling or self.init_loss_scaling != 1)
         if is_scaled and step.updates:

@@ -1,5 +1,10 @@
 """Which ops run in 16 bits."""
 
+from collections.abc import Iterable
+
+from ...dialects.errors import PirkitError
+from .segments import op_name
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -36,3 +41,32 @@ NORMALIZATIONS = _names("""
 """)
 STATISTICS = frozenset({"mean", "variance", "scale", "bias"})
 """The operands that a normalization takes in float32, whatever its own precision."""
+
+
+class AMPLists:
+    """The ops that run in 16 bits (white), in float32 (black) or as their operands do (gray), after a user's changes.
+
+    The arguments are the options `custom_white_list` and so on of `AMPPass`.
+    """
+
+    def __init__(
+        self,
+        white_list: Iterable[str] | None = None,
+        black_list: Iterable[str] | None = None,
+        black_varnames: Iterable[str] | None = None,
+        dtype: str = "float16",
+        *,
+        name: str = "AMPLists",
+    ) -> None:
+        white, black = (
+            {op_name(op, f"{name}: {option}").partition(".")[2] for op in given or ()}
+            for option, given in (("custom_white_list", white_list), ("custom_black_list", black_list))
+        )
+        if both := white & black:
+            raise PirkitError(f"{name}: {min(both)} is in both custom_white_list and custom_black_list")
+        self.white_list, self.black_list, self.gray_list = (
+            WHITE - black | white,
+            BLACK - white | black,
+            GRAY - white - black,
+        )
+        self.black_varnames, self.dtype = frozenset(black_varnames or ()), dtype
