@@ -1,1 +1,74 @@
 """Collectives, launching and datasets, in the spelling of `paddle.distributed`."""
+
+from . import stream
+from .communication import (
+    P2POp,
+    all_gather,
+    all_gather_object,
+    all_reduce,
+    alltoall,
+    alltoall_single,
+    barrier,
+    batch_isend_irecv,
+    broadcast,
+    irecv,
+    isend,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+    wait,
+)
+from .environment import ParallelEnv, ParallelMode
+from .errors import CollectiveTimeout, CommunicationError, RankFailed
+from .groups import (
+    Group,
+    destroy_process_group,
+    get_backend,
+    get_group,
+    get_rank,
+    get_world_size,
+    init_parallel_env,
+    is_initialized,
+    new_group,
+)
+from .reductions import ReduceOp
+from .spawning import spawn
+
+__all__ = [
+    "CollectiveTimeout",
+    "CommunicationError",
+    "Group",
+    "P2POp",
+    "ParallelEnv",
+    "ParallelMode",
+    "RankFailed",
+    "ReduceOp",
+    "all_gather",
+    "all_gather_object",
+    "all_reduce",
+    "alltoall",
+    "alltoall_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "destroy_process_group",
+    "get_backend",
+    "get_group",
+    "get_rank",
+    "get_world_size",
+    "init_parallel_env",
+    "irecv",
+    "is_initialized",
+    "isend",
+    "new_group",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+    "spawn",
+    "stream",
+    "wait",
+]

@@ -20,7 +20,7 @@ from .mpi_meetings import wait_until
 Shape = tuple[int, ...]
 
 
-def _raw(x: np.ndarray) -> np.ndarray:
+def raw(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 
@@ -29,7 +29,7 @@ def _room(shapes: Sequence[Shape], dtype: np.dtype) -> tuple[list[Any], list[np.
     counts = [math.prod(shape) for shape in shapes]
     flat = np.empty(sum(counts), dtype)
     pieces = [piece.reshape(shape) for piece, shape in zip(np.split(flat, np.cumsum(counts)[:-1]), shapes)]
-    return [_raw(flat), [count * dtype.itemsize for count in counts]], pieces
+    return [raw(flat), [count * dtype.itemsize for count in counts]], pieces
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,18 @@ class Group:
     comm: Any
     over: Mesh
     shapes: Sequence[Shape]
+    wait: Callable[[Callable[[], Any]], None] = wait_until
 
     def gather(self, x: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
-        (message, pieces), outgoing = _room(shapes, x.dtype), _raw(x)
-        wait_until(self.comm.Iallgatherv(outgoing, message).Test)
+        (message, pieces), outgoing = _room(shapes, x.dtype), raw(x)
+        self.wait(self.comm.Iallgatherv(outgoing, message).Test)
         return pieces
 
     def exchange(self, outgoing: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
         """Send each member a tensor, and get one of the given shape from each."""
         message, pieces = _room(shapes, outgoing[0].dtype)
-        packed = np.concatenate([_raw(x) for x in outgoing])
-        wait_until(self.comm.Ialltoallv([packed, [x.nbytes for x in outgoing]], message).Test)
+        packed = np.concatenate([raw(x) for x in outgoing])
+        self.wait(self.comm.Ialltoallv([packed, [x.nbytes for x in outgoing]], message).Test)
         return pieces
 
     def parts(self, x: np.ndarray, dim: int) -> list[np.ndarray]:
@@ -70,6 +71,20 @@ def _all_reduce(x: np.ndarray, group: Group, kind: str) -> np.ndarray:
     return np.concatenate(group.gather(own, [piece.shape for piece in parts])).reshape(x.shape)
 
 
+def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
+    """MPI's own reduction where it has one that means the same. It needs no copies, but picks its own order."""
+    from mpi4py import MPI
+
+    is_number = x.dtype.char in ("bBhHiIlLqQfd" if kind in ("sum", "prod") else "bhilq")  # MPI's max may drop a NaN
+    if not (is_number and x.dtype.isnative):
+        x[...] = _all_reduce(x, group, kind)
+        return
+    buffer = x if x.flags.carray else np.array(x, order="C")
+    group.wait(group.comm.Iallreduce(MPI.IN_PLACE, buffer, getattr(MPI, kind.upper())).Test)
+    if buffer is not x:
+        x[...] = buffer
+
+
 def _all_gather(x: np.ndarray, group: Group, dim: int) -> np.ndarray:
     return np.concatenate(group.gather(x, group.shapes), dim)
 
@@ -84,15 +99,15 @@ def _all_to_all(x: np.ndarray, group: Group, split_dim: int, concat_dim: int) ->
 
 def _broadcast(x: np.ndarray, group: Group, root: int) -> np.ndarray:
     buffer = np.array(x, order="C") if group.comm.rank == root else np.empty(group.shapes[root], x.dtype)
-    wait_until(group.comm.Ibcast(_raw(buffer), root).Test)
+    group.wait(group.comm.Ibcast(raw(buffer), root).Test)
     return buffer
 
 
 def _permute(x: np.ndarray, group: Group, to: Sequence[str]) -> np.ndarray:
     sources, own = [permute_source(group.over, to, i) for i in range(group.over.size)], group.comm.rank
-    outgoing, buffer = _raw(x), np.empty(group.shapes[sources[own]], x.dtype)
-    requests = [group.comm.Isend(outgoing, sources.index(own)), group.comm.Irecv(_raw(buffer), sources[own])]
-    wait_until(lambda: all(request.Test() for request in requests))
+    outgoing, buffer = raw(x), np.empty(group.shapes[sources[own]], x.dtype)
+    requests = [group.comm.Isend(outgoing, sources.index(own)), group.comm.Irecv(raw(buffer), sources[own])]
+    group.wait(lambda: all(request.Test() for request in requests))
     return buffer
 
 

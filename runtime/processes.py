@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -19,6 +20,8 @@ from typing import IO, Any, Self
 from ..dialects.errors import PirkitError
 
 MAX_PROCESSES = 256
+LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}
+"""Keeps MPI to shared memory and the loopback interface."""
 _POLL_SECONDS = 0.02
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _held: list[IO[bytes]] = []
@@ -31,6 +34,27 @@ def missing_extra(engine: str, cause: str) -> PirkitError:
 def require_module(engine: str, module: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise missing_extra(engine, f"needs the Python package {module}")
+
+
+def mpi_world() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise missing_extra("mpi", f"cannot load MPI ({str(error).splitlines()[0]})") from None
+    return MPI.COMM_WORLD
+
+
+def mpich_program(name: str) -> str:
+    folders = [os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    if found is None:
+        raise missing_extra("mpi", f"needs {name} of the mpich package, unless a launcher has started the ranks")
+    return found
+
+
+def local_launcher(count: int) -> list[str]:
+    """MPICH's launcher for one machine talks to its ranks through socket pairs; `mpiexec` opens a port to all."""
+    return [mpich_program("mpiexec.gforker"), "-n", str(count)]
 
 
 def _store(path: Path, value: Any) -> None:
@@ -74,48 +98,60 @@ class Job:
     def give(self, rank: int, task: Any) -> None:
         _store(self.folder / f"task-{rank}", task)
 
-    def command(self, module: str) -> list[str]:
-        """What runs `main` of one of this package's modules on the folder."""
+    def command(self, module: str, package: str | None = __package__) -> list[str]:
+        """What runs a module's `main` on the folder."""
         return [
             sys.executable,
             "-P",
             "-c",
-            f"from {__package__}.{module} import main; main()",
+            f"from {package}.{module} import main; main()",
             str(self.folder),
             str(self.count),
         ]
 
-    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> None:
+        """`streams` are `Popen`'s. By default the output is this process's, and the errors go to `log(name)`."""
         threads = dict.fromkeys(_THREAD_SETTINGS, str(max(1, (os.cpu_count() or 1) // self.count)))
         with (self.folder / f"log-{name}").open("wb") as log:
             self._processes[name] = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stderr=log,
                 env={**threads, **os.environ, **environment},
                 start_new_session=True,
+                **{"stderr": log, **streams},
             )
+
+    def process(self, name: str) -> subprocess.Popen[Any]:
+        return self._processes[name]
+
+    def log(self, name: str) -> str:
+        return (self.folder / f"log-{name}").read_text(errors="replace")
 
     def results(self) -> list[Any]:
         """Waits for all ranks. The first one that fails ends the wait, with its error."""
-        while True:
-            codes = {name: process.poll() for name, process in self._processes.items()}
-            started = [name for name in os.listdir(self.folder) if name.startswith("alive-")]
-            ended = sorted(int(name[6:]) for name in started if not _is_locked(self.folder / name))
-            files = os.listdir(self.folder)
-            if sum(name.startswith("result-") for name in files) == self.count:
-                self._let_finish()
-                return [_fetch(self.folder / f"result-{rank}") for rank in range(self.count)]
-            # A rank that reports an error stays alive, so a death comes first: it may have caused the errors.
-            for rank in ended:
-                if f"result-{rank}" not in files:
-                    raise PirkitError(self._obituary(f"rank {rank}"))
-            for name, code in codes.items():
-                if code or None not in codes.values():
-                    raise PirkitError(self._obituary(name))
-            if errors := sorted(name for name in files if name.startswith("error-")):
-                raise _fetch(self.folder / errors[0])
+        while (results := self.poll()) is None:
             time.sleep(_POLL_SECONDS)
+        return results
+
+    def poll(self) -> list[Any] | None:
+        """As `results`, but None while the ranks are at work."""
+        codes = {name: process.poll() for name, process in self._processes.items()}
+        started = [name for name in os.listdir(self.folder) if name.startswith("alive-")]
+        ended = sorted(int(name[6:]) for name in started if not _is_locked(self.folder / name))
+        files = os.listdir(self.folder)
+        if sum(name.startswith("result-") for name in files) == self.count:
+            self._let_finish()
+            return [_fetch(self.folder / f"result-{rank}") for rank in range(self.count)]
+        # A rank that reports an error stays alive, so a death comes first: it may have caused the errors.
+        for rank in ended:
+            if f"result-{rank}" not in files:
+                raise PirkitError(self._obituary(f"rank {rank}"))
+        for name, code in codes.items():
+            if code or None not in codes.values():
+                raise PirkitError(self._obituary(name))
+        if errors := sorted(name for name in files if name.startswith("error-")):
+            raise _fetch(self.folder / errors[0])
+        return None
 
     def _let_finish(self) -> None:
         for process in self._processes.values():
@@ -129,7 +165,7 @@ class Job:
             cause = (
                 f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"{cause} (status {code})"
             )
-        log = (self.folder / f"log-{holder}").read_text(errors="replace").strip()
+        log = self.log(holder).strip()
         return f"{name} {cause}" + f"; the output ends with:\n{log[-1200:]}" * bool(log)
 
 

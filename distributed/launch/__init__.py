@@ -1,0 +1,1 @@
+"""Start a script on every rank of a job: `python -m pirkit.distributed.launch`."""
