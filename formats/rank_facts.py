@@ -135,7 +135,7 @@ def _folded(call: Call, operands: Sequence[Fact], results: Sequence[Meta | None]
     return [Fact(m, tuple(value.reshape(-1).tolist())) for m, value in zip(results, values)]
 
 
-def _results(call: Call, declared: tuple[Meta | None, ...], *operands: Fact) -> list[Fact]:
+def results_of(call: Call, declared: tuple[Meta | None, ...], *operands: Fact) -> list[Fact]:
     call = specialised(call, operands)
     metas = list(map(_refined, declared, call.relation.result_metas)) if call.relation else declared
     return _folded(call, operands, metas) or [Fact(m) for m in metas]
@@ -146,7 +146,7 @@ class Facts:
         self.mesh = mesh
         self._facts: dict[SSAValue, list[Fact]] = {}
         """One for each rank, or a single one that holds for all."""
-        self._results = cache(_results)
+        self._results = cache(results_of)
         self.group = cache(mesh.group)
         self._follow(block)
 
@@ -226,7 +226,7 @@ class Facts:
             if "over" not in call.attributes:
                 return self._results(call, declared, *operands)
             enter_site(Site(mesh.coordinates(rank)))
-            return _results(call, declared, *operands)
+            return results_of(call, declared, *operands)
 
         if tensor and (sharded or definition in COLLECTIVES or definition in (dist.slice, dist.to_partial)):
             if tensor.is_static:
