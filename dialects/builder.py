@@ -17,7 +17,9 @@ from .signature import call_by_name, parameter_names
 from .types import ABSENT, is_absent, is_float, meta_of
 
 LAYER_PATH = "struct_name"
-_INHERITED = (LAYER_PATH, "op_role", "chunk_id")
+ON = "on"
+"""The sub-mesh that an op runs on."""
+_INHERITED = (LAYER_PATH, "op_role", "chunk_id", ON)
 
 
 class Symbol:

@@ -10,14 +10,16 @@ from xdsl.dialects import builtin, func
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
-from .builder import LAYER_PATH
+from .bodies import expand
+from .builder import LAYER_PATH, ON
 from .definition import pd
 from .dist.attributes import MeshAttr, ShardedAttr
 from .dist.jobs import MICRO_BATCHES, holders, is_pipelined, settings_of
 from .dist.ops import identity_of
 from .dist.pipeline import Pipeline
 from .dist.placement import MICRO, Mesh, Placement
-from .errors import PirkitError, ShapeError
+from .dist.submeshes import SubMeshAttr, check_reads, is_transfer, sub_mesh_of
+from .errors import PirkitError, ShapeError, require
 from .kinds import TEXT, python_value
 from .opaque import OpaqueOp
 from .operation import DefinedOp
@@ -115,7 +117,9 @@ class Port:
     placement: Placement
 
     def is_on(self, mesh: Mesh, rank: int) -> bool:
-        """In a pipeline, state and fetches belong to some of the stages."""
+        """A tensor may belong to a sub-mesh, or in a pipeline, to some of the stages."""
+        if not sub_mesh_of(self.op).holds(mesh.coordinates(rank)):
+            return False
         stages, function = holders(self.op), self.op.parent_op()
         return stages is None or function is None or mesh.coordinates(rank)[settings_of(function)["axis"]] in stages
 
@@ -183,6 +187,7 @@ def verify(module: builtin.ModuleOp) -> None:
     for function in functions(module):
         if len(function.body.blocks) == 1:
             _verify_interface(function)
+            _verify_sub_meshes(function)
         if is_pipelined(function):
             try:
                 Pipeline.of(function).check(function, mesh_of(function))
@@ -196,6 +201,41 @@ def _verify_interface(function: func.FuncOp) -> None:
         read = ports.state.get(name)
         if read and not (read.meta.admits(write.meta.shape, write.meta.dtype) and read.placement == write.placement):
             raise PirkitError(f"{describe(write.op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
+
+
+def has_sub_meshes(function: func.FuncOp) -> bool:
+    return any(ON in op.attributes or op.name == "dist.transfer" for op in ops_in(function.body.block))
+
+
+def on_whole_mesh(function: func.FuncOp) -> func.FuncOp:
+    """A copy of a lowered function in which every rank holds all state and runs every op."""
+    copy = function.clone()
+    for op in ops_in(copy.body.block):
+        op.attributes.pop(ON, None)
+        if isinstance(op, DefinedOp) and is_transfer(op):
+            expand(op)
+    return copy
+
+
+def _verify_sub_meshes(function: func.FuncOp) -> None:
+    if not has_sub_meshes(function):
+        return
+    ports = interface(function)
+    stored = {write.op: ports.state[name].op for name, write in ports.writes.items() if name in ports.state}
+    for op in ops_in(function.body.block):
+        try:
+            require(not is_pipelined(function), "a pipeline assigns its own stages, so it cannot have sub-meshes")
+            is_valid = ON not in op.attributes or isinstance(op.attributes[ON], SubMeshAttr)
+            require(is_valid, "its attribute on must be a sub-mesh, such as #dist.on<pp = 1>")
+            sub_mesh_of(op).check(mesh_of(function))
+            if is_local(function):
+                check_reads(op)
+                home = sub_mesh_of(stored.get(op, op))
+                require(home == sub_mesh_of(op), f"the state is on {home}, so it must be written there")
+            else:
+                require(not is_transfer(op), "transfers belong in a function that is marked local")
+        except ShapeError as error:
+            raise PirkitError(f"{describe(op)}: {error}") from None
 
 
 def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:

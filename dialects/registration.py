@@ -8,12 +8,13 @@ from .control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from .definition import OPS
 from .dist.attributes import ATTRIBUTES
 from .dist.jobs import JobOp
+from .dist.submeshes import SubMeshAttr
 from .opaque import OpaqueAttr, OpaqueOp, OpaqueType
 
 PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (GroupOp, IfOp, JobOp, WhileOp, YieldOp, OpaqueOp)}
 DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {
     "pd_op": [OpaqueType, OpaqueAttr],
-    "dist": ATTRIBUTES,
+    "dist": [*ATTRIBUTES, SubMeshAttr],
     "cinn_op": [],
 }
 

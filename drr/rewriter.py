@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.builder import Builder, value_of
+from ..dialects.builder import ON, Builder, value_of
 from ..dialects.definition import Op
 from ..dialects.errors import ShapeError
 from ..dialects.operation import DefinedOp
@@ -73,7 +73,8 @@ class _BlockRewriter:
         for bound in matcher.matches():
             if pattern.source.group_key is not None:
                 key = evaluate(pattern.source.group_key, {}, lambda term, bound=bound: term_value(term, bound))
-                groups.setdefault((pattern, *(getattr(item, "value", item) for item in key)), []).append(dict(bound))
+                shared = (root.attributes.get(ON), *(getattr(item, "value", item) for item in key))
+                groups.setdefault((pattern, *shared), []).append(dict(bound))
                 return []
             try:
                 return self.rewrite(pattern, [bound])
@@ -171,6 +172,8 @@ class _BlockRewriter:
         certain: Callable[[], None],
     ) -> list[Operation]:
         gone, kept = set(removed), set(replaced.values())
+        if len({op.attributes.get(ON) for op in (*removed, *builder.ops)}) > 1:
+            raise Refusal(removed[0], "its ops run on different sub-meshes")
         for op in reversed(list(builder.ops)):
             if not any(result.first_use is not None or result in kept for result in op.results):
                 builder.ops.remove(op)

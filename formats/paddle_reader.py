@@ -28,8 +28,8 @@ _MALFORMED = (KeyError, TypeError, IndexError, ValueError, AttributeError, Overf
 _NAMES = ListKind(TEXT)
 
 
-def _read_program(scope: Scope, block: Json) -> ModuleOp:
-    _read_ops(scope, block["ops"])
+def _read_program(scope: Scope) -> ModuleOp:
+    _read_ops(scope, scope.ops)
     with Builder(scope.top):
         for name, (id, original) in scope.ports.items():
             if name in scope.state and (final := scope.values.required(id)) is not original:
@@ -159,11 +159,11 @@ def read_paddle(document: Any, file: str) -> ModuleOp:
         raise PirkitError(
             f"{file}: this JSON is not a Paddle program: it needs base_code and one block of ops"
         ) from None
-    scope = Scope(file, _read_ops)
+    scope = Scope(file, block["ops"], _read_ops)
     if is_newer:
         scope.warn("version", f"format version {header['version']} is newer than {VERSION}, the newest known")
     try:
-        module = _read_program(scope, block)
+        module = _read_program(scope)
     except ShapeError as error:
         raise PirkitError(f"{file}: its state cannot be stored: {error}") from None
     if saved is not None and set(saved) != scope.state:

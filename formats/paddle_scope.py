@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ..dialects.builder import LAYER_PATH
+from ..dialects.dist.meshes import Grid, View
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitWarning
 from ..dialects.kinds import BOOLS, TEXT
@@ -32,8 +33,8 @@ def blocks_of(raw: Json) -> Iterator[Json]:
 
 
 class Scope:
-    def __init__(self, file: str, read_ops: Callable[["Scope", Sequence[Json]], None]) -> None:
-        self.file, self.read_ops = file, read_ops
+    def __init__(self, file: str, ops: Sequence[Json], read_ops: Callable[["Scope", Sequence[Json]], None]) -> None:
+        self.file, self.ops, self.read_ops = file, ops, read_ops
         self.values = Values()
         self.top = self.block = Block()
         self.depth = self.count = self.keys = 0
@@ -42,7 +43,7 @@ class Scope:
         self.state: set[str] = set()
         self.stores: dict[str, tuple[SSAValue, bool]] = {}
         self.mesh: Mesh | None = None
-        self.processes: list[int] = []
+        self.views: dict[Grid, View] = {}
         self.warned: set[str] = set()
 
     def warn(self, key: str, message: str) -> None:

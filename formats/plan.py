@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
+from ..dialects.dist.submeshes import SubMesh
 from ..dialects.errors import PirkitError, ShapeError, suggest
 from .files import decode, read_bytes
 
-_SECTIONS = ("mesh", "shard", "activations", "pipeline", "passes")
+_SECTIONS = ("mesh", "shard", "activations", "submesh", "pipeline", "passes")
 _NOT_SPLIT = ("_", "None", "", -1)
 
 
@@ -24,6 +25,8 @@ class Plan:
     activations: Mapping[str, Placement] = field(default_factory=dict)
     """By a glob over layer paths, and over the parameters that produce them."""
     pipeline: Mapping[str, Any] = field(default_factory=dict)
+    submesh: Mapping[str, SubMesh] = field(default_factory=dict)
+    """By a glob, as `shard`."""
 
     @staticmethod
     def of(sections: Mapping[str, Any], file: str = "<plan>") -> "Plan":
@@ -53,7 +56,22 @@ class Plan:
             pipeline = _pipeline(sections["pipeline"], mesh) if "pipeline" in sections else {}
         except ShapeError as error:
             raise PirkitError(f"{file}: [pipeline]: {error}") from None
-        return Plan(mesh, placements["shard"], sections.get("passes", {}), file, placements["activations"], pipeline)
+        homes = _sub_meshes(sections.get("submesh", {}), mesh, file)
+        shard, activations = placements.values()
+        return Plan(mesh, shard, sections.get("passes", {}), file, activations, pipeline, homes)
+
+
+def _sub_meshes(table: Mapping[str, Any], mesh: Mesh, file: str) -> dict[str, SubMesh]:
+    found: dict[str, SubMesh] = {}
+    for glob, positions in table.items():
+        try:
+            if not isinstance(positions, Mapping) or not all(type(at) is int for at in positions.values()):
+                raise ShapeError('expected a quoted glob and positions, such as "layers.0.*" = { pp = 0 }')
+            found[glob] = SubMesh(positions.items())
+            found[glob].check(mesh)
+        except ShapeError as error:
+            raise PirkitError(f"{file}: [submesh] {glob!r}: {error}") from None
+    return found
 
 
 def _pipeline(table: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:

@@ -22,7 +22,17 @@ from ..dialects.errors import PirkitError, ShapeError, require, suggest
 from ..dialects.expansion import expand_all, is_foreign
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.pd_op.collectives import RING_OPS
-from ..dialects.program import DIST_ATTR, SHARDED, describe, is_local, main_function, mesh_of, new_program, ops_in
+from ..dialects.program import (
+    DIST_ATTR,
+    SHARDED,
+    describe,
+    is_local,
+    main_function,
+    mesh_of,
+    new_program,
+    on_whole_mesh,
+    ops_in,
+)
 from ..dialects.types import Meta, is_absent, meta_of
 from . import rank_collectives as spelled
 from .rank_facts import Facts, known_attributes, specialised
@@ -98,7 +108,7 @@ class Exporter:
             raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
         self.mesh, self.on_gpu = mesh_of(function) if is_local(function) else Mesh(), target == "gpu"
         self.location = (function.parent_op() or function).location
-        self.block = function.clone().body.block
+        self.block = on_whole_mesh(function).body.block
         expand_all(self.block, lambda op: self._expands(op, unfuse))
         _remove_unused(self.block, set())
         for op in ops_in(self.block) if self.mesh.size > 1 else ():

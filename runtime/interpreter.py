@@ -8,10 +8,12 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.builder import ON
 from ..dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ..dialects.definition import dist, pd
 from ..dialects.dims import flatten
 from ..dialects.dist.ops import COLLECTIVES
+from ..dialects.dist.submeshes import is_transfer, sub_mesh_of
 from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.host_ops import HOST_KERNELS, TensorArray, run_host_op
 from ..dialects.kinds import ListKind, checked
@@ -21,6 +23,7 @@ from ..dialects.program import describe, ops_in
 from ..dialects.site import Site, enter_site
 from ..dialects.types import meta_of_type, show_shape
 from .progress import position
+from .transfers import Courier
 
 MAX_ITERATIONS = 1_000_000
 
@@ -112,6 +115,7 @@ class Interpreter:
         self.fetched: dict[str, np.ndarray] = {}
         self.written: dict[str, np.ndarray] = {}
         self.memory = Memory(state.values())
+        self.courier = Courier(site)
 
     def run(self, block: Block, arguments: Sequence[np.ndarray] = ()) -> Step:
         self.define(block.args, arguments)
@@ -119,6 +123,9 @@ class Interpreter:
         yielded: list[np.ndarray] = []
         for op in block.ops:
             position.op = op
+            if (ON in op.attributes or is_transfer(op)) and (yield from self.settle_elsewhere(op)):
+                self.free(op)
+                continue
             operands = [self.values[value] for value in op._operands]
             if isinstance(op, DefinedOp):
                 if op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:
@@ -144,6 +151,17 @@ class Interpreter:
             self.define(op.results, results)
             self.free(op)
         return yielded
+
+    def settle_elsewhere(self, op: Operation) -> Step:
+        """Skip an op of another sub-mesh, or take part in a transfer. False if the op is to run as any other."""
+        if not sub_mesh_of(op).holds(self.site.coordinates):
+            return True
+        if is_transfer(op):
+            result = yield from self.courier.transfer(op, self.values.get(op.operands[0]))
+            if result is not None:
+                self.check(op, [result])
+                self.define(op.results, [result])
+        return is_transfer(op)
 
     def loop(self, op: WhileOp, operands: list[np.ndarray]) -> Step:
         outer = self.site.moment

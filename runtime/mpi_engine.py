@@ -24,7 +24,7 @@ from .overlap import Stream
 from .processes import Job, missing_extra, require_module, serve
 from .rank import RankResult, Tensors, launched_rank, run_rank
 from .simulation import blame, expect_local, signature, waiting_at
-from .stages import Transfer
+from .transfers import Transfer
 from .user_files import import_file
 
 _LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}

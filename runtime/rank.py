@@ -15,7 +15,8 @@ from ..dialects.site import Site
 from .interpreter import Interpreter, Lifetimes, Request, Step
 from .overlap import expect_waited
 from .progress import position
-from .stages import Stage, StageStep, Transfer
+from .stages import Stage, StageStep
+from .transfers import Transfer
 
 Tensors = dict[str, np.ndarray]
 _RANK_SETTINGS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")

@@ -13,7 +13,16 @@ from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
 from ..dialects.operation import is_op
 from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
-from ..dialects.program import describe, interface, is_local, main_function, mesh_of, ops_in
+from ..dialects.program import (
+    describe,
+    has_sub_meshes,
+    interface,
+    is_local,
+    main_function,
+    mesh_of,
+    on_whole_mesh,
+    ops_in,
+)
 from ..dialects.types import Meta, meta_of_type
 from ..dialects.wrapped import AnyProgram, module_of, weights_of
 from ..formats.limits import memory_bytes, show_bytes
@@ -82,6 +91,8 @@ def run(
     A `pir.Program` brings its own weights, which `params` override. The run does not change them.
     """
     function, params = main_function(module_of(program)), {**weights_of(program), **params}
+    if engine == "paddle" and has_sub_meshes(function):
+        function = on_whole_mesh(function)
     ports, mesh = interface(function), mesh_of(function) if is_local(function) else Mesh()
     if engine not in ENGINES:
         raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")

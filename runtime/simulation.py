@@ -15,7 +15,7 @@ from ..dialects.program import describe, is_local, mesh_of
 from ..dialects.site import Site, enter_site
 from .interpreter import CannotRun, Lifetimes, Request
 from .rank import RankResult, Tensors, run_rank
-from .stages import Transfer
+from .transfers import Transfer
 
 
 class Deadlock(PirkitError):

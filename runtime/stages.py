@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,20 +16,10 @@ from ..dialects.dist.placement import MICRO
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.program import describe, mesh_of
 from .interpreter import Interpreter, Step
+from .transfers import Transfer
 
 Slot = tuple[SSAValue, int | None]
 """A value, and its micro-batch if it has one."""
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """A send, which never waits, or, without a tensor, a receive."""
-
-    peer: int
-    key: tuple[int, ...]
-    axis: str
-    description: str
-    tensor: np.ndarray | None = None
 
 
 class Stage:

@@ -9,18 +9,19 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from ..dialects.builder import Builder, Symbol
+from ..dialects.builder import ON, Builder, Symbol
 from ..dialects.definition import dist
 from ..dialects.dist.attributes import MeshAttr
 from ..dialects.dist.jobs import PIPELINE
 from ..dialects.dist.placement import Placement
+from ..dialects.dist.submeshes import SubMeshAttr
 from ..dialects.errors import PirkitError, ShapeError, suggest
 from ..dialects.kinds import INT64, TEXT
 from ..dialects.program import MESH, Port, interface, is_local, mesh_of, place
 from ..dialects.types import meta_of
 from ..formats.plan import Plan
 from .activations import activations_of
-from .propagation import annotation_of
+from .pins import annotation_of
 
 
 def matching(glob: str, names: Iterable[str]) -> list[str]:
@@ -29,21 +30,24 @@ def matching(glob: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name == glob or pattern.match(name)]
 
 
-def _resolve(plan: Plan, ports: list[Port]) -> list[tuple[Port, Placement]]:
-    names = {port.name for port in ports}
-    chosen: dict[str, tuple[str, Placement]] = {}
-    for glob, placement in plan.shard.items():
+def _chosen(plan: Plan, section: str, ports: list[Port]) -> list[tuple[Port, str, Any]]:
+    """Each port that a section lists, with its glob and its entry."""
+    names, where = {port.name for port in ports}, f"{plan.file}: [{section}]"
+    chosen: dict[str, tuple[str, Any]] = {}
+    for glob, entry in getattr(plan, section).items():
         found = sorted(matching(glob, names))
         if not found:
             hint = suggest(glob.replace("*", "0"), names) or "; --describe lists the names"
-            raise PirkitError(f"{plan.file}: [shard] {glob!r} matches no input, parameter or fetch{hint}")
+            raise PirkitError(f"{where} {glob!r} matches no input, parameter or fetch{hint}")
         for name in found:
-            other, before = chosen.setdefault(name, (glob, placement))
-            if before != placement:
-                raise PirkitError(
-                    f"{plan.file}: [shard] {other!r} places {name!r} at {before}, but {glob!r} at {placement}"
-                )
-    resolved = [(port, *chosen[port.name]) for port in ports if port.name in chosen]
+            other, before = chosen.setdefault(name, (glob, entry))
+            if before != entry:
+                raise PirkitError(f"{where} {other!r} places {name!r} at {before}, but {glob!r} at {entry}")
+    return [(port, *chosen[port.name]) for port in ports if port.name in chosen]
+
+
+def _resolve(plan: Plan, ports: list[Port]) -> list[tuple[Port, Placement]]:
+    resolved = _chosen(plan, "shard", ports)
     for port, glob, placement in resolved:
         try:
             placement.check(plan.mesh, port.meta.ndim)
@@ -103,18 +107,21 @@ def _attribute(value: Any) -> Attribute:
 
 def annotate(function: func.FuncOp, plan: Plan) -> None:
     """Set the mesh, and put a `dist.shard_tensor` on each tensor that the plan lists."""
-    if not (plan.mesh.names or plan.shard or plan.activations or plan.pipeline):
+    if not (plan.mesh.names or plan.shard or plan.activations or plan.pipeline or plan.submesh):
         return
     if is_local(function):
         raise PirkitError(f"{place(function)}: the program is already lowered, so {plan.file} cannot shard it")
     if mesh_of(function).names and mesh_of(function) != plan.mesh:
         raise PirkitError(f"{plan.file}: the mesh is {plan.mesh}, but the program already has {mesh_of(function)}")
     ports = interface(function)
-    resolved = _resolve(plan, [*ports.inputs.values(), *ports.state.values(), *ports.fetches.values()])
+    named = [*ports.inputs.values(), *ports.state.values(), *ports.fetches.values()]
+    resolved, homes = _resolve(plan, named), _chosen(plan, "submesh", named)
     activations = _resolve_activations(plan, function)
     function.attributes[MESH] = MeshAttr(plan.mesh)
     if plan.pipeline:
         function.attributes[PIPELINE] = _attribute(plan.pipeline)
+    for port, _, home in homes:
+        port.op.attributes[ON] = SubMeshAttr(home)
     for value, placement in activations.items():
         insert_after(value, lambda x, placement=placement: dist.shard_tensor(x, placement=placement))
     for port, placement in resolved:

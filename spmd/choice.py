@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 
 from ..dialects.call import Call
 from ..dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
+from ..dialects.dist.submeshes import SubMesh
 from ..dialects.relation import Relation
 from ..dialects.types import Meta
 from .partitioners import PARTITIONERS
@@ -146,10 +147,11 @@ def rule_for(call: Call) -> Rule | None:
     return relation and Rule(relation, call.op in PARTITIONERS or has_body)
 
 
-def moving_cost(mesh: Mesh, tensor: Meta, source: Placement, target: Placement) -> float:
-    if source == target:
+def moving_cost(mesh: Mesh, tensor: Meta, source: Placement, target: Placement, *homes: SubMesh) -> float:
+    """`homes` are the sub-meshes of the source and the target, if there are any."""
+    if source == target and not homes:
         return 0.0
-    found = route(mesh, source, target)
+    found = route(mesh, source, target, *homes)
     return found.share * whole_bytes(tensor) + found.messages * MESSAGE_BYTES
 
 

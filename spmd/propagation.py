@@ -20,11 +20,12 @@ from ..dialects.control_flow import IfOp, WhileOp, yielded
 from ..dialects.definition import dist, pd
 from ..dialects.dist.attributes import OpPlacementAttr
 from ..dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
-from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.operation import DefinedOp, is_op
-from ..dialects.program import DIST_ATTR, describe, interface, mesh_of
+from ..dialects.program import DIST_ATTR, interface, mesh_of
 from ..dialects.types import meta_of, meta_of_type
 from .choice import ANYWHERE, Rule, choose, moving_cost, rule_for
+from .homes import Homes, homes_of
+from .pins import annotation_of, asked_by
 
 MOST_ROUNDS = 8
 _MUCH_SMALLER = 4
@@ -81,8 +82,14 @@ class _Node:
 
 
 class Propagation:
-    def __init__(self, mesh: Mesh, returned: Iterable[SSAValue | None] = (), policy: Policy = Policy()) -> None:
-        self.mesh, self.returned, self.policy = mesh, set(returned), policy
+    def __init__(
+        self,
+        mesh: Mesh,
+        returned: Iterable[SSAValue | None] = (),
+        policy: Policy = Policy(),
+        homes: Homes | None = None,
+    ) -> None:
+        self.mesh, self.returned, self.policy, self.homes = mesh, set(returned), policy, homes or {}
         self.merge = _extended if policy.is_eager else _common
         self.at: dict[SSAValue, Placement] = {}
         self.wishes: dict[SSAValue, Placement] = {}
@@ -132,7 +139,11 @@ class Propagation:
                 self.anchors.update(dict.fromkeys(results, anchored[0]))
             shared = tuple(self.readers(value) > 1 for value in operands)
             unread = tuple(ANYWHERE if self.readers(value) else None for value in results)
-            nodes.append(_Node(op, rule, operands, results, shared, unread, anchored if any(anchored) else ()))
+            node = _Node(op, rule, operands, results, shared, unread, anchored if any(anchored) else ())
+            if home := self.homes.get(op):
+                node.unused = home.axes
+                node.shared = tuple(s or self.homes.get(value.owner) != home for s, value in zip(shared, operands))
+            nodes.append(node)
 
     def ordinary_nodes(self) -> Iterable[_Node]:
         return (node for nodes in self._nodes.values() for node in nodes if isinstance(node, _Node))
@@ -146,7 +157,7 @@ class Propagation:
                 )
         for node in self.ordinary_nodes():
             if not matrices.isdisjoint(node.operands):
-                node.unused = tuple(a for a in self.policy.spared if not any(a in axes for axes in node.anchored))
+                node.unused += tuple(a for a in self.policy.spared if not any(a in axes for axes in node.anchored))
 
     def look_far(self) -> list[_Node]:
         """Discount each operand that is made from much smaller tensors. Gives the ops that read one."""
@@ -224,8 +235,14 @@ class Propagation:
 
     def grow(self, value: SSAValue, more: Placement | None) -> None:
         if more is not None and value not in self.pinned and (now := self.stored.get(value) or whole(value)):
-            self.stored[value] = _extended(now, more)
+            self.stored[value] = _extended(now, self.within_home(value.owner, more))
             self.changed |= self.stored[value] != now
+
+    def within_home(self, op: object, placement: Placement) -> Placement:
+        """Without the splits over axes that the op's sub-mesh lacks."""
+        if not (home := self.homes.get(op)):
+            return placement
+        return Placement(tuple(tuple(axis for axis in axes if axis not in home.axes) for axes in placement.dims))
 
     def cost(self) -> float:
         """The bytes that resharding sends, with each copy made once, from the nearest one."""
@@ -244,7 +261,7 @@ class Propagation:
             if op.DEFINITION is pd.fetch or op.DEFINITION is pd.write_back:
                 state = self.state.get(op["name"]) if op.DEFINITION is pd.write_back else None
                 kept = self.at[op.operands[0]].settled if state is None else self.stored.get(state) or whole(state)
-                return OpPlacement((kept,), ())
+                return OpPlacement((kept and self.within_home(op, kept),), ())
             if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
                 placement = asked_by(op, self.mesh)
                 return OpPlacement((placement,), (placement,))
@@ -290,28 +307,10 @@ def data_needs(op: Operation, placement: OpPlacement) -> Iterable[tuple[SSAValue
     return ((value, need) for i, (value, need) in enumerate(zip(op._operands, placement.operands)) if i not in unread)
 
 
-def asked_by(annotation: DefinedOp, mesh: Mesh) -> Placement:
-    try:
-        annotation["placement"].check(mesh, meta_of(annotation.operands[0]).ndim)
-    except ShapeError as error:
-        raise PirkitError(f"{describe(annotation)}: {error}") from None
-    return annotation["placement"].without_trivial_axes(mesh)
-
-
-def annotation_of(value: SSAValue) -> DefinedOp | None:
-    """The one `shard_tensor` that says how an input or a state is stored."""
-    found = [use.operation for use in value.uses if is_op(use.operation, dist.shard_tensor)]
-    annotations = [op for op in found if isinstance(op, DefinedOp)]
-    if len({op["placement"] for op in annotations}) > 1:
-        first, second = sorted({str(op["placement"]) for op in annotations})[:2]
-        name = value.owner["name"] if isinstance(value.owner, DefinedOp) else ""
-        raise PirkitError(f"{describe(annotations[0])}: {name!r} is annotated both {first} and {second}")
-    return annotations[0] if annotations else None
-
-
 def solve(function: func.FuncOp) -> Placements:
     """Each op's placement. The program does not change."""
-    plain, policies = _solved(function, Policy()), [Policy()]
+    homes = homes_of(function)
+    plain, policies = _solved(function, Policy(), homes), [Policy()]
     inner = [op for op in plain.placements if is_op(op, dist.shard_tensor) and not _is_special(op.operands[0].owner)]
     if inner:
         policies.append(Policy(is_eager=True))
@@ -319,10 +318,10 @@ def solve(function: func.FuncOp) -> Placements:
         batch_axes = {MICRO, *(axis for at in inputs for axes in at.dims[:1] for axis in axes)}
         if spared := {axis for op in inner for axis in plain.at[op.results[0]].axes} - batch_axes:
             policies += [policy._replace(spared=tuple(sorted(spared))) for policy in policies]
-    solvers = [plain, *(_solved(function, policy) for policy in policies[1:])]
+    solvers = [plain, *(_solved(function, policy, homes) for policy in policies[1:])]
     best = min(solvers, key=Propagation.cost) if inner else plain
     if any(best.place(node) != best.placements[node.op] for node in best.look_far()):
-        best = min(best, _solved(function, best.policy._replace(looks_far=True)), key=Propagation.cost)
+        best = min(best, _solved(function, best.policy._replace(looks_far=True), homes), key=Propagation.cost)
     return best.placements
 
 
@@ -330,9 +329,9 @@ def _is_special(owner: object) -> bool:
     return isinstance(owner, DefinedOp) and owner.DEFINITION in _SPECIAL
 
 
-def _solved(function: func.FuncOp, policy: Policy) -> Propagation:
+def _solved(function: func.FuncOp, policy: Policy, homes: Homes) -> Propagation:
     mesh, ports = mesh_of(function), interface(function)
-    solver = Propagation(mesh, policy=policy)
+    solver = Propagation(mesh, policy=policy, homes=homes)
     solver.state = {name: port.value for name, port in ports.state.items()}
     batch_axes: set[str] = set()
     for name, port in (ports.inputs | ports.state).items():

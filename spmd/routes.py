@@ -1,4 +1,4 @@
-"""The cheapest way from one placement to another: a shortest path over collectives, by bytes sent."""
+"""The cheapest way from one placement and sub-mesh to another: a shortest path over collectives, by bytes sent."""
 
 import heapq
 import itertools
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..dialects.definition import Op, dist
 from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
+from ..dialects.dist.submeshes import EVERY, EVERYWHERE, SubMesh, transfer
 from ..dialects.types import DYNAMIC, Meta
 
 ASSUMED_SIZE = 64
@@ -19,16 +20,19 @@ _IN_SEQUENCE = 1e9
 
 
 class Move(NamedTuple):
-    op: Op
+    op: Op | None
+    """None where ranks only let go of their copy."""
     axes: Axes
     attributes: tuple[tuple[str, Any], ...]
     result: Placement
+    home: SubMesh = EVERYWHERE
+    """Of the result."""
 
 
 class Route(NamedTuple):
     moves: tuple[Move, ...]
     share: float
-    """The bytes that each rank sends, as a fraction of the whole tensor's."""
+    """The bytes that a rank sends on average, as a fraction of the whole tensor's."""
     messages: int
 
 
@@ -87,8 +91,36 @@ def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: lis
             yield 1, Move(dist.permute, tuple(renamed), (("to", tuple(renamed.values())),), result)
 
 
+def _crossings(
+    mesh: Mesh, at: Placement, home: SubMesh, goal: SubMesh, usable: list[int]
+) -> Iterator[tuple[float, Move]]:
+    """The moves that bring a value nearer to another sub-mesh, with what its holders send on average."""
+    dims, partial = at
+    for axis in sorted({axis for axis, _ in home ^ goal}):
+        n, source, target = mesh.ways([axis]), dict(home).get(axis, EVERY), dict(goal).get(axis, EVERY)
+        options: list[tuple[float, Placement, dict[str, Any]]] = []
+        if source != EVERY and target != EVERY:
+            options.append((1, at, {}))
+        elif source != EVERY:
+            options.append((n - 1, at, {}))
+            scattered = ((dim, _with_dim(dims, dim, (*dims[dim], axis))) for dim in usable)
+            options += [((n - 1) / n, Placement(split, partial), {"dim": (dim,)}) for dim, split in scattered]
+        elif axis not in at.axes:
+            yield 0, Move(None, (axis,), (), at, home.at(axis, target))
+        elif kind := dict(partial).get(axis):
+            options.append(((n - 1) / n, Placement(dims, tuple(e for e in partial if e[0] != axis)), {"kind": kind}))
+        else:
+            gathered = ((dim, _with_dim(dims, dim, dims[dim][:-1])) for dim in usable if dims[dim][-1:] == (axis,))
+            options += [((n - 1) / n, Placement(rest, partial), {"dim": (dim,)}) for dim, rest in gathered]
+        for cost, result, more in options:
+            attributes = (("source", source), ("target", target), *more.items())
+            yield cost, Move(transfer, (axis,), attributes, result, home.at(axis, target))
+
+
 @lru_cache(maxsize=1 << 14)
-def route(mesh: Mesh, source: Placement, target: Placement) -> Route:
+def route(
+    mesh: Mesh, source: Placement, target: Placement, start: SubMesh = EVERYWHERE, goal: SubMesh = EVERYWHERE
+) -> Route:
     """Among routes of equal bytes, the one with the fewest messages, and then the fewest steps."""
     if (kind := dict(source.partial).get(MICRO)) and MICRO not in dict(target.partial):
         # Adding up micro-batches sends nothing, so it comes first.
@@ -98,20 +130,20 @@ def route(mesh: Mesh, source: Placement, target: Placement) -> Route:
     axes = tuple(axis for axis in mesh.names if axis in source.axes or axis in target.axes)
     usable = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims)) if a or b]
     order = itertools.count()
-    frontier: list[tuple[float, int, int, int, Placement, tuple[Move, ...]]] = [(0.0, 0, 0, next(order), source, ())]
-    reached: set[Placement] = set()
+    frontier: list[tuple[float, int, int, int, Placement, SubMesh, tuple[Move, ...]]]
+    frontier, reached = [(0.0, 0, 0, next(order), source, start, ())], set[tuple[Placement, SubMesh]]()
     while True:
-        share, messages, steps, _, at, moves = heapq.heappop(frontier)
-        if at == target:
+        share, messages, steps, _, at, home, moves = heapq.heappop(frontier)
+        if at == target and home == goal:
             return Route(moves, share, messages)
-        if at in reached:
+        if (at, home) in reached:
             continue
-        reached.add(at)
-        local = 1 / mesh.ways(at.settled.axes)
-        for cost, move in _moves(mesh, at, target, axes, usable):
-            if move.result not in reached:
+        reached.add((at, home))
+        local = 1 / mesh.ways((*at.settled.axes, *home.axes))
+        within = _moves(mesh, at, target, tuple(axis for axis in axes if axis not in home.axes), usable)
+        options = [(cost, move._replace(home=home) if home else move) for cost, move in within]
+        for cost, move in (*options, *_crossings(mesh, at, home, goal, usable)):
+            if (move.result, move.home) not in reached:
                 # Rounded, so that equal totals tie however they were added up.
-                total = float(f"{share + cost * local:.12g}")
-                heapq.heappush(
-                    frontier, (total, messages + (cost > 0), steps + 1, next(order), move.result, (*moves, move))
-                )
+                total, count = float(f"{share + cost * local:.12g}"), messages + (cost > 0)
+                heapq.heappush(frontier, (total, count, steps + 1, next(order), move.result, move.home, (*moves, move)))

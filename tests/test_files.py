@@ -184,10 +184,31 @@ def test_paddles_printed_annotations_are_a_plan():
     assert str(mesh_of(main_function(program))) == "<d0 = 2, d1 = 3>"
     assert [str(op["placement"]) for op in program.walk() if op.name.startswith("dist.")] == ["[d0, _]", "[_, d0]"]
     assert_same(run(apply(program), {"x": x}).outputs, {"y": x})
-    with pytest.warns(PirkitWarning, match="placements on <d0 = 2> are dropped"):
-        assert count(parse(printed(mesh="mesh_shape:[2],process_ids:[6,7]")), "dist.reshard") == 0
     with pytest.raises(PirkitError, match=r":2: pd_op.data: dims_mapping \[2, -1\] does not fit"):
         parse(printed(first="[2,-1]"))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "holders"),
+    [
+        ("mesh_shape:[3],process_ids:[3,4,5]", 3),
+        ("mesh_shape:[6],process_ids:[0,1,2,3,4,5]", 6),
+        ("mesh_shape:[3,2],process_ids:[0,3,1,4,2,5]", 6),
+        ("mesh_shape:[2,3],process_ids:[6,7,8,9,10,11]", 6),
+    ],
+)
+def test_a_value_moves_to_another_of_paddles_meshes(mesh, holders):
+    lowered, x = apply(parse(printed(mesh=mesh))), floats(4, 6)
+    function = main_function(lowered)
+    fetch, ranks = interface(function).fetches["y"], mesh_of(function)
+    assert sum(fetch.is_on(ranks, rank) for rank in range(ranks.size)) == holders
+    assert ranks.ways(fetch.placement.dims[1]) == int(mesh[12])
+    assert_same(run(lowered, {"x": x}).outputs, {"y": x})
+
+
+def test_a_mesh_that_cuts_across_another_is_dropped_with_a_warning():
+    with pytest.warns(PirkitWarning, match=r"<d0 = 3, d1 = 2> of processes .* so its placements are dropped"):
+        assert count(parse(printed(mesh="mesh_shape:[3,2],process_ids:[0,1,2,3,4,5]")), "dist.reshard") == 0
 
 
 def test_a_program_that_paddle_partitioned_opens_but_does_not_run():

@@ -9,6 +9,7 @@ from xdsl.ir import Block, Operation
 
 from ...dialects.builder import Builder, Symbol
 from ...dialects.definition import Op, dist, pd
+from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import describe
@@ -27,7 +28,8 @@ def _scaling(op: DefinedOp) -> DefinedOp | None:
     """The constant factor, such as the 1/n of a mean, that alone reads a collective's result."""
     reader = op.results[0].get_user_of_unique_use()
     if isinstance(reader, DefinedOp) and is_op(reader, pd.scale) and reader.parent is op.parent:
-        return reader if len(reader.operands) == 1 and reader["bias"] == 0 else None
+        is_plain = len(reader.operands) == 1 and reader["bias"] == 0
+        return reader if is_plain and sub_mesh_of(reader) == sub_mesh_of(op) else None
     return None
 
 
@@ -57,7 +59,7 @@ class _BucketPass(CommunicationPass):
             if elements is None:
                 dynamic.append(op)
                 return None
-            key = (op.DEFINITION, op["over"], op.call.attributes.get("kind"), dtype, self.factor(op))
+            key = (op.DEFINITION, op["over"], op.call.attributes.get("kind"), dtype, self.factor(op), sub_mesh_of(op))
             return (key, elements * dtype.itemsize, self.most_bytes(dtype.itemsize)) if elements else None
 
         for block, divergent in Replicas(function).divergent.items():

@@ -8,8 +8,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects.builder import Builder
 from ...dialects.control_flow import IfOp, WhileOp
 from ...dialects.definition import pd
+from ...dialects.errors import PirkitError
 from ...dialects.operation import DefinedOp
-from ...dialects.program import describe, ops_in
+from ...dialects.program import describe, has_sub_meshes, ops_in, place
 from ...dialects.types import meta_of_type
 from ..base import Phase, Report
 from ..training.step import producers
@@ -50,6 +51,8 @@ class AutoParalSupplementDepPass(CommunicationPass):
     phase, priority, tolerance = Phase.STAGE, 90, 0
 
     def run(self, function: func.FuncOp, report: Report) -> None:
+        if has_sub_meshes(function):
+            raise PirkitError(f"{place(function)}: {self.name} cannot chain the collectives of several sub-meshes")
         body = function.body.block
         for block in [body, *(inner for op in ops_in(body) for region in op.regions for inner in region.blocks)]:
             _chain(block, report)

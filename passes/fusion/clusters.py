@@ -9,8 +9,10 @@ from xdsl.ir import Block, Operation, Region
 from xdsl.traits import is_side_effect_free
 from xdsl.transforms.dead_code_elimination import region_dce
 
+from ...dialects.builder import ON
 from ...dialects.control_flow import GroupOp, IfOp, WhileOp
 from ...dialects.definition import OPS, Op, pd
+from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import describe, interface
@@ -45,10 +47,13 @@ def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Oper
             leader[op] = op = leader[leader[op]]
         return op
 
+    def parts(producer: Operation, op: Operation) -> bool:
+        if is_chosen(producer):
+            return sub_mesh_of(producer) != sub_mesh_of(op)
+        return not is_op(producer, pd.data, pd.parameter)
+
     for op in ops:
-        level[op] = max(
-            (level[p] + (not is_chosen(p) and not is_op(p, pd.data, pd.parameter)) for p in above[op]), default=0
-        )
+        level[op] = max((level[p] + parts(p, op) for p in above[op]), default=0)
         for producer in above[op] if is_chosen(op) else ():
             if is_chosen(producer) and level[producer] == level[op]:
                 leader[find(producer)] = op
@@ -73,7 +78,10 @@ def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Oper
 
 def _outline(ops: Sequence[Operation]) -> GroupOp:
     body, where = Block(ops), ops[0].location
-    return enclose(body, lambda types: GroupOp.create(result_types=types, regions=[Region(body)], location=where))
+    group = enclose(body, lambda types: GroupOp.create(result_types=types, regions=[Region(body)], location=where))
+    if ON in ops[0].attributes and body.last_op is not None:
+        group.attributes[ON] = body.last_op.attributes[ON] = ops[0].attributes[ON]
+    return group
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ...dialects.dist.jobs import settings_of
 from ...dialects.expansion import expand_all
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import Interface, Port, interface, mesh_of
-from ...spmd.propagation import annotation_of
+from ...spmd.pins import annotation_of
 from ..base import Form, Pass, PassType, Phase, Report
 from ..training.step import Role, Update, add_state, analyse, is_fused_update, producers, source_of
 from .balance import forward_chunks

@@ -1,0 +1,65 @@
+"""Messages between two ranks, and `dist.transfer` in terms of them."""
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..dialects.dist.ops import combine, part
+from ..dialects.dist.submeshes import EVERY
+from ..dialects.errors import PirkitError
+from ..dialects.program import describe, mesh_of
+from ..dialects.site import Site
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A send, which never waits, or, without a tensor, a receive."""
+
+    peer: int
+    key: tuple[int, ...]
+    axis: str
+    description: str
+    tensor: np.ndarray | None = None
+
+
+class Courier:
+    """One rank's transfers in one step. Both ends count their messages, which tells them apart."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.counts = site, Counter[tuple[int, bool]]()
+
+    def message(self, op: Any, position: int, tensor: np.ndarray | None = None) -> Transfer:
+        (axis,), function = op["over"].names, op
+        while function.name != "func.func":
+            function = function.parent_op()
+        peer = mesh_of(function).rank({**self.site.coordinates, axis: position})
+        self.counts[peer, tensor is None] += 1
+        key = (-1, *self.site.moment[:2], self.counts[peer, tensor is None])
+        return Transfer(peer, key, axis, f"{describe(op)}, for a value from rank {peer}", tensor)
+
+    def transfer(self, op: Any, x: np.ndarray | None) -> Generator[Transfer, Any, np.ndarray | None]:
+        """None on a rank that is no target."""
+        over, dims, own = op["over"], op["dim"], None
+        here = over.rank(self.site.coordinates)
+        sources, targets = (range(over.size) if op[end] == EVERY else [op[end]] for end in ("source", "target"))
+        for target in targets if here in sources else ():
+            assert x is not None
+            piece = part(x, dims[0], over, over.coordinates(target)) if dims and op["target"] == EVERY else x
+            if target == here:
+                own = piece.copy()
+            else:
+                yield self.message(op, target, piece)
+        if here not in targets:
+            return None
+        pieces: list[Any] = []
+        for source in sources:
+            pieces.append(own if source == here else (yield self.message(op, source)))
+        try:
+            if op["source"] != EVERY:
+                return pieces[0]
+            return np.concatenate(pieces, dims[0]) if dims else combine(pieces, op["kind"])
+        except ValueError as error:
+            raise PirkitError(f"{describe(op)}: {error}") from None
