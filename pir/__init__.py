@@ -1,1 +1,78 @@
 """Programs as objects, in the spelling of `paddle.pir`."""
+
+from . import initializer, ops
+from .building import apply, builder, wrap
+from .cloning import CloneOptions, IrMapping
+from .errors import EditError, ErasedError, ForeignValueError, NotFoundError
+from .files import load, save
+from .insertion import (
+    InsertionPoint,
+    default_main_program,
+    get_chunk_id,
+    get_comp_op_name,
+    get_current_insertion_point,
+    get_op_role,
+    program_guard,
+    reset_insertion_point_to_end,
+    reset_insertion_point_to_start,
+    set_chunk_id,
+    set_comp_op_name,
+    set_insertion_point,
+    set_insertion_point_after,
+    set_insertion_point_to_block_end,
+    set_op_role,
+)
+from .methods import setitem
+from .operation import Operation, OpOperand
+from .ports import constant, data, fetch, parameter, state
+from .program import Block, Program
+from .types import Type, create_shaped_type
+from .value import Value, fake_value, get_fake_value_name, is_fake_value, value_is_persistable
+
+__all__ = [
+    "Block",
+    "CloneOptions",
+    "EditError",
+    "ErasedError",
+    "ForeignValueError",
+    "InsertionPoint",
+    "IrMapping",
+    "NotFoundError",
+    "OpOperand",
+    "Operation",
+    "Program",
+    "Type",
+    "Value",
+    "apply",
+    "builder",
+    "constant",
+    "create_shaped_type",
+    "data",
+    "default_main_program",
+    "fake_value",
+    "fetch",
+    "get_chunk_id",
+    "get_comp_op_name",
+    "get_current_insertion_point",
+    "get_fake_value_name",
+    "get_op_role",
+    "initializer",
+    "is_fake_value",
+    "load",
+    "ops",
+    "parameter",
+    "program_guard",
+    "reset_insertion_point_to_end",
+    "reset_insertion_point_to_start",
+    "save",
+    "set_chunk_id",
+    "set_comp_op_name",
+    "set_insertion_point",
+    "set_insertion_point_after",
+    "set_insertion_point_to_block_end",
+    "set_op_role",
+    "setitem",
+    "state",
+    "value_is_persistable",
+    "wrap",
+]

@@ -1,0 +1,54 @@
+"""Programs with their weights, as files."""
+
+import os
+from pathlib import Path
+
+from .. import formats
+from ..dialects.errors import PirkitError
+from ..dialects.kinds import TEXT, ListKind
+from ..dialects.program import SAVED_STATE, main_function, saved_state
+from ..formats.files import write_files
+from ..formats.locating import weights_beside
+from ..formats.mlir import print_mlir
+from ..formats.weights import write_pdiparams
+from .program import Program
+
+PathLike = str | os.PathLike[str]
+
+
+def load(path: PathLike, weights: PathLike | None = None) -> Program:
+    """A program in any form that pirkit reads. Its weights come from the file `weights`, or else one beside it."""
+    module, source = formats.load(path), weights or weights_beside(path)
+    return Program.from_module(module, formats.load_weights(source, module) if source else None)
+
+
+def save(program: Program, path: PathLike, *, rank: int | None = None, target: str = "cpu") -> None:
+    """Write Paddle's JSON if the name ends in `.json`, or else `.mlir`. Weights go to a `.pdiparams` beside it.
+
+    A program for several ranks has a JSON file for each `rank`, for a `target` of "cpu" or "gpu".
+    """
+    if not isinstance(program, Program):
+        raise PirkitError(f"{path}: expected a Program to save, got {type(program).__name__}")
+    program.verify()
+    path = Path(path)
+    if path.suffix.lower() == ".json" or rank is not None or not program.weights:
+        has_weights = program.weights or all(port.is_added for port in program._ports().state.values())
+        formats.save(program.module, path, program.weights if has_weights else None, rank=rank, target=target)
+    else:
+        write_files(_mlir_files(program, path))
+
+
+def _mlir_files(program: Program, path: Path) -> dict[Path, bytes]:
+    module, state, beside = program.module, program._ports().state, path.with_suffix(".pdiparams")
+    if beside == path:
+        raise PirkitError(f"{path}: this is the name of the program's weights; end it in .mlir or .json")
+    recorded = saved_state(main_function(module))
+    weights = {name: array for name, array in program.weights.items() if name in state or name in recorded}
+    for name, port in state.items():
+        if (array := port.value_in(weights)) is None or not port.meta.admits(array.shape, port.meta.dtype):
+            raise PirkitError(f"{beside}: the weights have no {name!r} of type {port.meta}")
+    if weights.keys() != set(recorded):
+        # The weights' file holds no names, so the program must.
+        module = module.clone()
+        main_function(module).attributes[SAVED_STATE] = ListKind(TEXT).encode(tuple(sorted(weights)))
+    return {path: print_mlir(module).encode(), beside: write_pdiparams(weights)}
