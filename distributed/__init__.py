@@ -20,6 +20,7 @@ from .communication import (
     send,
     wait,
 )
+from .datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
 from .environment import ParallelEnv, ParallelMode
 from .errors import CollectiveTimeout, CommunicationError, RankFailed
 from .groups import (
@@ -37,14 +38,18 @@ from .reductions import ReduceOp
 from .spawning import spawn
 
 __all__ = [
+    "BoxPSDataset",
     "CollectiveTimeout",
     "CommunicationError",
     "Group",
+    "InMemoryDataset",
     "P2POp",
     "ParallelEnv",
     "ParallelMode",
+    "QueueDataset",
     "RankFailed",
     "ReduceOp",
+    "Slot",
     "all_gather",
     "all_gather_object",
     "all_reduce",
