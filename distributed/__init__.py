@@ -1,6 +1,6 @@
 """Collectives, launching and datasets, in the spelling of `paddle.distributed`."""
 
-from . import stream
+from . import cloud_utils, stream
 from .communication import (
     P2POp,
     all_gather,
@@ -23,6 +23,7 @@ from .communication import (
 from .datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
 from .environment import ParallelEnv, ParallelMode
 from .errors import CollectiveTimeout, CommunicationError, RankFailed
+from .gloo import gloo_barrier, gloo_init_parallel_env, gloo_release
 from .groups import (
     Group,
     destroy_process_group,
@@ -34,6 +35,7 @@ from .groups import (
     is_initialized,
     new_group,
 )
+from .launch import launch
 from .reductions import ReduceOp
 from .spawning import spawn
 
@@ -58,15 +60,20 @@ __all__ = [
     "barrier",
     "batch_isend_irecv",
     "broadcast",
+    "cloud_utils",
     "destroy_process_group",
     "get_backend",
     "get_group",
     "get_rank",
     "get_world_size",
+    "gloo_barrier",
+    "gloo_init_parallel_env",
+    "gloo_release",
     "init_parallel_env",
     "irecv",
     "is_initialized",
     "isend",
+    "launch",
     "new_group",
     "recv",
     "reduce",

@@ -67,8 +67,8 @@ def init_parallel_env() -> Group:
         if world.size < environment.world_size:
             cause = f"{environment.world_size} ranks were started, but MPI sees {world.size}"
             raise CommunicationError(f"init_parallel_env: {cause}; the launcher must be that of mpi4py's MPI")
-        ranks = range(world.size)
-        _groups[0] = Group(0, ranks, session.open_channel(world.Dup(), ranks, environment.pg_timeout / 1000))
+        channel = session.whole_channel("init_parallel_env", environment.pg_timeout / 1000)
+        _groups[0] = Group(0, channel.ranks, channel)
     return _groups[0]
 
 

@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import os
 import sys
+import time
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from ..runtime.processes import LOOPBACK, mpi_world, require_module
 from ..runtime.rank import launched_rank
 from .channel import Channel
 from .environment import ParallelEnv, launched_size, number_in
+from .errors import CollectiveTimeout
 
 _channels: list[Channel] = []
 
@@ -54,6 +56,17 @@ def open_channel(comm: Any, ranks: Sequence[int], seconds: float) -> Channel:
     _release_closed()
     _channels.append(Channel(comm, ranks, seconds))
     return _channels[-1]
+
+
+def whole_channel(caller: str, seconds: float) -> Channel:
+    """A new channel between all ranks."""
+    comm, request = world().Idup()
+    deadline = time.monotonic() + seconds
+    wait_until(lambda: request.Test() or time.monotonic() > deadline)
+    if not request.Test():
+        cause = f"timed out after {seconds:g} s: some rank has not called it"
+        raise CollectiveTimeout(f"{caller} on rank {world().rank} {cause}")
+    return open_channel(comm, range(comm.size), seconds)
 
 
 def _release_closed() -> bool:

@@ -83,7 +83,8 @@ class Job:
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="pirkit-"))
-        self._alive = _lock(self.folder / "parent")
+        self.sign_of_life = self.folder / "parent"
+        self._alive = _lock(self.sign_of_life)
         return self
 
     def __exit__(self, *exception: object) -> None:

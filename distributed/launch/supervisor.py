@@ -60,7 +60,7 @@ def _supervise(settings: dict[str, Any], rank: int, log_path: str) -> tuple[int,
     os.chdir(settings["folder"])
     os.makedirs(os.path.dirname(log_path), exist_ok=True)
     parent, tail, is_shown, signs = os.getppid(), b"", rank == 0, list[int]()
-    sign_of_life = settings["sign_of_life"] if settings["node"] in (None, os.uname().nodename) else None
+    sign_of_life = settings["sign_of_life"] if settings["node"] == os.uname().nodename else None
     for sign in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(sign, lambda number, _: signs.append(number))
     output, pipe = os.pipe()
@@ -72,16 +72,18 @@ def _supervise(settings: dict[str, Any], rank: int, log_path: str) -> tuple[int,
                 has_ended = child.poll() is not None
                 if select.select([output], [], [], 0 if has_ended else 0.05)[0]:
                     log.write(text := os.read(output, 1 << 16))
-                    tail, is_shown = (tail + text)[-_TAIL_BYTES:], is_shown and _show(text)
+                    tail, is_shown = (tail + text)[-_TAIL_BYTES:], is_shown and show(text)
                 elif has_ended:
                     return child.returncode, tail
         finally:
             child.kill()
             child.wait()
+    if not signs or os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # nobody else will end what the command has started
     sys.exit(1)  # the job is being ended, and this rank is not the cause
 
 
-def _show(text: bytes) -> bool:
+def show(text: bytes) -> bool:
     try:
         sys.stdout.buffer.write(text)
         sys.stdout.buffer.flush()
