@@ -111,7 +111,7 @@ class Pass(ModulePass):
 
     def apply(self, ctx: Any, op: Any = None, context: Any = None) -> Any:
         """As xDSL calls it, `apply(context, module)`; or as in Paddle, `apply(mains, startups, context=None)`."""
-        if isinstance(ctx, Context):
+        if ctx is None or isinstance(ctx, Context):
             return self.run_on(op, Report(self.name))
         from .manager import PassManager
 
