@@ -1,6 +1,6 @@
 """Programs as objects, in the spelling of `paddle.pir`."""
 
-from . import initializer, ops
+from . import core, initializer, ops
 from .building import apply, builder, wrap
 from .cloning import CloneOptions, IrMapping
 from .errors import EditError, ErasedError, ForeignValueError, NotFoundError
@@ -22,12 +22,22 @@ from .insertion import (
     set_insertion_point_to_block_end,
     set_op_role,
 )
+from .legacy import check_unregistered_ops, translate_to_pir, translate_to_pir_with_param_map
 from .methods import setitem
 from .operation import Operation, OpOperand
 from .ports import constant, data, fetch, parameter, state
 from .program import Block, Program
+from .registration import (
+    monkey_patch_dtype,
+    monkey_patch_program,
+    monkey_patch_value,
+    register_dist_dialect,
+    register_paddle_dialect,
+)
 from .types import Type, create_shaped_type
 from .value import Value, fake_value, get_fake_value_name, is_fake_value, value_is_persistable
+
+_optimized_guard = Program._optimized_guard
 
 __all__ = [
     "Block",
@@ -45,7 +55,9 @@ __all__ = [
     "Value",
     "apply",
     "builder",
+    "check_unregistered_ops",
     "constant",
+    "core",
     "create_shaped_type",
     "data",
     "default_main_program",
@@ -59,9 +71,14 @@ __all__ = [
     "initializer",
     "is_fake_value",
     "load",
+    "monkey_patch_dtype",
+    "monkey_patch_program",
+    "monkey_patch_value",
     "ops",
     "parameter",
     "program_guard",
+    "register_dist_dialect",
+    "register_paddle_dialect",
     "reset_insertion_point_to_end",
     "reset_insertion_point_to_start",
     "save",
@@ -73,6 +90,8 @@ __all__ = [
     "set_op_role",
     "setitem",
     "state",
+    "translate_to_pir",
+    "translate_to_pir_with_param_map",
     "value_is_persistable",
     "wrap",
 ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from xdsl import ir
 
 from ..dialects.builder import Builder, Symbol
-from ..dialects.definition import OPS, Op, map_tensors, pd
+from ..dialects.definition import OPS, Op, active_builder, map_tensors, pd
 from ..dialects.dims import flatten
 from ..dialects.errors import ShapeError, suggest
 from ..dialects.operation import DefinedOp, is_op
@@ -40,6 +40,16 @@ class ProgramBuilder(Builder):
         super().__exit__(*exception)
         if exception[0] is not None:
             self.discard()
+        elif isinstance(outer := active_builder.get(), ProgramBuilder) and outer.program is self.program:
+            outer.ops += self.ops
+
+    def discard(self) -> None:
+        """An op stays if an edit has given it a reader from before."""
+        for op in reversed(self.ops):
+            if op.parent is not None and not any(result.first_use for result in op.results):
+                insertion.step_past(op)
+                op.parent.erase_op(op)
+        self.ops.clear()
 
     def admit(self, tensor: Any) -> Any:
         """A tensor of this program as an xDSL value, and a fake one as None. Anything else is given back."""
@@ -117,8 +127,6 @@ class ProgramBuilder(Builder):
         if earlier is not None and isinstance(ssa, ir.SSAValue) and self.block is self.index.block:
             if self.before is earlier:
                 self.before = earlier.next_op
-            if earlier in self.ops:
-                self.ops.remove(earlier)
             operation.Operation(earlier).erase()
         self.apply(pd.write_back, [ssa], {"name": name, "is_parameter": is_parameter})
 

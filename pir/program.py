@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -127,6 +128,10 @@ class Program:
             if not (wanted := _named("state", ports, name).meta).admits(array.shape, array.dtype):
                 raise ShapeError(f"{users_line()}: {name!r} is {wanted}, not {show_shape(array.shape)} {array.dtype}")
         self.weights.update(arrays)
+
+    def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
+        """Paddle's optimizers build within this. It does nothing there either."""
+        return nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         copy = self.clone()

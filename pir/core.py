@@ -1,0 +1,38 @@
+"""Parameters and other state, with the argument order of `paddle.pir.core`."""
+
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import ports
+from .initializer import Initializer
+from .insertion import default_main_program, program_guard
+from .value import Value
+
+__all__ = ["create_parameter", "create_persistable_value", "default_main_program", "parameter", "program_guard"]
+
+
+def create_parameter(
+    dtype: DTypeLike,
+    shape: Sequence[int],
+    name: str | None = None,
+    *,
+    initializer: Initializer | ArrayLike,
+    trainable: bool = True,
+    need_clip: bool = True,
+) -> Value:
+    made = ports.parameter(name or None, tuple(shape), dtype, initializer, trainable=trainable)
+    if not need_clip and (op := made.get_defining_op()):
+        op.set_attr("need_clip", False)
+    return made
+
+
+def create_persistable_value(
+    dtype: DTypeLike, shape: Sequence[int], name: str | None = None, *, initializer: Initializer | ArrayLike
+) -> Value:
+    return ports.state(name or None, tuple(shape), dtype, initializer)
+
+
+def parameter(name: str) -> Value:
+    """The current program's parameter of this name."""
+    return default_main_program().get_parameter_value_by_name(name)
