@@ -120,9 +120,12 @@ class Schedule:
         return "\n".join(f"stage {stage}: {line}" for stage, line in enumerate(self.lines()))
 
     def timeline(
-        self, needs: Mapping[Key, Iterable[Key]], costs: Mapping[str, float]
+        self, needs: Mapping[Key, Iterable[Key]], costs: Mapping[Any, float]
     ) -> list[list[tuple[Action, float]]]:
-        """When each action ends, with free transfers. A deadlock is a ShapeError that says where each stage waits."""
+        """When each action ends, with free transfers. A deadlock is a ShapeError that says where each stage waits.
+
+        `costs` are by a job's key, or else by its kind.
+        """
         ends: dict[tuple[Key, int], float] = {}
         done: list[list[tuple[Action, float]]] = [[] for _ in self.stages]
         is_moving = True
@@ -135,9 +138,8 @@ class Schedule:
                     ready = [ends.get((other, action.micro_batch)) for other in needs[key]]
                     if None in ready:
                         break
-                    ends[key, action.micro_batch] = (
-                        max([own[-1][1] if own else 0, *filter(None, ready)]) + costs[action.kind]
-                    )
+                    start = max([own[-1][1] if own else 0, *filter(None, ready)])
+                    ends[key, action.micro_batch] = start + costs[key if key in costs else action.kind]
                     own.append((action, ends[key, action.micro_batch]))
                     is_moving = True
         stuck = [
