@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 from ..dialects.errors import PirkitError
 from ..dialects.program import functions, is_local, place
 from ..drr.language import Pattern
-from ..drr.rewriter import apply_patterns
+from ..drr.rewriter import Outcome, apply_patterns
 from ..runtime.comparison import ROUNDING
 
 
@@ -138,8 +138,11 @@ class PatternPass(Pass):
     patterns: ClassVar[Sequence[Pattern]] = ()
     type = PassType.FUSION_OPT
 
+    def _rewrite(self, function: func.FuncOp, explain: bool) -> Outcome:
+        return apply_patterns(function, self.patterns, explain=explain)
+
     def run(self, function: func.FuncOp, report: Report) -> None:
-        outcome = apply_patterns(function, self.patterns, explain=report.explain)
+        outcome = self._rewrite(function, report.explain)
         for name, times in outcome.applied.items():
             report.count(name, times)
             report.count(f"{name} (backward)", outcome.with_backward[name])
