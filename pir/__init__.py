@@ -1,8 +1,10 @@
 """Programs as objects, in the spelling of `paddle.pir`."""
 
-from . import core, initializer, ops
+from . import core, initializer, ops, optimizer
+from .backward import append_backward, gradients
 from .building import apply, builder, wrap
 from .cloning import CloneOptions, IrMapping
+from .drr import DrrPatternContext
 from .errors import EditError, ErasedError, ForeignValueError, NotFoundError
 from .files import load, save
 from .insertion import (
@@ -25,6 +27,7 @@ from .insertion import (
 from .legacy import check_unregistered_ops, translate_to_pir, translate_to_pir_with_param_map
 from .methods import setitem
 from .operation import Operation, OpOperand
+from .pass_manager import PassManager
 from .ports import constant, data, fetch, parameter, state
 from .program import Block, Program
 from .registration import (
@@ -42,6 +45,7 @@ _optimized_guard = Program._optimized_guard
 __all__ = [
     "Block",
     "CloneOptions",
+    "DrrPatternContext",
     "EditError",
     "ErasedError",
     "ForeignValueError",
@@ -50,9 +54,11 @@ __all__ = [
     "NotFoundError",
     "OpOperand",
     "Operation",
+    "PassManager",
     "Program",
     "Type",
     "Value",
+    "append_backward",
     "apply",
     "builder",
     "check_unregistered_ops",
@@ -68,6 +74,7 @@ __all__ = [
     "get_current_insertion_point",
     "get_fake_value_name",
     "get_op_role",
+    "gradients",
     "initializer",
     "is_fake_value",
     "load",
@@ -75,6 +82,7 @@ __all__ = [
     "monkey_patch_program",
     "monkey_patch_value",
     "ops",
+    "optimizer",
     "parameter",
     "program_guard",
     "register_dist_dialect",
