@@ -1,6 +1,5 @@
 """What the commands share: users' files of definitions, and errors without tracebacks."""
 
-import gc
 import io
 import os
 import sys
@@ -16,6 +15,7 @@ from ..drr.language import Pattern
 from ..passes.base import PatternPass
 from ..passes.registry import find_pass, register_pass
 from ..runtime.user_files import import_file
+from .collector import collector_paused
 
 _loaded: set[str] = set()
 
@@ -44,7 +44,6 @@ def _in_users_file(error: BaseException) -> str | None:
 
 def run_command(name: str, body: Callable[[], None]) -> int:
     """Bad input, and faults in a loaded file, are one message. A fault of ours keeps its traceback."""
-    gc.disable()  # the IR is one large graph that lives until the end, so collecting only costs time
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as in files, whatever the locale
     show = warnings.showwarning
@@ -56,7 +55,7 @@ def run_command(name: str, body: Callable[[], None]) -> int:
             show(message, category, *rest)
 
     try:
-        with warnings.catch_warnings():
+        with collector_paused(), warnings.catch_warnings():
             warnings.showwarning = show_warning
             body()
         sys.stdout.flush()
@@ -76,6 +75,4 @@ def run_command(name: str, body: Callable[[], None]) -> int:
         prefix = f"{where}: " if where and not message.startswith(where.rpartition(":")[0]) else ""
         print(f"{name}: error: {prefix}{message[:3000]}", file=sys.stderr)
         return 1
-    finally:
-        gc.enable()
     return 0

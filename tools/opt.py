@@ -1,7 +1,6 @@
 """`pirkit-opt`: read a program, run passes on it, and write it."""
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError, suggest
-from ..dialects.program import functions, interface, main_function
+from ..dialects.program import interface, main_function
 from ..formats.files import STDIN, write_files
 from ..formats.locating import find_program
 from ..formats.mlir import new_context, print_mlir
@@ -19,12 +18,11 @@ from ..formats.plan import Plan, load_plan
 from ..formats.programs import paddle_files, parse, read_text, weights_beside
 from ..formats.weights import Tensors, read_tensors, read_weights
 from ..passes.base import Pass, Report
-from ..passes.manager import PassManager, passes_of
 from ..passes.registry import canonical, find_pass, new_pass, parse_passes
 from ..runtime.checker import Checker
 from ..runtime.pieces import conformed
-from ..spmd.annotation import annotate
 from .command import load_definitions, run_command
+from .compiling import Compilation, report_on
 from .listing import describe_program, list_ops, list_passes
 from .progress import showing_progress
 
@@ -41,10 +39,10 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rank", type=int, metavar="N", help="with -o x.json: write this rank's program, weights and process groups")
     add("--target", choices=["cpu", "gpu"], help="with --rank: whose collectives Paddle will run (default: cpu)")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
-    add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded)")
+    add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded), and dynamic sizes for --report")
     add("--params", metavar="FILE", help="weights for --check and -o x.json (default: the .pdiparams beside INPUT)")
     add("--explain", metavar="PATTERN_OR_PASS", help="say what stopped each near match")
-    add("--report", metavar="FILE.json", help="write what each pass did, and how long it took")
+    add("--report", metavar="FILE", help="write what the plan costs and what each pass did, as x.html or x.json")
     add("--load", metavar="FILE.py", action="append", default=[], help="import passes, patterns, ops and rules")
     add("--describe", action="store_true", help="list the inputs, parameters and fetches that a plan can name")
     add("--list-passes", action="store_true", help="list the passes")
@@ -74,42 +72,45 @@ class _Job:
         self.args, self.path = args, None if args.input in (None, "-") else find_program(args.input)
         self.plan = load_plan(args.plan) if args.plan else Plan()
         self.pipeline = None if args.passes is None else parse_passes(args.passes)
-        self.reports: list[Report] = []
+        self.jobs: list[Compilation] = []
         self.weights: Tensors | None = None
         self.to_paddle = args.output_file is not None and args.output_file.lower().endswith(".json")
         if self.to_paddle and (args.split_input_file or args.describe):
             raise PirkitError(f"{args.output_file}: Paddle's JSON holds one program, and no description")
         if (args.rank is not None and not self.to_paddle) or (args.target and args.rank is None):
             raise PirkitError("one rank's program is written with --rank N -o x.json; .mlir serves all ranks")
-        if args.report and not args.report.endswith(".json"):
-            raise PirkitError(f"{args.report}: the report's name must end in .json")
+        if args.report:
+            from .report.document import is_page
+
+            is_page(args.report)
+        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
 
     def checker(self, module: ModuleOp) -> Checker:
         ports, args = interface(main_function(module)), self.args
-        inputs = conformed(ports.inputs, read_tensors(Path(args.inputs)), "input", args.inputs) if args.inputs else None
+        inputs = conformed(ports.inputs, self.inputs, "input", args.inputs) if self.inputs is not None else None
         with showing_progress("running the original"):
             return Checker(module, inputs, self.weights)
 
-    def passes(self, module: ModuleOp) -> list[ModulePass]:
-        passes = passes_of(self.plan, module) if self.pipeline is None and self.args.plan else self.pipeline or []
+    def compilation(self, module: ModuleOp) -> Compilation:
+        pipeline = self.pipeline if self.args.plan else self.pipeline or []
+        job = Compilation(module, self.plan, pipeline, is_reported=bool(self.args.report))
+        passes = job.passes
         if (name := self.args.explain) is not None:
             if not passes and find_pass(name):
-                passes = [new_pass(name)]
+                passes.append(new_pass(name))
             parts = [part for step in passes for part in (step, *(step.parts() if isinstance(step, Pass) else ()))]
             known = {canonical(known) for step in parts for known in (step.name, *_pattern_names(step))}
             if canonical(name) not in known and not (name == "fuse" and name in self.plan.passes):
                 raise PirkitError(f"--explain {name}: no such pass or pattern runs{suggest(canonical(name), known)}")
-        return passes
+        return job
 
     def transform(self, module: ModuleOp) -> None:
         args = self.args
         if (args.check or self.to_paddle) and (source := args.params or weights_beside(self.path)):
             state = interface(main_function(module)).state
             self.weights = conformed(state, read_weights(Path(source), module), "parameter", str(source))
-        for function in functions(module):
-            annotate(function, self.plan)
-        passes = self.passes(module)
-        checker = self.checker(module) if args.check else None
+        job = self.compilation(module)
+        passes, checker = job.passes, self.checker(module) if args.check else None
 
         def after_each(step: ModulePass, module: ModuleOp) -> None:
             if args.print_between_passes and step is not passes[-1]:
@@ -118,11 +119,10 @@ class _Job:
                 with showing_progress(f"checking {step.name}"):
                     checker.check_pass(step, module)
 
-        manager = PassManager(passes, auto_solve_conflict=False)
-        reports = manager.apply(module, after_each=after_each, explain=bool(args.explain or args.report)).reports
-        self.reports += reports
+        job.run(after_each, explain=bool(args.explain))
+        self.jobs += [job] * bool(args.report)
         if args.explain:
-            self.explain(reports)
+            self.explain(job.reports)
         if checker:
             print(
                 f"check passed: {len(checker.expected)} results are equal after each of {len(passes)} passes",
@@ -166,10 +166,8 @@ class _Job:
         if args.output_file not in (None, "-") and not self.to_paddle:
             files[Path(args.output_file)], text = text.encode(), ""
         if args.report:
-            passes = [
-                {key: value for key, value in vars(report).items() if key != "explain"} for report in self.reports
-            ]
-            files[Path(args.report)] = json.dumps({"passes": passes}, indent=1, ensure_ascii=False).encode()
+            shapes = None if self.inputs is None else {name: x.shape for name, x in self.inputs.items()}
+            files[Path(args.report)] = report_on(self.jobs, shapes, args.inputs).contents(args.report)
         write_files(files)
         sys.stdout.write(text)
 

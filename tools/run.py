@@ -1,7 +1,6 @@
 """`pirkit-run`: run a program, on as many ranks as its mesh has."""
 
 import argparse
-import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from ..formats.weights import read_tensors, read_weights, write_npz
 from ..runtime.pieces import conformed
 from ..runtime.rank import launched_rank
 from ..runtime.runner import ENGINES, expect_runnable, run
+from .collector import collector_running
 from .command import load_definitions, run_command
 from .listing import table
 from .progress import showing_progress
@@ -65,8 +65,7 @@ def _run(args: argparse.Namespace) -> None:
         "parameter",
         str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it"),
     )
-    gc.enable()
-    with showing_progress("running"):
+    with collector_running(), showing_progress("running"):
         result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
     if args.engine == "mpi" and launched_rank():
         return  # under a launcher, rank 0 writes for all

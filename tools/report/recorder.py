@@ -1,0 +1,56 @@
+"""Watch a program between passes, for what the finished program no longer shows."""
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+
+from ...dialects.definition import dist
+from ...dialects.errors import PirkitError
+from ...dialects.operation import DefinedOp
+from ...dialects.program import is_local, main_function, ops_in
+from ...spmd.reasons import set_reasons
+from .lineage import PLAN, PROGRAM, Lineage, has_placements, pinned_port
+
+
+def main_of(module: ModuleOp) -> func.FuncOp | None:
+    try:
+        return main_function(module)
+    except PirkitError:
+        return None
+
+
+class Recorder:
+    def __init__(self, module: ModuleOp) -> None:
+        self.module = module
+        self.authors: dict[object, str] = {}
+        self.makers: dict[Operation, str] = {}
+        self.lineage: Lineage | None = None
+        self._whole: Block | None = None
+        self.look(PROGRAM)
+
+    def look_at_plan(self) -> None:
+        self.look(PLAN)
+
+    def look(self, author: str) -> None:
+        """What is new since the last look is the work of `author`."""
+        if (function := main_of(self.module)) is None:
+            return
+        block = function.body.block
+        for op in ops_in(block):
+            if isinstance(op, DefinedOp) and op.name.startswith("dist."):
+                if port := pinned_port(op):
+                    for axis in op["placement"].axes:
+                        self.authors.setdefault((port["name"], axis), author)
+                elif op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
+                    self.authors.setdefault(op, author)
+                else:
+                    self.makers.setdefault(op, author)
+        if not is_local(function):
+            self._whole, self.lineage = block, Lineage(block, self.authors) if has_placements(block) else None
+        elif self.lineage is None and self._whole is not None and has_placements(self._whole):
+            self.lineage = Lineage(self._whole, self.authors)  # a scheduler propagated and lowered in one pass
+
+    def forget(self) -> None:
+        """Reasons would keep the program from before lowering alive."""
+        for op in ops_in(self.module.body.block):
+            set_reasons(op, ())

@@ -1,0 +1,179 @@
+"""The report's data: what the JSON holds, and the page shows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.ir import Operation
+
+from ...dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ...dialects.definition import pd
+from ...dialects.dist.jobs import JobOp, holders
+from ...dialects.errors import PirkitError, suggest
+from ...dialects.operation import DefinedOp, is_op
+from ...dialects.pd_op.collectives import RING_OPS
+from ...dialects.program import Port, describe, interface, is_local, mesh_of, ops_in, place
+from ...dialects.types import show_shape
+from ...passes.base import Report
+from .collectives import Explainer
+from .costs import Costs, RankCost, timeline
+from .lineage import Lineage
+from .names import Names, op_name
+from .recorder import Recorder, main_of
+from .shapes import Shape
+from .stages import CURVE_POINTS, thinned
+from .walk import bytes_of
+
+VERSION = 1
+_MOST_RANKS = 256
+_UNDERSTOOD = DefinedOp | IfOp | WhileOp | GroupOp | JobOp | YieldOp | func.ReturnOp
+
+
+def _dynamic_shapes(ports: Mapping[str, Port], given: Mapping[str, Shape], source: str) -> dict[str, Shape]:
+    """The given shapes of the inputs that need one, checked against their types."""
+    for name, port in ports.items():
+        if name not in given and not port.meta.is_static:
+            near = suggest(name, set(given) - set(ports)).replace("did you mean", "is it")
+            raise PirkitError(f"{source}: input {name!r} ({port.meta}) is missing{near}")
+        if name in given and not port.meta.admits(given[name], port.meta.dtype):
+            raise PirkitError(
+                f"{source}: input {name!r} is {show_shape(given[name])}, but the program needs {port.meta}"
+            )
+    return {name: given[name] for name, port in ports.items() if not port.meta.is_static}
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+
+def _unknowns(function: func.FuncOp, costs: Sequence[RankCost], open_inputs: Sequence[str]) -> Iterator[str]:
+    """What the figures leave out, which makes them lower bounds."""
+    ops = list(ops_in(function.body.block))
+    if open_inputs:
+        yield f"The size of {_listed(open_inputs)} is dynamic and counts as 1. Give --inputs for the true figures."
+    elif unsized := list(dict.fromkeys(value for cost in costs for value in cost.unsized if value.first_use)):
+        first = describe(unsized[0].owner if isinstance(unsized[0].owner, Operation) else function)
+        yield f"Sizes that depend on data count as 1. There are {len(unsized)} such values; the first is at {first}."
+    if names := sorted({op_name(op) for op in ops if not isinstance(op, _UNDERSTOOD)}):
+        yield f"What these ops compute and send is not known, and only their results are counted: {_listed(names)}."
+    if count := sum(is_op(op, *RING_OPS) for op in ops):
+        yield f"This is one rank's program. Its {count} collectives name no mesh axis, so their bytes are not counted."
+
+
+def _notes(function: func.FuncOp, lineage: Lineage | None) -> Iterator[str]:
+    """How to read the figures."""
+    ops = list(ops_in(function.body.block))
+    if not is_local(function) and mesh_of(function).size > 1:
+        yield "The program is not lowered, so the figures are for all of it on one rank."
+    if is_local(function) and lineage is None:
+        yield "The program came already lowered, so the reasons for its collectives and placements are not known."
+    if any(isinstance(op, WhileOp) for op in ops):
+        yield "A loop counts as one iteration; how many it runs depends on the data."
+    if any(isinstance(op, IfOp) for op in ops):
+        yield "An if counts as its costlier branch. With gradient merge, that is the step that updates."
+
+
+def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
+    trace, state, ports = cost.trace, sum(cost.state.values()), costs.ports.state
+    read = sum(size for name, size in cost.state.items() if name in ports)
+    weights = sum(size for name, size in cost.state.items() if name in ports and is_op(ports[name].op, pd.parameter))
+    sent, handed, count = Counter[Any](), Counter[Any](), Counter[Any]()
+    for message in (message for message in trace.messages if message.times and message.kind != "recv"):
+        key = (message.axes, message.kind)
+        sent[key] += message.sent * message.times
+        handed[key] += bytes_of(message.tensor) * message.times
+        count[key] += message.times
+    peak = trace.peak_op
+    return {
+        "rank": costs.mesh.rank(cost.coordinates),
+        "coordinates": cost.coordinates,
+        "state_bytes": state,
+        "parameter_bytes": weights,
+        "peak_bytes": read + trace.peak,
+        "peak_at": peak and {"op": op_name(peak), "layer": names.layers.get(peak, ""), "place": place(peak)},
+        "flops": trace.flops,
+        "sent": round(sum(sent.values())),
+        "traffic": [
+            {"axes": list(key[0]), "kind": key[1], "messages": count[key], "bytes": handed[key], "sent": round(size)}
+            for key, size in sent.most_common()
+        ],
+        "loops": [{"place": place(loop.op), "flops": loop.flops, "sent": round(loop.sent)} for loop in trace.loops],
+        "memory_curve": [read + live for live in thinned(trace.curve, CURVE_POINTS)],
+    }
+
+
+def _port(costs: Costs, port: Port, lineage: Lineage | None) -> dict[str, Any]:
+    index, stages = lineage.ports.get(port.name) if lineage else None, holders(port.op)
+    piece, role = costs.shapes.of(port.value, {}).tensor, "parameter" if is_op(port.op, pd.parameter) else "state"
+    row = lineage.values[index] if lineage and index is not None else None
+    return {
+        "name": port.name,
+        "role": "input" if port.name in costs.ports.inputs else role,
+        "shape": show_shape(port.meta.shape),
+        "dtype": port.meta.dtype.name,
+        "placement": row["placement"] if row and not costs.mesh.names else str(port.placement),
+        "local_shape": piece and show_shape(piece.shape),
+        "bytes": bytes_of(piece) if piece and piece.is_static else None,
+        "stages": stages and list(stages),
+        "set_by": row and sorted({origin.get("by", "propagation") for origin in row["from"].values()}),
+        "value": index,
+    }
+
+
+def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape] | None) -> dict[str, Any]:
+    costs, names, lineage = Costs(function, inputs or {}), Names(function.body.block), recorder.lineage
+    chosen = list(itertools.islice(costs.representatives(), _MOST_RANKS + 1))
+    chosen = list(costs.representatives()) if costs.pipeline else chosen
+    each = [costs.of(coordinates) for coordinates in chosen]
+    ranks, explainer = [_rank(costs, cost, names) for cost in each], Explainer(names, lineage, recorder.makers)
+    collectives = [
+        {"rank": rank["rank"], **explainer.row(message)}
+        for rank, cost in zip(ranks, each)
+        for message in cost.trace.messages
+    ]
+    flops = {job: count for cost in reversed(each) for job, count in cost.job_flops.items()}
+    pipeline = costs.pipeline and timeline(costs.pipeline, flops)
+    traffic = sorted((entry for rank in ranks for entry in rank["traffic"]), key=lambda entry: -entry["sent"])
+    busiest: dict[object, Any] = {}
+    for entry in traffic:
+        busiest.setdefault((*entry["axes"], entry["kind"]), entry)
+    open_inputs = [name for name, port in costs.ports.inputs.items() if not port.meta.is_static and inputs is None]
+    notes = list(_notes(function, lineage))
+    if len(chosen) > _MOST_RANKS and not pipeline:
+        notes.append(f"Only the first {len(chosen)} sub-meshes are counted.")
+    return {
+        "mesh": dict(zip(*mesh_of(function))),
+        "ops": sum(1 for _ in ops_in(function.body.block)) - 1,
+        "unknown": list(_unknowns(function, each, open_inputs)),
+        "notes": notes,
+        "totals": {
+            **{key: max(rank[key] for rank in ranks) for key in ("sent", "state_bytes", "peak_bytes", "flops")},
+            "bubble": pipeline and pipeline["bubble"],
+            "traffic": list(busiest.values()),
+        },
+        "ranks": ranks,
+        "pipeline": pipeline,
+        "collectives": sorted(collectives, key=lambda row: (row["surprise"] is None, -row["sent"])),
+        "parameters": [_port(costs, port, lineage) for port in (costs.ports.inputs | costs.ports.state).values()],
+        "values": lineage.values if lineage else [],
+    }
+
+
+def summarise(
+    recorder: Recorder | None, reports: Sequence[Report], inputs: Mapping[str, Shape] | None, source: str
+) -> dict[str, Any]:
+    """Without a program that is one function, there are only the passes."""
+    function = recorder and main_of(recorder.module)
+    data: dict[str, Any] = {"version": VERSION, "program": place(function or recorder.module) if recorder else ""}
+    data |= {"mesh": {}, "ops": None, "unknown": [], "notes": [], "totals": None, "ranks": [], "pipeline": None}
+    data |= {"collectives": [], "parameters": [], "values": []}
+    if recorder and function:
+        sizes = None if inputs is None else _dynamic_shapes(interface(function).inputs, inputs, source)
+        data |= _costs(function, recorder, sizes)
+    else:
+        data["unknown"].append("Costs are worked out for one program of one function, so only the passes are reported.")
+    if recorder:
+        recorder.forget()
+    return data | {"passes": [{k: v for k, v in vars(report).items() if k != "explain"} for report in reports]}
