@@ -6,6 +6,7 @@ whole operands. Yet they run.
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,22 @@ def _join(array: TensorArray, *, axis: int, use_stack: bool, **_: Any) -> Sequen
     return np.concatenate(parts, axis), np.array([x.shape[axis] for x in parts], np.int32)
 
 
+def _part(array: TensorArray, joined: np.ndarray, *, axis: int, use_stack: bool, **_: Any) -> Sequence[Any]:
+    """The gradient of `_join`."""
+    parts = array.tensors()
+    ends = np.cumsum([1 if use_stack else x.shape[axis] for x in parts])
+    return [TensorArray(piece.reshape(x.shape) for piece, x in zip(np.split(joined, ends[:-1], axis), parts))]
+
+
+def _filled_like(array: TensorArray, *, val: float, **_: Any) -> Sequence[Any]:
+    return [TensorArray(None if x is None else np.full_like(x, val) for x in array)]
+
+
+def _add(*arrays: TensorArray, **_: Any) -> Sequence[Any]:
+    columns = ([x for x in column if x is not None] for column in zip_longest(*arrays))
+    return [TensorArray(sum(column[1:], column[0]) if column else None for column in columns)]
+
+
 def _slice(array: TensorArray, start: np.ndarray, end: np.ndarray, **_: Any) -> Sequence[Any]:
     return [TensorArray(array[start.item() : end.item()])]
 
@@ -81,6 +98,9 @@ HOST_KERNELS: dict[str, Callable[..., Sequence[Any]]] = {
     "pd_op.array_write_": _write,
     "pd_op.array_pop": _pop,
     "pd_op.array_to_tensor": _join,
+    "pd_op.tensor_to_array": _part,
+    "pd_op.create_array_like": _filled_like,
+    "pd_op.add_n_array": _add,
     "pd_op.slice_array": _slice,
     "pd_op.slice_array_dense": lambda array, start, **_: [array.at(start)],
     "pd_op.assert": _assert,

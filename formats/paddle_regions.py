@@ -94,7 +94,8 @@ def read_unknown(scope: Scope, name: str, raw: Json) -> None:
     if name == "pd_op.array_pop":
         # Paddle declares a scalar; the list's type knows the rank.
         element, shape = json.loads(operands[0].type.data)["D"][:2]  # pyright: ignore[reportAttributeAccessIssue]
-        types[1] = read_type({"#": "0.t_dtensor", "D": [element, [DYNAMIC] * len(shape)]})
+        if not raw["O"][1]["TT"]["D"][1]:
+            types[1] = read_type({"#": "0.t_dtensor", "D": [element, [DYNAMIC] * len(shape)]})
     blocks = [_read_region(scope, b, [read_type(arg["TT"]) for arg in b["args"]]) for b in blocks_of(raw)]
     op = OpaqueOp.create(
         operands=operands,

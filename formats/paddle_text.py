@@ -5,9 +5,10 @@ import re
 import warnings
 from typing import Any, NoReturn
 
-from ..dialects.errors import PirkitError, PirkitWarning
+from ..dialects.errors import PirkitError, PirkitWarning, ShapeError
 from .limits import MAX_NESTING
 from .paddle_codec import DISTRIBUTED, ELEMENTS, NULL, VERSION, Json, op_tag
+from .paddle_stacks import LIST, replace_stacks
 
 OP_LINE = re.compile(r'^[ \t]*\((?:%[\w, %]*)?\)[ \t]*=[ \t]*"', re.MULTILINE)
 # A log may have lines of its own between those of a program.
@@ -17,6 +18,8 @@ _VALUE = re.compile(r"%\w+|<<NULL VALUE>>")
 _WORD = re.compile(r"[\w.@]+")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)(?![\w.])")
 _TENSOR = re.compile(r"(?:builtin\.)?tensor<((?:-?\d{1,19}x)*)(\w+)>")
+_LIST = re.compile(r"(?:pd_op\.)?tensor_array<(\w+)>")
+_STACK = re.compile(r"cf\.(?:stack|inlet|outlet)\b")
 _SIZES = r"\[([-\d,\s]*)\]"
 _DISTRIBUTED = re.compile(
     rf"pd_dist\.tensor<((?:-?\d{{1,19}}x)*)(\w+),\s*mesh_shape:{_SIZES},\s*process_ids:{_SIZES},"
@@ -27,6 +30,7 @@ _MARK = re.compile(r"\[id:\d+\]")
 _CAST = re.compile(r"\([\w.]+\)")
 _PLACE = re.compile(r"Place\((\w+)(?::(\d+))?\)")
 _LABEL = re.compile(r"(?:cond|inputs)\s*=")
+_NO_INPUTS = re.compile(r"(%\w+)\s*,\s*inputs\s*=\s*(?=\))")
 _ELEMENTS = {**{tag: tag for tag in ELEMENTS}, "b": "bool", "u8": "ui8"}
 _PLACES = {"undefined": 0, "cpu": 1, "gpu": 2, "gpu_pinned": 3, "xpu": 4}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
@@ -86,7 +90,8 @@ class _TextParser:
 
     def value(self) -> int:
         self.match(_LABEL)
-        name = (self.match(_VALUE) or self.fail("expected a value"))[0]
+        last = self.match(_NO_INPUTS)
+        name = last[1] if last else (self.match(_VALUE) or self.fail("expected a value"))[0]
         return self.ids.setdefault(name, len(self.ids))
 
     def string(self) -> str:
@@ -101,6 +106,13 @@ class _TextParser:
             shape = [int(size) for size in found[1].split("x")[:-1]]
             dense = {"#": "0.t_dtensor", "D": [{"#": f"0.t_{_ELEMENTS[found[2]]}"}, shape, "NCHW", [], 0]}
             return dense if found.re is _TENSOR else self.distributed(dense, found)
+        if found := self.match(_LIST):
+            if found[1] not in _ELEMENTS:
+                self.position = found.start(1)
+                self.fail("expected a dtype")
+            return {"#": LIST, "D": [{"#": f"0.t_{_ELEMENTS[found[1]]}"}, [], "NCHW"]}
+        if found := self.match(_STACK):
+            return {"#": found[0]}
         if self.accept("vec["):
             return {"#": "0.t_vec", "D": self.listed("]", self.type)}
         return NULL if self.accept("<<NULL TYPE>>") else self.fail("expected a dense tensor type")
@@ -224,6 +236,11 @@ class _TextParser:
                 if id in self.types:
                     break
             holder["TT"] = self.types.get(id, NULL)
+        if '"cf.stack_create"' in self.text:
+            try:
+                replace_stacks(block, len(self.ids))
+            except ShapeError as error:
+                raise PirkitError(f"{self.file}:{error}") from None
         return {"base_code": {"magic": "pir", "version": VERSION}, "program": {"regions": [{"blocks": [block]}]}}
 
 
