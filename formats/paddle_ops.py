@@ -25,8 +25,9 @@ from .paddle_values import Constant, Id
 _CONSTANTS = {"1.full", "1.full_int_array", "1.assign_value"}
 _INTO_FIRST_OPERAND = {"pd_op.full_", "pd_op.assign_value_"}
 _COPIES = {"pd_op.share_data_": "pd_op.assign", "pd_op.memcpy": "pd_op.assign"}
-# Paddle declares these results float32, whatever its kernel gives.
-_MISDECLARED = {"all", "any", "equal_all", "matrix_rank", "unique"}
+# Paddle declares these results with another dtype or shape than its kernel gives.
+_MISDECLARED = {"all", "any", "equal_all", "matrix_rank", "matrix_rank_tol", "matrix_rank_atol_rtol", "unique"}
+_MISDECLARED |= {"slogdet"}
 
 
 def _refined(declared: Attribute, inferred: Meta | None, is_scratch: bool) -> Attribute:
@@ -121,29 +122,47 @@ def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> D
     if "key" in definition.attribute:
         given["key"] = scope.keys = scope.keys + 1
     call = Call.flat(definition, tuple(sizes), tuple(map(meta_of, flat)), given)
-    types, result_sizes = _result_types(scope, call, raw["O"])
-    return definition.cls.from_call(
-        call, flat, types, result_sizes, scope.extras(definition.name, attributes), scope.location
-    )
+    is_derived = bool(scope.corrected) and not scope.corrected.isdisjoint(flat)
+    is_misdeclared = is_derived or definition.short_name in _MISDECLARED
+    types, result_sizes, declared = _result_types(call, raw["O"], is_misdeclared)
+    if definition is pd.affine_grid and call.relation is None and call.metas[0].shape[1:] == (2, 3):
+        # With a size from a tensor, Paddle declares the grid of a volume.
+        types = [meta([call.metas[0].shape[0], DYNAMIC, DYNAMIC, 2], call.metas[0].dtype).type]
+    extras = scope.extras(definition.name, attributes)
+    op = definition.cls.from_call(call, flat, types, result_sizes, extras, scope.location)
+    scope.corrected.update(value for value, type in zip(op.results, declared) if _contradicts(type, value.type))
+    return op
 
 
-def _result_types(scope: Scope, call: Call, results: Sequence[Json]) -> tuple[list[Attribute], list[int]]:
+def _contradicts(declared: Attribute, actual: Attribute) -> bool:
+    if declared is actual:
+        return False
+    given, found = meta_of_type(declared), meta_of_type(actual)
+    return given is not None and found is not None and not given.admits(found.shape, found.dtype)
+
+
+def _result_types(
+    call: Call, results: Sequence[Json], is_misdeclared: bool
+) -> tuple[list[Attribute], list[int], list[Attribute]]:
+    """The types, how many of them each result has, and the types that the file declares."""
     specs, relation = call.op.results, call.relation
     if len(results) != len(specs):
         raise ShapeError(f"it has {len(specs)} results, not {len(results)}")
     types: list[Attribute] = []
     sizes: list[int] = []
+    stated: list[Attribute] = []
     for index, (spec, result) in enumerate(zip(specs, results)):
         type = result["TT"]
         declared = [read_type(item) for item in (type["D"] if type["#"] == "0.t_vec" else [type])]
+        refined = declared
         if relation is not None:
             inferred = relation.result_metas[len(types) : len(types) + relation.result_sizes[index]]
             if spec.is_list and type["#"] == "NULL":
                 declared = [ABSENT] * len(inferred)
             if len(declared) != len(inferred):
                 raise ShapeError(f"result {spec.name} has {len(inferred)} tensors, not {len(declared)}")
-            is_scratch = index > 0 or call.op.short_name in _MISDECLARED
-            declared = [_refined(*pair, is_scratch=is_scratch) for pair in zip(declared, inferred)]
-        types += declared
+            refined = [_refined(*pair, is_scratch=index > 0 or is_misdeclared) for pair in zip(declared, inferred)]
+        types += refined
+        stated += declared
         sizes.append(len(declared))
-    return types, sizes
+    return types, sizes, stated

@@ -45,6 +45,8 @@ class Scope:
         self.mesh: Mesh | None = None
         self.views: dict[Grid, View] = {}
         self.warned: set[str] = set()
+        self.corrected: set[SSAValue] = set()
+        """Values whose type Paddle declares wrongly, and so also the types that it derives from them."""
 
     def warn(self, key: str, message: str) -> None:
         if key not in self.warned:
