@@ -347,7 +347,7 @@ class _Emitter:
 
 
 def is_collective(op: Operation) -> bool:
-    return isinstance(op, DefinedOp) and "ring_id" in op.call.attributes
+    return is_op(op, *RING_OPS)
 
 
 def _kept(op: Operation) -> dict[str, Attribute]:
