@@ -1,30 +1,40 @@
 """The backward pass of a block as Paddle would write it, and also through branches and ops that have only a body."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
 from ..dialects.autodiff import Contributions, NoGradient, backpropagate, data_read, declared_gradients
 from ..dialects.builder import Builder, Symbol
 from ..dialects.control_flow import GroupOp, IfOp, YieldOp, yielded
-from ..dialects.definition import pd
+from ..dialects.definition import Op, map_tensors, pd
 from ..dialects.errors import ShapeError
 from ..dialects.kinds import INT32
 from ..dialects.operation import DefinedOp
 from ..dialects.program import describe
 from ..dialects.types import ABSENT
 from ..passes.training.step import Role
+from .run_time_shapes import run_time_types
 
 Seeds = Iterable[tuple[SSAValue | None, Symbol | None]]
 
 
-def imitate(builder: Builder, op: Operation, role: Role) -> None:
-    """Errors in the new ops then name the user's line and layer."""
-    builder.imitate(op)
-    builder.attributes["op_role"] = INT32.encode(role.value)
+class _BackwardBuilder(Builder):
+    def imitate(self, op: Operation) -> None:
+        super().imitate(op)
+        self.attributes["op_role"] = INT32.encode(Role.BACKWARD.value)
+
+    def apply(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[Attribute] | None = None
+    ) -> list[Any]:
+        """Sizes that values supply make the result's dynamic."""
+        if types is None and op.fed:
+            values = map_tensors(lambda x: x.value if isinstance(x, Symbol) else x, [*operands, *attributes.values()])
+            types = run_time_types(op, values[: len(operands)], dict(zip(attributes, values[len(operands) :])))
+        return super().apply(op, operands, attributes, types)
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class _Pass:
         return backpropagate(ops, totals, sources, is_stopped=self.is_stopped, rule=self.rule)
 
     def rule(self, op: Operation, incoming: Sequence[Symbol | None], active: Set[SSAValue]) -> Contributions:
-        imitate(self.builder, op, Role.BACKWARD)
+        self.builder.imitate(op)
         if isinstance(op, IfOp | GroupOp) or _has_only_a_body(op):
             sources = list(dict.fromkeys(value for value in data_read(op) if value in active))
             if isinstance(op, IfOp):
@@ -82,7 +92,7 @@ class _Pass:
     def through_branches(
         self, op: IfOp, incoming: Sequence[Symbol | None], sources: Sequence[SSAValue]
     ) -> list[SSAValue | None]:
-        branches = [Builder(Block(), like=op) for _ in op.regions]
+        branches = [_BackwardBuilder(Block(), like=op) for _ in op.regions]
         found: list[list[SSAValue | None]] = []
         for region, builder in zip(op.regions, branches):
             with builder:
@@ -131,11 +141,11 @@ def differentiate(
 ) -> list[SSAValue | None]:
     """Add the backward pass before the block's terminator. A seed of None is all ones. An error leaves no op behind."""
     forward = list(block.ops)
-    with Builder(block.last_op) as builder:
+    with _BackwardBuilder(block.last_op) as builder:
         try:
             ones: list[Symbol] = []
             for target, seed in zip(targets, seeds):
-                imitate(builder, cast(Operation, target.owner), Role.BACKWARD)
+                builder.imitate(cast(Operation, target.owner))
                 ones.append(Symbol(seed) if seed else pd.full_like(target, value=1))
             found = _Pass(builder, is_stopped).through(forward, zip(targets, ones), sources)
         except Exception:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
@@ -102,13 +102,8 @@ class Graph:
         for name in named:
             if name in self.producers or call.outputs.count(name) > 1:
                 call.refuse(f"tensor {name!r} is already the output of an op")
-        above, seen = list(call.inputs), set[str | None]()
-        while above:
-            if (name := above.pop()) in named:
-                call.refuse(f"tensor {name!r} would depend on itself")
-            if name in self.producers and name not in seen:
-                seen.add(name)
-                above += self.producers[name][0].inputs
+        for name in named.keys() & {name for above in self.above([call]) for name in above.inputs}:
+            call.refuse(f"tensor {name!r} would depend on itself")
         self.calls.append(call)
         self.producers.update((name, (call, at)) for name, at in named.items())
         for name in filter(None, call.inputs):
@@ -116,6 +111,15 @@ class Graph:
 
     def producer(self, name: str | None) -> OpCall | None:
         return self.producers[name][0] if name in self.producers else None
+
+    def above(self, calls: Iterable[OpCall]) -> set[OpCall]:
+        """The calls, and all that lead to their inputs."""
+        found, waiting = set[OpCall](), list(calls)
+        while waiting:
+            if (call := waiting.pop()) not in found:
+                found.add(call)
+                waiting += filter(None, map(self.producer, call.inputs))
+        return found
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from typing import Any
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
-from ..dialects.builder import Builder, Symbol, symbols
-from ..dialects.definition import OPS, Op
+from ..dialects.builder import Builder, Symbol, symbols, value_of
+from ..dialects.definition import OPS, Op, map_tensors
 from ..dialects.dims import flatten
 from ..dialects.errors import PirkitWarning, ShapeError, suggest
 from ..dialects.kinds import ListKind, checked
@@ -32,6 +32,7 @@ from .drr_calls import (
     key_names,
     keys_of,
 )
+from .run_time_shapes import run_time_types
 
 ASSIGN = "Assign"
 """The call behind `Tensor.Assign`: its output is its input."""
@@ -126,10 +127,11 @@ class ResultGraph:
                 call.refuse(f"its input {spec.name} must be {'a list' if spec.is_list else 'one tensor'}")
         for key, supplier in zip(call.fed, inputs[len(operands) :]):
             if supplier is not None:
-                items = [n for x in flatten([supplier]) for n in (x.numbers if isinstance(x, Constant) else [x])]
+                items = [n for x in flatten([supplier]) for n in (x.numbers if isinstance(x, Constant) else [x.value])]
                 is_list = isinstance(definition.attribute[key].kind, ListKind)
                 values[key] = items if is_list or len(items) != 1 else items[0]
-        results = self.builder.apply(definition, operands, self.keys(definition) | values)
+        types = run_time_types(definition, map_tensors(value_of, operands), values)
+        results = self.builder.apply(definition, operands, self.keys(definition) | values, types)
         named = dict(zip((spec.name for spec in definition.operands), operands))
         for spec, entry in zip(definition.results, results):
             if definition.in_place and (old := named.get(definition.overwrites.get(spec.name, ""))):

@@ -20,7 +20,7 @@ from ..drr.language import Pattern, Source
 from ..drr.rewriter import Outcome, apply_patterns
 from .drr_calls import Graph, Match, OpCall
 from .drr_result import ResultGraph, as_tensors, check_result
-from .drr_source import Slot, SourceGraph, TooShort, check_source, open_lists
+from .drr_source import Slot, SourceGraph, TooShort, check_source, computing_calls, open_lists
 from .index import Index
 
 
@@ -76,15 +76,8 @@ class Rule:
         for function in self.post_processes:
             source.on_rewrite(function, match)
         olds, rewritten = self.replaced(graph)
-        kept = [call for call in self.source.calls if not any(call in graph.above(other) for other in rewritten)]
-        read = (self.source.producer(name) for name in self.result.readers if name not in self.result.producers)
-        # A `split` that has no replaced output says nothing about the op before it.
-        for call in (
-            above for call in [*filter(graph.ops.get, kept), *filter(None, read)] for above in graph.above(call)
-        ):
-            if call in graph.ops:
-                graph.ops[call].is_kept = True
-
+        for call in self.kept(rewritten) & graph.ops.keys():
+            graph.ops[call].is_kept = True
         made = Computed(lambda found: self.build(found, fresh_keys), [match])
         table = {old: Computed(_replacement, [made, old]) for old in _in_matching_order(graph, olds)}
         return Pattern(self.name, source, (), table)
@@ -99,6 +92,13 @@ class Rule:
                 olds += flatten(entry for spec, entry in pairs if spec.name in op.definition.overwrites)
                 calls.append(call)
         return olds, calls
+
+    def kept(self, rewritten: Sequence[OpCall]) -> set[OpCall]:
+        """The ops whose outputs the result reads, those that are only looked for, and all that feed them."""
+        leading = self.source.above(rewritten)
+        read = (self.source.producer(name) for name in self.result.readers if name not in self.result.producers)
+        beside = (call for call in computing_calls(self.source) if call not in leading)
+        return self.source.above([*filter(None, read), *beside])
 
     def build(self, match: Match, fresh_keys: Iterator[int]) -> dict[SSAValue, Symbol]:
         builder = active_builder.get()

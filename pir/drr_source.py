@@ -4,7 +4,7 @@ The matcher finds the ops that compute. What the readers fold away (constants, `
 with those ops' attributes and lists.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..dialects.builder import Symbol
@@ -191,15 +191,6 @@ class SourceGraph:
             if actual is None or not _attributes_fit(call, call.definition, actual.attributes, match):
                 return False
         return _is_same(match.tensors.setdefault(name, actual), actual)
-
-    def above(self, call: OpCall) -> Iterator[OpCall]:
-        """The call, and those that make its operands."""
-        waiting, seen = [call], {call}
-        for current in waiting:
-            yield current
-            fresh = {self.graph.producer(name) for name in current.inputs} - seen - {None}
-            seen.update(filter(None, fresh))
-            waiting += filter(None, fresh)
 
 
 def _is_same(a: Any, b: Any) -> bool:
