@@ -3,13 +3,16 @@
 Constant operands become attributes, and an in-place op becomes a new value that later readers see.
 """
 
+import marshal
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Attribute, SSAValue
 
+from ..dialects.builder import LAYER_PATH, append
 from ..dialects.call import Call
 from ..dialects.definition import AT_RUN_TIME, OPS, Op, pd
 from ..dialects.errors import ShapeError
@@ -17,7 +20,7 @@ from ..dialects.kinds import ListKind
 from ..dialects.operation import DefinedOp
 from ..dialects.signature import call_by_name
 from ..dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
-from .paddle_codec import Json, read_type, read_value
+from .paddle_codec import Json, read_extra, read_type, read_value
 from .paddle_regions import is_partitioned, read_unknown
 from .paddle_scope import Scope, attributes_of, ids_of
 from .paddle_values import Constant, Id
@@ -27,7 +30,8 @@ _INTO_FIRST_OPERAND = {"pd_op.full_", "pd_op.assign_value_"}
 _COPIES = {"pd_op.share_data_": "pd_op.assign", "pd_op.memcpy": "pd_op.assign"}
 # Paddle declares these results with another dtype or shape than its kernel gives.
 _MISDECLARED = {"all", "any", "equal_all", "matrix_rank", "matrix_rank_tol", "matrix_rank_atol_rtol", "unique"}
-_MISDECLARED |= {"slogdet"}
+_MISDECLARED |= {"lu_unpack", "slogdet"}
+_ANY_LAYER: Json = {"#": "0.a_str", "D": ""}
 
 
 def _refined(declared: Attribute, inferred: Meta | None, is_scratch: bool) -> Attribute:
@@ -54,7 +58,7 @@ def read_op(scope: Scope, name: str, raw: Json) -> None:
     assert definition is not None
     target = operands.pop(0) if name in _INTO_FIRST_OPERAND else None
     op = _build(scope, definition, raw, operands)
-    scope.block.add_op(op)
+    append(scope.block, op)
     overwritten = {"out": target} if target else _overwritten(scope, op, operands) if name.endswith("_") else {}
     for spec, entry, id in zip(definition.results, op.nested_results(), ids_of(raw, "O")):
         scope.define(id, entry)
@@ -74,6 +78,13 @@ def _overwritten(scope: Scope, op: DefinedOp, operands: Sequence[Id]) -> dict[st
     return {result: ids.get(operand) for result, operand in (definition.overwrites or usual).items()}
 
 
+@lru_cache(maxsize=1024)
+def _rounded(number: float, dtype: str, spelling: str) -> float:
+    """The spelling keeps -0.0 apart from 0.0."""
+    with np.errstate(all="ignore"):
+        return np.asarray(number).astype(meta((), dtype).dtype).item()
+
+
 def _constant(scope: Scope, name: str, raw: Json) -> Constant | None:
     attributes = {entry["N"]: entry["AT"] for entry in raw["A"]}
     numbers = read_value(attributes["values" if name == "pd_op.assign_value" else "value"])
@@ -81,8 +92,7 @@ def _constant(scope: Scope, name: str, raw: Json) -> Constant | None:
         shape, dtype = read_value(attributes["shape"]), read_value(attributes["dtype"])
         if not 0 <= math.prod(shape) <= 16 or dtype == "bool" or not (dtype[0] in "fb" or abs(numbers) < 2**63):
             return None
-        with np.errstate(all="ignore"):
-            numbers = [np.asarray(numbers).astype(meta((), dtype).dtype).item()] * math.prod(shape)
+        numbers = [_rounded(numbers, dtype, repr(numbers))] * math.prod(shape)
     block, where = scope.block, scope.location
 
     def build() -> SSAValue:
@@ -94,44 +104,74 @@ def _constant(scope: Scope, name: str, raw: Json) -> Constant | None:
     return Constant(numbers, build)
 
 
+class _Template(NamedTuple):
+    """What ops that are spelled alike have in common. Layers repeat, so each spelling is read once."""
+
+    call: Call
+    types: list[Attribute]
+    result_sizes: list[int]
+    extras: dict[str, Attribute]
+    corrected: list[int]
+    """The results whose declared type is wrong."""
+
+
 def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> DefinedOp:
-    attributes = attributes_of(raw)
-    known = [key for key in attributes if key in definition.attribute]
-    given: dict[str, Any] = {key: read_value(attributes.pop(key)) for key in known}
-    fed = [spec for spec in definition.fed if not spec.own and spec.name not in given]
+    attributes, values = attributes_of(raw), scope.values
+    fed = [spec for spec in definition.fed if not spec.own and spec.name not in attributes]
     if len(operands) != len(definition.operands) + len(fed):
         raise ShapeError(f"it takes {len(definition.operands) + len(fed)} operands, not {len(operands)}")
     flat: list[SSAValue] = []
     sizes: list[int] = []
     for spec, id in zip(definition.operands, operands):
-        tensors = scope.values.tensors(id) if spec.is_list else list(filter(None, [scope.values.tensor(id)]))
+        tensors = values.tensors(id) if spec.is_list else [tensor] if (tensor := values.tensor(id)) else []
         if not tensors and not spec.optional:
             raise ShapeError(f"operand {spec.name} is absent")
         flat += tensors
         sizes.append(len(tensors))
-    fed_ids = dict(zip((spec.name for spec in fed), operands[len(definition.operands) :]))
+    fed_ids, supplied = dict(zip([spec.name for spec in fed], operands[len(definition.operands) :])), dict[str, Any]()
     for attribute in definition.fed:
         tensors = []
         if id := fed_ids.get(attribute.name):
-            if (numbers := scope.values.numbers(id)) is None:
-                given[attribute.name], tensors = AT_RUN_TIME, scope.values.tensors(id)
+            if (numbers := values.numbers(id)) is None:
+                supplied[attribute.name], tensors = AT_RUN_TIME, values.tensors(id)
             else:
-                given[attribute.name] = numbers if isinstance(attribute.kind, ListKind) else numbers[0]
+                supplied[attribute.name] = numbers if isinstance(attribute.kind, ListKind) else numbers[0]
         flat += tensors
         sizes.append(len(tensors))
     if "key" in definition.attribute:
-        given["key"] = scope.keys = scope.keys + 1
-    call = Call.flat(definition, tuple(sizes), tuple(map(meta_of, flat)), given)
-    is_derived = bool(scope.corrected) and not scope.corrected.isdisjoint(flat)
-    is_misdeclared = is_derived or definition.short_name in _MISDECLARED
-    types, result_sizes, declared = _result_types(call, raw["O"], is_misdeclared)
-    if definition is pd.affine_grid and call.relation is None and call.metas[0].shape[1:] == (2, 3):
-        # With a size from a tensor, Paddle declares the grid of a volume.
-        types = [meta([call.metas[0].shape[0], DYNAMIC, DYNAMIC, 2], call.metas[0].dtype).type]
-    extras = scope.extras(definition.name, attributes)
-    op = definition.cls.from_call(call, flat, types, result_sizes, extras, scope.location)
-    scope.corrected.update(value for value, type in zip(op.results, declared) if _contradicts(type, value.type))
+        supplied["key"] = scope.keys = scope.keys + 1
+    if (layer := attributes.get(LAYER_PATH)) is not None:
+        attributes[LAYER_PATH] = _ANY_LAYER
+    signature = (definition, tuple(sizes), tuple(map(meta_of, flat)), not scope.corrected.isdisjoint(flat))
+    key = (signature, repr(supplied), marshal.dumps((attributes, [result["TT"] for result in raw["O"]]), 2))
+    if (found := scope.templates.get(key)) is None:
+        found = scope.templates[key] = _template(scope, *signature, attributes, supplied, raw["O"])
+    op = definition.cls.from_call(found.call, flat, found.types, found.result_sizes, found.extras, scope.location)
+    if layer is not None:
+        op.attributes[LAYER_PATH] = read_extra(layer)
+    if found.corrected:
+        scope.corrected.update(op.results[index] for index in found.corrected)
     return op
+
+
+def _template(
+    scope: Scope,
+    definition: Op,
+    sizes: tuple[int, ...],
+    metas: tuple[Meta, ...],
+    is_derived: bool,
+    attributes: dict[str, Json],
+    supplied: dict[str, Any],
+    results: Sequence[Json],
+) -> _Template:
+    known = [key for key in attributes if key in definition.attribute]
+    call = Call.flat(definition, sizes, metas, {key: read_value(attributes.pop(key)) for key in known} | supplied)
+    types, result_sizes, declared = _result_types(call, results, is_derived or definition.short_name in _MISDECLARED)
+    if definition is pd.affine_grid and call.relation is None and metas[0].shape[1:] == (2, 3):
+        # With a size from a tensor, Paddle declares the grid of a volume.
+        types = [meta([metas[0].shape[0], DYNAMIC, DYNAMIC, 2], metas[0].dtype).type]
+    corrected = [index for index, pair in enumerate(zip(declared, types)) if _contradicts(*pair)]
+    return _Template(call, types, result_sizes, scope.extras(definition.name, attributes), corrected)
 
 
 def _contradicts(declared: Attribute, actual: Attribute) -> bool:
