@@ -110,7 +110,7 @@ class PipelinePass(Pass):
         if not is_local(function):
             self.prepare(function)
             propagate(function)
-            lower(function)
+            lower(function, report.explain)
         if is_pipelined(function) or MICRO not in mesh_of(function).names:
             done = "pipelined" if is_pipelined(function) else "lowered"
             raise PirkitError(f"{place(function)}: {self.name} needs a whole program, but this one is already {done}")
