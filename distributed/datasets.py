@@ -91,7 +91,7 @@ class QueueDataset(DatasetBase):
 
     def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
         settings = self._settings
-        parts = stream(self.filelist, settings.pipe_command, settings.format(), settings.thread_num)
+        parts = stream(list(self.filelist), settings.pipe_command, settings.format(), settings.thread_num)
         return self._deal(parts, trainer, trainers, drop_last)
 
 
@@ -120,11 +120,14 @@ class InMemoryDataset(DatasetBase):
         super()._adopt(settings)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.wait_preload_done()
-        return self.__dict__
+        """A copy holds what iterating would give now."""
+        if self._samples is None:
+            self.wait_preload_done()
+        return self.__dict__ | {"_loading": None}
 
     def load_into_memory(self, is_shuffle: bool = False) -> None:
         """The files' samples replace those in memory."""
+        self.release_memory()
         self.preload_into_memory()
         self.wait_preload_done()
         if is_shuffle:

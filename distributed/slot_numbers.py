@@ -9,7 +9,7 @@ import numpy as np
 _INTEGER = re.compile(rb"([+-]?)0*(\d{1,20})")
 _FLOAT = re.compile(rb"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|(inf|infinity|nan))", re.IGNORECASE)
 _FLOAT32_OVERFLOW = 2**128 - 2**103
-_MARGIN = 8
+_MARGIN = 24
 _LAST_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(9)], np.uint64)
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(21)])
 _LARGEST_HEAD, _LARGEST_TAIL = divmod(2**64 - 1, 10**16)
@@ -53,9 +53,10 @@ class Words:
         is_blank = self._bytes <= ord(" ")
         edges = np.flatnonzero(is_blank[1:] != is_blank[:-1])
         self._starts, self._ends = edges[::2] + 1, edges[1::2] + 1
-
-    def __len__(self) -> int:
-        return len(self._starts)
+        lengths = self._ends - self._starts
+        values, is_read = self._eight_digits(self._ends, lengths)
+        # Counts are looked up slot after slot, so short numbers are read ahead. Any other word is -1.
+        self._short = values.view(np.int64) | (is_read & (lengths <= 8)).view(np.int8) - 1
 
     def lines(self) -> tuple[np.ndarray, np.ndarray]:
         """For each line that is not blank, the index of its first word and of the word after its last."""
@@ -68,16 +69,21 @@ class Words:
         return starts[starts < ends], ends[starts < ends]
 
     def integers(self, indices: np.ndarray) -> np.ndarray:
+        values = self._short[indices]
+        if len(rest := (values < 0).nonzero()[0]):
+            values[rest] = self._long_integers(indices[rest])
+        return values
+
+    def _long_integers(self, indices: np.ndarray) -> np.ndarray:
         starts, ends = self._starts[indices], self._ends[indices]
-        values, is_read = self._digits(starts, ends)
-        if not is_read.all():
-            rest = np.flatnonzero(~is_read)
-            starts, ends = starts[rest], ends[rest]
-            sizes, is_read = self._digits(starts + 1, ends)
-            values[rest] = -sizes
-            is_read &= (self._bytes[starts] == ord("-")) & (ends - starts > 1) & (sizes <= 2**63)
-            values.view(np.int64)[rest[~is_read]] = list(map(read_integer, self._cut(starts[~is_read], ends[~is_read])))
-        return values.view(np.int64)
+        is_negative = self._bytes[starts] == ord("-")
+        sizes, is_read = self._digits(starts + is_negative, ends)
+        if is_negative.any():
+            is_read &= ~is_negative | (ends - starts > 1) & (sizes <= 2**63)
+            np.negative(sizes, out=sizes, where=is_negative)
+        values, rest = sizes.view(np.int64), np.flatnonzero(~is_read)
+        values[rest] = list(map(read_integer, self._cut(starts[rest], ends[rest])))
+        return values
 
     def floats(self, indices: np.ndarray) -> np.ndarray:
         starts, ends = self._starts[indices], self._ends[indices]
@@ -90,7 +96,7 @@ class Words:
             values[rest], is_read[rest] = self._scientific(first[rest], points[rest], ends[rest])
         # The sums above are a few last places off, which matters only beside a tie between two float32s.
         is_read &= np.abs((values.view(np.int64) & 2**29 - 1) - 2**28) > 16
-        np.negative(values, out=values, where=is_negative)
+        values *= 1 - 2 * is_negative.view(np.int8)
         rest = np.flatnonzero(~is_read)
         values[rest] = list(map(read_float, self._cut(starts[rest], ends[rest])))
         return values.astype(np.float32)
@@ -128,9 +134,11 @@ class Words:
         lengths = ends - starts
         values, is_read = self._eight_digits(ends, lengths)
         for skipped in (8, 16):
-            long = np.flatnonzero(lengths > skipped)
-            if not len(long):
+            is_long = lengths > skipped
+            count = np.count_nonzero(is_long)
+            if not count:
                 break
+            long = slice(None) if 2 * count > len(lengths) else np.flatnonzero(is_long)  # picking most costs more
             head, is_head = self._eight_digits(ends[long] - skipped, lengths[long] - skipped)
             tail = values[long]
             if skipped == 16:

@@ -11,6 +11,7 @@ from .slot_numbers import Words, read_float, read_integer
 from .slots import Column, Ragged, Samples, Slot
 
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_LARGEST_COUNT = 2**32 - 1
 
 
 class BadLine(PirkitError):
@@ -38,44 +39,40 @@ class SlotFormat:
             raise
 
     def _parse_all(self, words: Words) -> Samples:
-        """Steps through the slots of all lines at once. It only notices that some line is bad."""
-        at, ends = words.lines()
-        if not len(at):
+        """Works on all lines and slots at once. It only notices that some line is bad."""
+        starts, ends = words.lines()
+        if not len(starts):
             return Samples.none(self.slots)
-        places: list[Column] = []
-        counts_at, widths = list[np.ndarray](), list[int]()
-        for slot in [None] * len(self.labels) + list(self.slots):
-            if slot and slot.lod_level:
-                _expect(at < ends)
-                counts = words.integers(at)
-                _expect((counts > 0) & (counts < ends - at))
-                places.append(Ragged.ranges(at + 1, counts))
-            else:
-                counts = slot.width if slot else 1
-                _expect(counts * len(at) < len(words))
-                counts_at.append(at)
-                widths.append(counts)
-                if slot:
-                    places.append((at[:, None] + np.arange(1, counts + 1)).reshape(-1, *slot.sample_shape))
-            at = at + (counts + 1)
-        _expect(at == ends)
-        if widths:
-            _expect(words.integers(np.concatenate(counts_at)) == np.repeat(widths, len(at)))
-        return Samples(self._values_at(places, words))
-
-    def _values_at(self, places: Sequence[Column], words: Words) -> list[Column]:
-        """Reads all slots of a dtype in one call, as there may be hundreds."""
-        columns = list(places)
+        heads = self._find_counts(words, starts, ends)[len(self.labels) :]
+        columns: dict[int, Column] = {}
         for dtype, read in (("int64", words.integers), ("float32", words.floats)):
-            chosen = {index: places[index] for index, slot in enumerate(self.slots) if slot.dtype == dtype}
-            if not chosen:
+            chosen = np.flatnonzero([slot.dtype == dtype for slot in self.slots])
+            if not len(chosen):
                 continue
-            flat = [place.values if isinstance(place, Ragged) else place.ravel() for place in chosen.values()]
-            values, start = read(np.concatenate(flat)), 0
-            for (index, place), size in zip(chosen.items(), map(len, flat)):
-                own, start = values[start : start + size], start + size
-                columns[index] = Ragged(own, place.offsets) if isinstance(place, Ragged) else own.reshape(place.shape)
-        return columns
+            first = heads[chosen] + 1
+            places = Ragged.ranges(first.ravel(), (heads[chosen + 1] - first).ravel())
+            values, lines = read(places.values), len(starts)
+            for row, index in enumerate(chosen.tolist()):
+                slot, offsets = self.slots[index], places.offsets[row * lines : (row + 1) * lines + 1]
+                own = values[offsets[0] : offsets[-1]]
+                shape = (lines, *slot.sample_shape)
+                columns[index] = Ragged(own, offsets - offsets[0]) if slot.lod_level else own.reshape(shape)
+        return Samples([columns[index] for index in range(len(self.slots))])
+
+    def _find_counts(self, words: Words, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Where the counts stand: a row for each field, and a last one for the ends of the lines."""
+        widths = [1] * len(self.labels) + [0 if slot.lod_level else slot.width for slot in self.slots]
+        _expect(ends - starts >= len(widths) + sum(widths))
+        heads, last = np.empty((len(widths) + 1, len(starts)), np.int64), ends - 1
+        heads[0] = starts
+        for field, width in enumerate(widths):
+            at = heads[field]
+            # A wild count must not lead outside the words; the checks below find it.
+            heads[field + 1] = at + 1 + (width or words.integers(np.minimum(at, last)) & _LARGEST_COUNT)
+        _expect(heads[-1] == ends)
+        counts = np.diff(heads, axis=0).ravel() - 1
+        _expect((counts > 0) & (counts == words.integers(heads[:-1].ravel())))
+        return heads
 
     def _fault(self, line: bytes) -> str | None:
         """What is wrong with one line, if anything."""
@@ -94,8 +91,8 @@ class SlotFormat:
         return None
 
 
-def _expect(condition: np.ndarray | bool) -> None:
-    if not (condition if isinstance(condition, bool) else condition.all()):
+def _expect(condition: np.ndarray) -> None:
+    if not condition.all():
         raise ValueError("a line does not fit the slots")
 
 

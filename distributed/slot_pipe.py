@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterable
 from typing import IO
 
 from ..dialects.errors import PirkitError
@@ -19,10 +20,19 @@ _POLL_MILLISECONDS = 50
 _UNZIPS = re.compile(r"\s*(\S*/)?(zcat|gzcat|gunzip|gzip|pigz|unpigz)(\s|\||$)")
 
 
-def unreadable(path: str, error: OSError | ValueError) -> PirkitError:
+def _unreadable(path: str, error: OSError | ValueError) -> PirkitError:
     if path.startswith(("hdfs:", "afs:")):
         return PirkitError(f"{path}: datasets read local files only; copy or mount it first")
     return PirkitError(f"{path}: cannot read it: {getattr(error, 'strerror', error)}")
+
+
+def expect_files(paths: Iterable[str]) -> None:
+    """A mistyped name should not wait until the files before it have been trained on."""
+    for path in paths:
+        try:
+            os.stat(path)
+        except (OSError, ValueError) as error:
+            raise _unreadable(path, error) from None
 
 
 class _Command:
@@ -81,7 +91,7 @@ class Pipe:
             try:
                 self._output: IO[bytes] = stack.enter_context(open(self._path, "rb", buffering=0))
             except (OSError, ValueError) as error:
-                raise unreadable(self._path, error) from None
+                raise _unreadable(self._path, error) from None
             if self._path.endswith(".gz") and not _UNZIPS.match(self._command):
                 self._add(stack, "unpacking it with gzip", "gzip -dc")
             if self.is_filtered:
@@ -116,7 +126,7 @@ class Pipe:
             try:
                 piece = self._output.read(size)
             except OSError as error:
-                raise unreadable(self._path, error) from None
+                raise _unreadable(self._path, error) from None
             if not piece:
                 break
             pieces.append(piece)

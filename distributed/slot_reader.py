@@ -9,13 +9,15 @@ import queue
 import threading
 from collections.abc import Generator, Iterator, Sequence
 
+import numpy as np
+
 from ..dialects.errors import PirkitError
 from .slot_parser import BadLine, SlotFormat
-from .slot_pipe import Pipe
+from .slot_pipe import Pipe, expect_files
 from .slots import Samples, regroup
 
-CHUNK_BYTES = 1 << 19
-LINE_LIMIT = 1 << 26
+CHUNK_BYTES = 1 << 20
+LINE_LIMIT = 1 << 24
 TURN = 1024
 _CHUNKS_AHEAD = 2
 
@@ -29,7 +31,7 @@ def read_file(path: str, command: str, form: SlotFormat, stop: threading.Event) 
                 text, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
                 if newline:
                     yield form.parse(_without_marks(text))
-                    line += text.count(b"\n") + 1
+                    line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))) + 1
                 if len(unfinished) > LINE_LIMIT:
                     raise BadLine(0, f"the line is longer than {LINE_LIMIT >> 20} MiB")
             pipe.finish()
@@ -72,6 +74,7 @@ class Workers:
 
 def stream(paths: Sequence[str], command: str, form: SlotFormat, threads: int) -> Generator[Samples]:
     """Holds a few chunks of each open file. The open files take turns of `TURN` samples."""
+    expect_files(paths)
     with contextlib.closing(Workers()) as workers:
         files = (_read_ahead(read_file(path, command, form, workers.stop), workers) for path in paths)
         if min(threads, len(paths)) == 1:
@@ -118,6 +121,7 @@ class Loading:
     """Reads whole files in the background."""
 
     def __init__(self, paths: Sequence[str], command: str, form: SlotFormat, threads: int) -> None:
+        expect_files(paths)
         self._command, self._form = command, form
         self._waiting = collections.deque(enumerate(paths))
         self._parts: list[list[Samples]] = [[] for _ in paths]

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,11 @@ class Slot:
     dtype: Any = "int64"
     lod_level: int = 0
 
-    @property
+    @cached_property
     def sample_shape(self) -> tuple[int, ...]:
         return tuple(-1 if size is None else size for size in self.shape[1:])
 
-    @property
+    @cached_property
     def width(self) -> int:
         return math.prod(self.sample_shape)
 
@@ -117,7 +118,7 @@ Column = np.ndarray | Ragged
 def _join(columns: Sequence[Any]) -> Column:
     if not isinstance(columns[0], Ragged):
         return np.concatenate(columns)
-    lengths = np.concatenate([np.diff(column.offsets) for column in columns])
+    lengths = np.concatenate([column.offsets[1:] - column.offsets[:-1] for column in columns])
     return Ragged(np.concatenate([column.values for column in columns]), offsets_of(lengths))
 
 
