@@ -73,8 +73,8 @@ def data_uses(value: SSAValue, most: int = 2) -> int:
     """How many operands read the value's data, not only its shape. Counting stops at `most`."""
     count, use = 0, value.first_use
     while use is not None and count < most:
-        op = use.operation
-        count += not (isinstance(op, DefinedOp) and use.index in op.call.shape_only)
+        op = use._operation
+        count += not (isinstance(op, DefinedOp) and use._index in op.call.shape_only)
         use = use._next_use
     return count
 

@@ -99,6 +99,14 @@ def named_symbols(op: DefinedOp) -> dict[str, Any]:
     return {**op.call.attributes, **op.call.fed(operands), **op.call.named(operands)}
 
 
+def append(block: Block, op: Operation) -> None:
+    """As `Block.add_op`, which climbs through all that holds the block, though only an op with regions can hold it."""
+    last = block._last_op
+    if last is None or op.regions or op.parent is not None:
+        return block.add_op(op)
+    op.parent, op._prev_op, last._next_op, block._last_op = block, last, op, op
+
+
 class Builder:
     """Adds ops before an op, at the end of a block, or, given neither, only to its list `ops`.
 
@@ -127,7 +135,7 @@ class Builder:
     def insert(self, op: Operation) -> None:
         self.ops.append(op)
         if isinstance(self.at, Block):
-            self.at.add_op(op)
+            append(self.at, op)
         elif self.at is not None and self.at.parent is not None:
             self.at.parent.insert_op_before(op, self.at)
 

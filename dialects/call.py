@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import Attribute
@@ -45,7 +45,7 @@ class Call:
         self.op, self.sizes, self.metas, self._values = op, sizes, metas, values
         self.attributes: Mapping[str, Any] = values.values
         self.operand_count = sum(sizes[: len(op.operands)])
-        for spec, entry in zip(op.operands, self.nest(metas)):
+        for spec, entry in zip(op.operands, self.nest(metas)) if metas else ():
             for tensor in flatten([entry]):
                 if tensor is not None and not spec.kind.accepts(tensor.dtype):
                     raise ShapeError(f"operand {spec.name} must be {spec.kind.description}, not {tensor}")
@@ -54,7 +54,7 @@ class Call:
     def of(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], fed: Sequence[Sequence[Meta]] = ()) -> Call:
         """From a Meta, a list of them or None for each operand."""
         entries = [*operands, *(fed or [()] * len(op.fed))]
-        sizes = tuple(len(e) if isinstance(e, list | tuple) else int(e is not None) for e in entries)
+        sizes = tuple(len(e) if isinstance(e, (list, tuple)) else int(e is not None) for e in entries)
         return Call.flat(op, sizes, tuple(m for m in flatten(entries) if m is not None), attributes)
 
     @staticmethod
@@ -62,7 +62,11 @@ class Call:
         return _intern(op, sizes, metas, _Values(op.complete(attributes)))
 
     def with_metas(self, metas: tuple[Meta, ...]) -> Call:
-        return _intern(self.op, self.sizes, metas, self._values)
+        return self if metas == self.metas else _intern(self.op, self.sizes, metas, self._values)
+
+    def with_attributes(self, **changed: Any) -> Call:
+        """The new values must be in canonical form."""
+        return _intern(self.op, self.sizes, self.metas, _Values({**self.attributes, **changed}))
 
     def nest(self, flat: Sequence[Any]) -> list[Any]:
         """One entry for each operand: an item, a list of them, or None."""
@@ -118,6 +122,17 @@ class Call:
     @cached_property
     def relation(self) -> Relation | None:
         """None if the results' shapes depend on values that are known only at run time."""
+        op = self.op
+        if op.dims_function is None or op.is_fused:
+            return self._relate()
+        # Calls that differ only in what the relation does not read, such as a name, share it.
+        read = repr([self.attributes.get(name) for name in parameter_names(op.dims_function)])
+        shared = _shared_relation(op, op.dims_function, self.sizes, self.metas, read)
+        if not shared:
+            shared.append(self._relate())
+        return shared[0]
+
+    def _relate(self) -> Relation | None:
         operands = [shaped(m.shape, m.dtype) for m in self.metas]
         try:
             dims = self._dims(operands)
@@ -156,6 +171,12 @@ class Call:
 _intern = lru_cache(maxsize=1 << 16)(Call)
 
 
+@lru_cache(maxsize=1 << 16)
+def _shared_relation(*key: object) -> list[Relation | None]:
+    return []
+
+
+@cache
 def has_operand_segments(op: Op) -> bool:
     return sum(spec.optional or spec.is_list for spec in op.operands) + len(op.fed) > 1
 

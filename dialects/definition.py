@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Function)
 
+_LISTS = (list, tuple)
+
 OPS: dict[str, Op] = {}
 active_builder: ContextVar[Builder | None] = ContextVar("active_builder", default=None)
 
@@ -57,6 +59,7 @@ class Op:
         self.attribute = {spec.name: spec for spec in self.attributes}
         self.fed = tuple(spec for spec in self.attributes if spec.fed)
         self.results: tuple[ResultSpec, ...] = result_specs(results)
+        self.has_list_result = any(spec.is_list for spec in self.results)
         self.overwrites, self.in_place = dict(overwrites or {}), in_place
         self.commutative, self.effect, self.exact = commutative, effect, exact
         self.kernel: Function = function
@@ -68,6 +71,8 @@ class Op:
         self.backward: Op | None = None
         self.is_fused = False
         OPS[self.name] = self
+        for namespace in (pd, dist):
+            vars(namespace).pop(self.short_name, None)
 
     def __repr__(self) -> str:
         return self.name
@@ -185,11 +190,16 @@ AT_RUN_TIME: Any = _AtRunTime()
 
 def map_tensors(function: Function, entries: Sequence[Any], *others: Sequence[Any]) -> list[Any]:
     """Map over operands or results, keeping lists and absent entries."""
+    if not others:
+        return [
+            None if entry is None else map_tensors(function, entry) if isinstance(entry, _LISTS) else function(entry)
+            for entry in entries
+        ]
     return [
         None
         if entry is None
         else map_tensors(function, entry, *rest)
-        if isinstance(entry, list | tuple)
+        if isinstance(entry, _LISTS)
         else function(entry, *rest)
         for entry, *rest in zip(entries, *others)
     ]
@@ -228,6 +238,7 @@ class Namespace:
     def __getattr__(self, name: str) -> Op:
         if (found := OPS.get(self._prefix + name)) is None:
             raise AttributeError(f"there is no op {self._prefix}{name}{suggest(name, dir(self))}")
+        setattr(self, name, found)
         return found
 
     def __dir__(self) -> list[str]:

@@ -76,7 +76,7 @@ def shaped(dims: Iterable[Dim | int], dtype: Any) -> Shaped:
 
 def flatten(nested: Iterable[Any]) -> Iterator[Any]:
     for item in nested:
-        if isinstance(item, list | tuple):
+        if isinstance(item, (list, tuple)):
             yield from item
         else:
             yield item

@@ -17,7 +17,7 @@ _WRONG_IN_PADDLE = {"pd_op.dequantize_linear", "pd_op.depend"}
 def is_foreign(op: Operation) -> bool:
     """Whether Paddle lacks the op, or its op cannot say what this one does. Random keys only name a stream."""
     if not isinstance(op, DefinedOp) or op.DEFINITION.body_function is None:
-        return isinstance(op, GroupOp)
+        return type(op) is GroupOp
     own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.name.endswith("key"))
     return op.name in _WRONG_IN_PADDLE or any(op[spec.name] != spec.default for spec in own)
 

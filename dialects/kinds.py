@@ -17,7 +17,9 @@ from xdsl.parser import AttrParser
 
 from .errors import ShapeError
 from .literals import parse_literal, quote, show_float, text_of
-from .types import is_float, to_dtype
+from .types import dtype_name, is_float
+
+_SEQUENCES = (tuple, list, Sequence, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class IntKind(Kind):
         self.bits, self.tag = bits, f"0.a_i{bits}"
 
     def coerce(self, value: Any) -> int:
-        if isinstance(value, float | np.floating) and float(value).is_integer():
+        if type(value) is not int and isinstance(value, float | np.floating) and float(value).is_integer():
             value = int(value)
         number = operator.index(cast(Any, value))
         if not -(1 << self.bits - 1) <= number < 1 << self.bits - 1:
@@ -175,7 +177,7 @@ class DTypeKind(TextKind):
 
     def coerce(self, value: Any) -> str:
         undefined = value is None or (isinstance(value, str) and value.lower().startswith("undefined"))
-        return "" if undefined or (isinstance(value, str) and not value) else to_dtype(value).name
+        return "" if undefined or (isinstance(value, str) and not value) else dtype_name(value)
 
     def show(self, value: str) -> str:
         return value or "undefined"
@@ -193,7 +195,7 @@ class ListKind(Kind):
         self.item, self.tag = item, tag
 
     def coerce(self, value: Any) -> tuple[Any, ...]:
-        return tuple(map(self.item.coerce, value if isinstance(value, Sequence | np.ndarray) else [value]))
+        return tuple(map(self.item.coerce, value if isinstance(value, _SEQUENCES) else [value]))
 
     def make(self, value: tuple[Any, ...]) -> Attribute:
         if isinstance(self.item, IntKind):

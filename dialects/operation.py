@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 from xdsl import irdl
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects.builtin import UnknownLoc
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue, SSAValues, Use
 from xdsl.parser import Parser
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.printer import Printer
@@ -21,10 +24,27 @@ from .kinds import INTS, checked, python_value
 from .types import is_absent, meta_of, meta_of_type
 
 
-class DefinedOp(irdl.IRDLOperation):
+class _Result(OpResult):
+    """xDSL's, but hashed without a call into Python: every table of every pass is keyed by values and ops."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
+    type, owner = property(attrgetter("_type")), property(attrgetter("op"))  # pyright: ignore[reportAssignmentType]
+
+
+class _Concrete(ABCMeta):
+    """An op class has no virtual subclasses, so `isinstance` need not search for them."""
+
+    __instancecheck__ = type.__instancecheck__  # pyright: ignore[reportAssignmentType]
+
+
+_NOWHERE = UnknownLoc()
+
+
+class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
     """An op in the IR. `op["axis"]` reads an operand or an attribute by name."""
 
     DEFINITION: ClassVar[Op]
+    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
 
     def __post_init__(self) -> None:
         # IRDL would search for defaults here, on every creation; `call` supplies them.
@@ -41,15 +61,19 @@ class DefinedOp(irdl.IRDLOperation):
         location: Any = None,
     ) -> Self:
         properties = call.properties
-        if len(result_sizes) > 1 and has_result_segments(call.op):
+        if call.op.has_list_result and len(result_sizes) > 1 and has_result_segments(call.op):
             properties = {**properties, RESULT_SIZES: INTS.encode(tuple(result_sizes))}
-        op = cls.create(
-            operands=operands,
-            result_types=result_types,
-            properties=properties,
-            attributes=attributes,
-            location=location,
-        )
+        # What `create` does for an op without regions or successors, in half the time.
+        op = cls.__new__(cls)
+        op._operands, uses = SSAValues(operands), []
+        for index, value in enumerate(operands):
+            uses.append(use := Use(op, index))
+            value.add_use(use)
+        op._operand_uses = tuple(uses)
+        op.results = SSAValues([_Result(type, op, index) for index, type in enumerate(result_types)])
+        op.properties, op.attributes = dict(properties), dict(attributes)
+        op.location = _NOWHERE if location is None else location
+        op.parent = op._next_op = op._prev_op = None
         op._known = (op._operands, properties, call)
         return op
 
@@ -99,16 +123,18 @@ class DefinedOp(irdl.IRDLOperation):
 
     @property
     def result_sizes(self) -> tuple[int, ...]:
+        if not self.DEFINITION.has_list_result and len(self.results) == len(self.DEFINITION.results):
+            return (1,) * len(self.results)
         lists = [spec.is_list for spec in self.DEFINITION.results]
         return self._segments("results", RESULT_SIZES, lists, len(self.results))
 
     def nested_results(self) -> list[Any]:
         """One entry for each declared result: a value or a list of values."""
-        return nest_results(self.DEFINITION, self.result_sizes, self.results)
+        return nest_results(self.DEFINITION, self.result_sizes, tuple(self.results))
 
     def __getitem__(self, name: str) -> Any:
         call = self.call
-        return call.attributes[name] if name in call.attributes else call.named(self._operands)[name]
+        return call.attributes[name] if name in call.attributes else call.named(tuple(self._operands))[name]
 
     def check(self) -> None:
         """Raise ShapeError unless the result types are those that the operands and attributes give."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from xdsl.dialects import builtin, func
@@ -68,7 +68,7 @@ def ops_in(block: Block) -> Iterator[Operation]:
     """Every op, each before those in its regions. The current op may be removed."""
     op = block.first_op
     while op is not None:
-        following = op.next_op
+        following = op._next_op
         yield op
         for region in op.regions:
             for inner in region.blocks:
@@ -78,13 +78,18 @@ def ops_in(block: Block) -> Iterator[Operation]:
 
 @lru_cache(maxsize=1 << 17)
 def _number(value: int) -> builtin.IntAttr:
-    return builtin.IntAttr(value)
+    made = object.__new__(builtin.IntAttr)
+    vars(made)["data"] = value
+    return made
+
+
+_file_name = lru_cache(TEXT.encode)
 
 
 def location(file: str, line: int, column: int) -> builtin.FileLineColLoc:
-    """Column 0 means that `line` counts ops, as in a JSON file. xDSL's checked constructor is too slow per op."""
+    """Column 0 means that `line` counts ops, as in a JSON file. xDSL's checked constructors are too slow per op."""
     made = object.__new__(builtin.FileLineColLoc)
-    cast(Any, made).__dict__.update(filename=TEXT.encode(file), line=_number(line), column=_number(column))
+    cast(Any, made).__dict__.update(filename=_file_name(file), line=_number(line), column=_number(column))
     return made
 
 
@@ -106,8 +111,7 @@ def describe(op: Operation) -> str:
     return f"{place(op)}: {name}" + (f" in {python_value(layer)}" if layer is not None else "")
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """A named input, state or result. `meta` is the whole tensor's, whatever the passes did."""
 
     name: str
@@ -166,7 +170,7 @@ def interface(function: func.FuncOp) -> Interface:
         if isinstance(op, DefinedOp) and (table := tables.get(op.DEFINITION)) is not None:
             if table is found.inputs and op["persistable"]:
                 table = found.state
-            port = _port(op, op.results[0] if op.results else op.operands[0])
+            port = _port(op, next(iter(op.results or op._operands)))
             others = found.inputs if table is found.state else found.state if table is found.inputs else ()
             if port.name in table or port.name in others:
                 raise PirkitError(f"{describe(op)}: the name {port.name!r} is used twice")
@@ -221,6 +225,7 @@ def _verify_sub_meshes(function: func.FuncOp) -> None:
     if not has_sub_meshes(function):
         return
     ports = interface(function)
+    stored: dict[Operation, Operation]
     stored = {write.op: ports.state[name].op for name, write in ports.writes.items() if name in ports.state}
     for op in ops_in(function.body.block):
         try:

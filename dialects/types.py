@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -33,7 +34,16 @@ _ELEMENT_NAMES = {element: name for name, element in _ELEMENTS.items()}
 
 
 def to_dtype(dtype: Any) -> np.dtype:
-    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    return _named(dtype if isinstance(dtype, str) else _name(np.dtype(dtype)))
+
+
+@cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works this out in Python each time
+
+
+@cache
+def _named(name: str) -> np.dtype:
     if name not in _ELEMENTS:
         raise ShapeError(f"unsupported dtype {name!r}{suggest(name, _ELEMENTS)}")
     if name == "bfloat16":
@@ -41,6 +51,10 @@ def to_dtype(dtype: Any) -> np.dtype:
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
+
+
+def dtype_name(dtype: Any) -> str:
+    return _name(to_dtype(dtype))
 
 
 def is_bfloat16(dtype: np.dtype) -> bool:
@@ -136,19 +150,11 @@ def meta_of_type(type: Attribute) -> Meta | None:
 
 
 def meta_of(value: SSAValue) -> Meta:
-    found = meta_of_type(value.type)
+    found = value._type.__dict__.get("meta") or meta_of_type(value._type)
     if found is None:
         raise ShapeError(f"expected a tensor, got a value of type {value.type}")
     return found
 
 
 def is_absent(value: SSAValue) -> bool:
-    return isinstance(value.type, builtin.NoneType)
-
-
-def __getattr__(name):  # TEMP
-    if name == "BFLOAT16":
-        return to_dtype("bfloat16")
-    if name == "HALF_FLOATS":
-        return frozenset({np.dtype("float16"), to_dtype("bfloat16")})
-    raise AttributeError(name)
+    return type(value._type) is builtin.NoneType

@@ -210,14 +210,13 @@ def reachable(roots: Any, into: type | tuple[type, ...] = Term) -> dict[Term, No
 
 def evaluate(item: Any, known: dict[Any, Any], lookup: Callable[[Term], Any]) -> Any:
     """An argument with its terms replaced by their values. Each computation runs once."""
-    if isinstance(item, Computed):
-        if item not in known:
-            known[item] = item.function(
-                *evaluate(item.arguments, known, lookup), **evaluate(item.keywords, known, lookup)
-            )
-        return known[item]
     if isinstance(item, Term):
-        return lookup(item)
-    if isinstance(item, list | tuple):
+        if not isinstance(item, Computed):
+            return lookup(item)
+        if item not in known:
+            arguments = [evaluate(inner, known, lookup) for inner in item.arguments]
+            known[item] = item.function(*arguments, **evaluate(item.keywords, known, lookup) if item.keywords else {})
+        return known[item]
+    if isinstance(item, (list, tuple)):
         return type(item)([evaluate(inner, known, lookup) for inner in item])
     return {key: evaluate(inner, known, lookup) for key, inner in item.items()} if isinstance(item, dict) else item

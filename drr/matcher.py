@@ -30,6 +30,8 @@ class NearMiss:
 
 
 def result_of(value: Result, op: DefinedOp) -> SSAValue | None:
+    if value.item is None and not op.DEFINITION.has_list_result:
+        return tuple.__getitem__(op.results, value.index)
     entry = op.nested_results()[value.index]
     if value.item is None:
         return None if isinstance(entry, list) else entry
@@ -47,7 +49,7 @@ def term_value(term: Term, bound: Bindings) -> Any:
         return bound.get(term, term.samples[0] if term.samples else None)
     if isinstance(term, Size):
         return bound.get(term.name)
-    found = bound_value(term, bound)
+    found = bound.get(term) or bound_value(term, bound)
     return None if found is None or is_absent(found) else Symbol(found)
 
 
@@ -149,7 +151,7 @@ class Matcher:
         self.undo(mark)
 
     def fits(self, wanted: Value, actual: SSAValue, reader: Operation) -> bool:
-        if is_absent(actual) or (wanted.spec is None and not isinstance(wanted, Input)):
+        if (wanted.spec is None and not isinstance(wanted, Input)) or is_absent(actual):
             return True
         tensor = meta_of(actual)
         if isinstance(wanted, Input) and wanted.dtype is not None and tensor.dtype != wanted.dtype:
@@ -213,7 +215,7 @@ class Matcher:
 
     def paired(self, wanted: SourceOp, op: DefinedOp) -> list[tuple[Value, SSAValue | None]] | None:
         pairs: list[tuple[Value, SSAValue | None]] = []
-        for spec, expected, actual in zip(op.DEFINITION.operands, wanted.operands, op.call.nest(op._operands)):
+        for spec, expected, actual in zip(op.DEFINITION.operands, wanted.operands, op.call.nest(tuple(op._operands))):
             if expected is None and actual is None:
                 continue
             if expected is None or (spec.is_list and len(expected) != len(actual or ())):
@@ -232,7 +234,7 @@ class Matcher:
                 yield from self.operands(pairs, start + 1, op)
 
     def conditions_hold(self) -> bool:
-        for wanted, actual in list(self.bound.items()):
+        for wanted, actual in self.bound.items():
             if isinstance(wanted, Value) and wanted.spec and wanted.spec.has_arithmetic and actual is not None:
                 if not wanted.spec.holds(meta_of(actual).shape, self.bound):
                     self.fail_shape(wanted, actual, self.root)

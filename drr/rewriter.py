@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue, SSAValues
 
 from ..dialects.builder import ON, Builder, value_of
 from ..dialects.definition import Op
@@ -143,7 +143,7 @@ class _BlockRewriter:
 
     def build(self, pattern: Pattern, members: Sequence[Bindings]) -> dict[SSAValue, SSAValue]:
         key = pattern.source.group_key
-        shared = set(terms_in(key))
+        shared = () if key is None else set(terms_in(key))
 
         def lookup(term: Term) -> Any:
             if key is None or term in shared:
@@ -194,10 +194,9 @@ class _BlockRewriter:
         arrangement.commit()
         readers = [use.operation for old in replaced for use in old.uses if use.operation not in gone]
         _redirect(readers, replaced)
-        for op in removed:
-            op.operands = ()
-        for op in removed:
-            self.block.erase_op(op)
+        for op in removed:  # only each other reads them by now
+            self.block.detach_op(op).drop_all_references()
+            op._operands = SSAValues()
         return [*builder.ops, *readers]
 
     def count(self, pattern: Pattern, touched: Sequence[Operation], has_backward: bool) -> None:
@@ -229,7 +228,11 @@ def _expect_only_shape_read(values: Iterable[SSAValue | None], members: Sequence
 def _redirect(readers: Iterable[Operation], replaced: dict[SSAValue, SSAValue]) -> None:
     """Each reader's operands are set once: setting one copies them all."""
     for reader in dict.fromkeys(readers):
-        reader.operands = [replaced.get(value, value) for value in reader._operands]
+        for value, use in zip(reader._operands, reader._operand_uses):
+            if value in replaced:
+                value.remove_use(use)
+                replaced[value].add_use(use)
+        reader._operands = SSAValues([replaced.get(value, value) for value in reader._operands])
 
 
 def apply_patterns(root: Operation, patterns: Iterable[Pattern], *, explain: bool = False) -> Outcome:

@@ -6,8 +6,9 @@ A name is one size throughout a pattern, and `...` is one run of sizes. `_` is a
 import math
 import random
 import re
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..dialects.types import DYNAMIC
@@ -41,20 +42,25 @@ class ShapeSpec:
         end = len(shape) - (len(self.terms) - before - 1)
         return list(zip(self.terms, (*shape[:before], shape[before:end], *shape[end:]))) if end >= before else None
 
+    @cached_property
+    def _named(self) -> Callable[[tuple[int, ...]], list[tuple[str, Any]] | None]:
+        """From a shape to its sizes under plain names; None if it cannot fit."""
+
+        @lru_cache(maxsize=1024)
+        def named(shape: tuple[int, ...]) -> list[tuple[str, Any]] | None:
+            pairs = self.aligned(shape)
+            if pairs is None or any(term.isdigit() and size != int(term) for term, size in pairs):
+                return None
+            return [(term, size) for term, size in pairs if term in self.names]
+
+        return named
+
     def bind(self, shape: tuple[int, ...], sizes: MutableMapping[Any, Any]) -> bool:
         """Bind and compare the plain names. Products wait for `holds`, when all their names are known."""
-        pairs = self.aligned(shape)
-        if pairs is None:
-            return False
-        for term, size in pairs:
-            if term.isdigit():
-                if size != int(term):
-                    return False
-            elif term != "_" and "*" not in term and "|" not in term and sizes.setdefault(term, size) != size:
-                return False
-        return True
+        pairs = self._named(shape)
+        return pairs is not None and all([sizes.setdefault(term, size) == size for term, size in pairs])
 
-    @property
+    @cached_property
     def has_arithmetic(self) -> bool:
         return any("*" in term or "|" in term for term in self.terms)
 

@@ -16,6 +16,7 @@ from ..dialects.errors import PirkitError, suggest
 from ..dialects.program import location
 from ..dialects.registration import DIALECT_ATTRIBUTES, op_class, op_names
 from .limits import MAX_NESTING
+from .mlir_repeats import Repeats
 
 
 class _LazyContext(Context):
@@ -40,6 +41,7 @@ class _Parser(Parser):
     def __init__(self, context: Context, text: str, name: str, first_line: int) -> None:
         super().__init__(context, text, name)
         self._line, self._counted, self._depth = first_line, 0, 0
+        self._repeats = Repeats(self)
 
     def parse_operation(self) -> Operation:
         source, start = self.lexer.input, self.pos
@@ -49,7 +51,7 @@ class _Parser(Parser):
         self._depth += 1
         if self._depth > MAX_NESTING + 3:  # the module, the function and the op itself
             self.raise_error(f"regions are nested more than {MAX_NESTING} deep")
-        op = super().parse_operation()
+        op = self._repeats.parse(super().parse_operation)
         self._depth -= 1
         if isinstance(op.location, UnknownLoc):
             op.location = here

@@ -2,7 +2,7 @@
 
 import json
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -40,18 +40,19 @@ DISTRIBUTED = "4.t_dist_dtensor"
 NULL: Json = {"#": "NULL"}
 
 
+@lru_cache(maxsize=4096)
 def full_name(tag: str) -> str:
     number, _, name = tag.partition(".")
     return f"{DIALECTS[number]}.{name}" if number in DIALECTS else tag
 
 
+@lru_cache(maxsize=4096)
 def op_tag(name: str) -> str:
     dialect, _, rest = name.partition(".")
     return next((f"{number}.{rest}" for number, known in DIALECTS.items() if known == dialect), name)
 
 
-def compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 def read_type(type: Json) -> Attribute:

@@ -8,14 +8,14 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ..dialects.builder import LAYER_PATH, Builder
+from ..dialects.builder import LAYER_PATH, Builder, append
 from ..dialects.call import Call
 from ..dialects.definition import pd
 from ..dialects.dist.attributes import MeshAttr
 from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.kinds import BOOLS, TEXT, ListKind
 from ..dialects.program import MESH, SAVED_STATE, location, main_function, new_program
-from ..dialects.types import meta_of_type
+from ..dialects.types import meta_of, meta_of_type
 from .limits import MAX_NESTING
 from .paddle_codec import VERSION, Json, full_name, read_type, read_value
 from .paddle_dist import placed, read_annotation
@@ -30,12 +30,12 @@ _NAMES = ListKind(TEXT)
 
 def _read_program(scope: Scope) -> ModuleOp:
     _read_ops(scope, scope.ops)
-    with Builder(scope.top):
-        for name, (id, original) in scope.ports.items():
-            if name in scope.state and (final := scope.values.required(id)) is not original:
-                scope.stores[name] = (final, False)
-        for name, (value, is_parameter) in scope.stores.items():
-            pd.write_back(value, name=name, is_parameter=is_parameter)
+    for name, (id, original) in scope.ports.items():
+        if name in scope.state and (final := scope.values.required(id)) is not original:
+            scope.stores[name] = (final, False)
+    for name, (value, is_parameter) in scope.stores.items():
+        call = Call.flat(pd.write_back, (1,), (meta_of(value),), {"name": name, "is_parameter": is_parameter})
+        append(scope.top, pd.write_back.cls.from_call(call, [value], []))
     fold_reshape_targets(scope.top)
     module = new_program(scope.top)
     if scope.mesh is not None:
@@ -47,19 +47,24 @@ def _read_program(scope: Scope) -> ModuleOp:
 def _read_ops(scope: Scope, ops: Sequence[Json]) -> None:
     for raw in ops:
         scope.count += 1
-        name, where = "", f"{scope.file}: op {scope.count}"
+        name, line, column = "", scope.count, 0
         try:
-            line, column = map(int, raw["line"]) if "line" in raw else (scope.count, 0)
-            scope.location, where = location(scope.file, line, column), f"{scope.file}:{line}" if column else where
+            line, column = map(int, raw["line"]) if "line" in raw else (line, column)
+            scope.location = location(scope.file, line, column)
             name = "builtin.parameter" if raw["#"] == "p" else full_name(raw["#"])
             _SPECIAL.get(name, read_op)(scope, name, raw)
-        except ShapeError as error:
-            raise PirkitError(f"{where}: {name}{_layer(raw)}: {error}") from None
-        except RecursionError:
-            raise PirkitError(f"{where}: {name}: regions or lists are nested more than {MAX_NESTING} deep") from None
-        except _MALFORMED as error:
-            cause = f"field {error} is missing" if isinstance(error, KeyError) else str(error)
-            raise PirkitError(f"{where}: {name or 'an op'} is malformed: {cause[:200]}") from None
+        except (ShapeError, RecursionError, *_MALFORMED) as error:
+            where = f"{scope.file}:{line}" if column else f"{scope.file}: op {line}"
+            raise PirkitError(f"{where}: {_cause(name, raw, error)}") from None
+
+
+def _cause(name: str, raw: Json, error: Exception) -> str:
+    if isinstance(error, ShapeError):
+        return f"{name}{_layer(raw)}: {error}"
+    if isinstance(error, RecursionError):
+        return f"{name}: regions or lists are nested more than {MAX_NESTING} deep"
+    cause = f"field {error} is missing" if isinstance(error, KeyError) else str(error)
+    return f"{name or 'an op'} is malformed: {cause[:200]}"
 
 
 def _layer(raw: Json) -> str:
@@ -88,9 +93,9 @@ def _read_port(scope: Scope, name: str, raw: Json) -> None:
     tensor = meta_of_type(read_type(result["TT"]))
     if tensor is None:
         raise ShapeError(f"{given['name']!r} is not a dense tensor")
-    call = Call.of(definition, [], {**given, "shape": tensor.shape, "dtype": tensor.dtype})
+    call = Call.flat(definition, (), (), {**given, "shape": tensor.shape, "dtype": tensor.dtype})
     op = definition.cls.from_call(call, [], [tensor.type], attributes=extras, location=scope.location)
-    scope.top.add_op(op)
+    append(scope.top, op)
     value = op.results[0] if scope.depth else placed(scope, op.results[0], result["TT"])
     scope.ports[given["name"]] = (result["%"], value)
     scope.values.current[result["%"]] = scope.stores.pop(given["name"], [value])[0]

@@ -1,7 +1,8 @@
 """The state of reading one Paddle program, which the readers of all kinds of op share."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
@@ -45,6 +46,7 @@ class Scope:
         self.mesh: Mesh | None = None
         self.views: dict[Grid, View] = {}
         self.warned: set[str] = set()
+        self.templates: dict[Hashable, Any] = {}
         self.corrected: set[SSAValue] = set()
         """Values whose type Paddle declares wrongly, and so also the types that it derives from them."""
 

@@ -42,7 +42,9 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
     """A verified program from `.mlir`, Paddle's JSON or Paddle's printed text."""
     if not text.strip():
         raise PirkitError(f"{name}: the file is empty")
-    if _JSON_START.match(text) and not OP_LINE.search(text):
+    # Paddle's JSON is one long line, and searching it for the start of a line is slow.
+    is_printed = OP_LINE.match(text) or OP_LINE.search(text, text.find("\n") + 1 or len(text))
+    if _JSON_START.match(text) and not is_printed:
         try:
             document = json.loads(text)
             if _SURROGATE.search(text):
@@ -56,7 +58,7 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
         except (RecursionError, ValueError):
             raise PirkitError(f"{name}: this JSON is nested too deeply, or has too long a number") from None
         module = read_paddle(document, name)
-    elif OP_LINE.search(text):
+    elif is_printed:
         module = read_paddle(parse_paddle_text(text, name), name)
     elif (found := _JSON_WITHIN.search(text, 0, 4096)) is not None:
         line = first_line + text.count("\n", 0, found.start())

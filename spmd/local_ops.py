@@ -1,8 +1,8 @@
 """Lower ops that have placements: local shapes, and collectives."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -50,6 +50,8 @@ class _Recipe:
     """Groups of (operand, dimension) that are split on the assumption that none is a broadcast 1."""
     fallback: frozenset[tuple[int, int]] = frozenset()
     """The (operand, dimension) pairs that the op cannot take split."""
+    types: dict[tuple[int, ...], tuple[Sequence[Attribute], Sequence[Attribute]]] = field(default_factory=dict)
+    """Declared result types and their local forms, by the identity of the former, which are slow to hash."""
 
 
 class Lowering:
@@ -76,8 +78,8 @@ class Lowering:
             raise ShapeError("its dist_attr has no placement for a tensor")
         return self.local_meta(tensor, placement).type if tensor and placement else value.type
 
-    def _recipe(self, call: Call, placement: OpPlacement) -> _Recipe:
-        if call.op in _PORTS:
+    def _recipe(self, call: Call | None, placement: OpPlacement) -> _Recipe:
+        if call is None:
             return _Recipe()
         rule = rule_for(call)
         if rule is None:
@@ -197,7 +199,8 @@ class Lowering:
             return
         if definition.name.startswith("dist."):
             raise ShapeError("a program with explicit collectives is already local")
-        recipe = self.recipe(call, placement)
+        # Each port has a name of its own, so nothing is shared by keeping their recipes apart.
+        recipe = self.recipe(None if definition in _PORTS else call, placement)
         for index, dim in recipe.fallback:
             self.note_fallback(op, index, dim, placement)
         if recipe.needs_body:
@@ -209,8 +212,11 @@ class Lowering:
         ]
         for group in recipe.assumed:
             dist.expect_equal_sizes([operands[i] for i, _ in group], dims=[dim for _, dim in group])
-        types = [self.local_type(value, at) for value, at in zip(op.results, placement.results)]
-        attributes = self.builder.attributes if is_body else {k: v for k, v in op.attributes.items() if k != DIST_ATTR}
+        declared = tuple([value._type for value in op.results])
+        if (known := recipe.types.get(key := tuple(map(id, declared)))) is None:
+            local = [self.local_type(value, at) for value, at in zip(op.results, placement.results)]
+            known = recipe.types[key] = (declared, local)
+        types, attributes = known[1], self.builder.attributes if is_body else op.attributes
         if recipe.is_split and definition in PARTITIONERS:
             results = self.partition(op, placement, operands, types)
         else:
@@ -218,6 +224,7 @@ class Lowering:
             if definition in _PORTS:
                 call, attributes = self.port(op, call, placement, attributes)
             made = op.from_call(call, operands, types, op.result_sizes, attributes, self.builder.location)
+            made.attributes.pop(DIST_ATTR, None)
             self.builder.insert(made)
             results = made.results
         for old, at, new in zip(op.results, placement.results, results):
@@ -235,19 +242,18 @@ class Lowering:
         self, op: DefinedOp, call: Call, placement: OpPlacement, attributes: Mapping[str, Attribute]
     ) -> tuple[Call, Any]:
         """Inputs, state and fetches remember the whole tensor that they are a piece of."""
-        value, at = (op.results[0], placement.results[0]) if op.results else (op.operands[0], placement.operands[0])
+        (value,), (at,) = op.results or op._operands, placement.results or placement.operands
         if at is None:
             raise ShapeError("its dist_attr has no placement for a tensor")
         if at.partial and call.op is pd.fetch:
             raise ShapeError("a fetch cannot be partial")
-        is_state = call.op is not pd.fetch and call.attributes.get("persistable", True)
-        if is_state and (stored := self.stored.setdefault(op["name"], at)) != at:
-            raise ShapeError(f"{op['name']!r} is stored at {stored}, but its dist_attr has {at}; {_PROPAGATE_AGAIN}")
-        if op.results:
-            call = Call.of(call.op, [], {**call.attributes, "shape": self.local_meta(meta_of(value), at).shape})
-        if at.is_replicated:
-            return call, attributes
-        return call, {**attributes, SHARDED: ShardedAttr(Sharded(meta_of(value).shape, at))}
+        name, is_state = call.attributes["name"], call.op is not pd.fetch and call.attributes.get("persistable", True)
+        if is_state and (stored := self.stored.setdefault(name, at)) != at:
+            raise ShapeError(f"{name!r} is stored at {stored}, but its dist_attr has {at}; {_PROPAGATE_AGAIN}")
+        tensor = meta_of(value)
+        if op.results and (shape := self.local_meta(tensor, at).shape) != call.attributes["shape"]:
+            call = call.with_attributes(shape=shape)
+        return call, attributes if at.is_replicated else {**attributes, SHARDED: _sharded(tensor.shape, at)}
 
     def partition(
         self, op: DefinedOp, placement: OpPlacement, operands: Sequence[SSAValue], types: Sequence[Attribute]
@@ -316,6 +322,11 @@ class Lowering:
 
 _PORTS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
 _PROPAGATE_AGAIN = "run spmd-propagate again"
+
+
+@lru_cache(maxsize=1 << 12)
+def _sharded(shape: tuple[int, ...], placement: Placement) -> ShardedAttr:
+    return ShardedAttr(Sharded(shape, placement))
 
 
 def _expect_whole(placement: OpPlacement) -> None:

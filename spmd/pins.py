@@ -5,7 +5,7 @@ from xdsl.ir import SSAValue
 from ..dialects.definition import dist
 from ..dialects.dist.placement import Mesh, Placement
 from ..dialects.errors import PirkitError, ShapeError
-from ..dialects.operation import DefinedOp, is_op
+from ..dialects.operation import DefinedOp
 from ..dialects.program import describe
 from ..dialects.types import meta_of
 
@@ -20,9 +20,9 @@ def asked_by(annotation: DefinedOp, mesh: Mesh) -> Placement:
 
 def annotation_of(value: SSAValue) -> DefinedOp | None:
     """The one `shard_tensor` that says how an input or a state is stored."""
-    found = [use.operation for use in value.uses if is_op(use.operation, dist.shard_tensor)]
-    annotations = [op for op in found if isinstance(op, DefinedOp)]
-    if len({op["placement"] for op in annotations}) > 1:
+    readers = [use._operation for use in value.uses]
+    annotations = [op for op in readers if isinstance(op, DefinedOp) and op.DEFINITION is dist.shard_tensor]
+    if len(annotations) > 1 and len({op["placement"] for op in annotations}) > 1:
         first, second = sorted({str(op["placement"]) for op in annotations})[:2]
         name = value.owner["name"] if isinstance(value.owner, DefinedOp) else ""
         raise PirkitError(f"{describe(annotations[0])}: {name!r} is annotated both {first} and {second}")

@@ -9,8 +9,8 @@ Each op decides alone, so other policies are tried where they could help, and th
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
@@ -37,6 +37,7 @@ def whole(value: SSAValue) -> Placement | None:
     return tensor and Placement.replicated(tensor.ndim)
 
 
+@lru_cache(maxsize=1 << 12)
 def _common(a: Placement, b: Placement) -> Placement:
     """The splits that both have, so that either follows by slicing."""
 
@@ -46,6 +47,7 @@ def _common(a: Placement, b: Placement) -> Placement:
     return Placement(tuple(map(prefix, a.dims, b.dims)))
 
 
+@lru_cache(maxsize=1 << 12)
 def _extended(base: Placement, more: Placement) -> Placement:
     """`base`, with the further splits of `more` that fit in."""
     dims = list(base.dims)
@@ -79,6 +81,21 @@ class _Node:
     anchored: tuple[Axes, ...]
     discounts: tuple[float, ...] = ()
     unused: Axes = ()
+    last: tuple[Any, Any, OpPlacement] | None = None
+    """Its operands' places and its results' wishes when it was last placed, and the answer."""
+
+
+class _Source(NamedTuple):
+    """An input or a state."""
+
+    op: Operation
+    value: SSAValue
+    whole: Placement
+
+
+@cache
+def _made_at(placement: Placement) -> OpPlacement:
+    return OpPlacement((), (placement,))
 
 
 class Propagation:
@@ -98,9 +115,12 @@ class Propagation:
         self.pinned: set[SSAValue] = set()
         self.anchors: dict[SSAValue, Axes] = {}
         self.state: dict[str, SSAValue] = {}
+        self.written: dict[Operation, SSAValue] = {}
+        """The state that each write-back replaces."""
         self.placements: Placements = {}
         self.changed = False
-        self._nodes: dict[Block, list[_Node | Operation]] = {}
+        self._nodes: dict[Block, list[_Node | _Source | Operation]] = {}
+        self._readers: dict[SSAValue, int] = {}
         self._choices: dict[tuple[object, ...], OpPlacement] = {}
 
     def pin(self, value: SSAValue, placement: Placement) -> None:
@@ -125,8 +145,13 @@ class Propagation:
     def prepare(self, block: Block, ops: Iterable[Operation]) -> None:
         nodes = self._nodes[block] = []
         for op in ops:
-            for inner in (inner for region in op.regions for inner in region.blocks):
-                self.prepare(inner, inner.ops)
+            if is_op(op, pd.data, pd.parameter):
+                (value,) = op.results
+                nodes.append(_Source(op, value, Placement.replicated(meta_of(value).ndim)))
+                continue
+            for region in op.regions:
+                for inner in region.blocks:
+                    self.prepare(inner, inner.ops)
             rule = rule_for(op.call) if isinstance(op, DefinedOp) and op.DEFINITION not in _SPECIAL else None
             if not isinstance(op, DefinedOp) or rule is None:
                 if is_op(op, dist.reshard) and op.operands[0] in self.anchors:
@@ -134,11 +159,11 @@ class Propagation:
                 nodes.append(op)
                 continue
             operands, results = tuple(op._operands), tuple(op.results)
-            anchored = tuple(self.anchors.get(value, ()) for value in operands)
+            anchored = tuple([self.anchors.get(value, ()) for value in operands])
             if anchored and all(anchored):
                 self.anchors.update(dict.fromkeys(results, anchored[0]))
-            shared = tuple(self.readers(value) > 1 for value in operands)
-            unread = tuple(ANYWHERE if self.readers(value) else None for value in results)
+            shared = tuple([self.readers(value) > 1 for value in operands])
+            unread = tuple([ANYWHERE if self.readers(value) else None for value in results])
             node = _Node(op, rule, operands, results, shared, unread, anchored if any(anchored) else ())
             if home := self.homes.get(op):
                 node.unused = home.axes
@@ -167,6 +192,7 @@ class Propagation:
             least = [source_bytes.get(value, size) for value, size in zip(node.operands, operands)]
             if least != operands:
                 node.discounts = tuple(small / size if small < size else 1 for small, size in zip(least, operands))
+                node.last = None
                 found.append(node)
             for value, size, pending in zip(node.results, results, node.rule.relation.pending):
                 if not pending and sum(least) * _MUCH_SMALLER <= size:
@@ -174,17 +200,21 @@ class Propagation:
         return found
 
     def readers(self, value: SSAValue) -> int:
-        return data_uses(value) + (value in self.returned)
+        if (count := self._readers.get(value)) is None:
+            count = self._readers[value] = data_uses(value) + (value in self.returned)
+        return count
 
     def place(self, node: _Node) -> OpPlacement:
-        at, wishes = self.at, self.wishes
-        operands = tuple([at[value] for value in node.operands])
-        wished = tuple([wishes.get(value, unread) for value, unread in zip(node.results, node.unread)])
+        operands = tuple(map(self.at.__getitem__, node.operands))
+        wished = tuple(map(self.wishes.get, node.results, node.unread))
+        if (last := node.last) is not None and last[0] == operands and last[1] == wished:
+            return last[2]
         key = (node.rule, operands, wished, node.shared, node.anchored, node.discounts, node.unused)
         if (found := self._choices.get(key)) is None:
             seen = [p.settled if is_shared else p for p, is_shared in zip(operands, node.shared)]
             found = choose(node.rule, self.mesh, seen, wished, node.anchored, node.discounts, node.unused)
             self._choices[key] = found
+        node.last = (operands, wished, found)
         return found
 
     def forward(self, block: Block) -> None:
@@ -193,6 +223,10 @@ class Propagation:
         for node in self._nodes[block]:
             if isinstance(node, _Node):
                 op, results, placement = node.op, node.results, self.place(node)
+            elif isinstance(node, _Source):
+                placements[node.op] = _made_at(placement := self.stored.get(node.value, node.whole))
+                at[node.value] = placement
+                continue
             else:
                 op, results, placement = node, node.results, self.place_special(node)
             placements[op] = placement
@@ -206,9 +240,9 @@ class Propagation:
                 unread = node.rule.relation.shape_only
                 for i, (value, need) in enumerate(zip(node.operands, self.place(node).operands)):
                     if need is not None and i not in unread:
-                        self.wish(value, need.settled)
-            elif is_op(node, pd.data, pd.parameter):
-                self.grow(node.results[0], self.wishes.get(node.results[0]))
+                        self.wish(value, need.settled if need.partial else need)
+            elif isinstance(node, _Source):
+                self.grow(node.value, self.wishes.get(node.value))
             elif is_op(node, pd.fetch, dist.reshard, pd.write_back):
                 self.wish_for_port(node)  # pyright: ignore[reportArgumentType]
             else:
@@ -217,16 +251,17 @@ class Propagation:
                         self.grow(argument, self.wishes.get(result))
                 for inner in (inner for region in reversed(node.regions) for inner in region.blocks):
                     self.backward(inner)
-                for value, need in zip(node.operands, self.placements[node].operands):
+                for value, need in zip(node._operands, self.placements[node].operands):
                     if need is not None:
                         self.wish(value, need)
 
     def wish_for_port(self, op: DefinedOp) -> None:
-        if op.DEFINITION is pd.write_back and (state := self.state.get(op["name"])) is not None:
+        if (state := self.written.get(op)) is not None:
+            (value,) = op._operands
             # State that nothing else reads for its data follows the value that replaces it.
-            if not data_uses(state):
-                self.grow(state, self.at[op.operands[0]])
-            self.wish(op.operands[0], self.at[state])
+            if not self.readers(state):
+                self.grow(state, self.at[value])
+            self.wish(value, self.at[state])
 
     def wish(self, value: SSAValue, need: Placement) -> None:
         known = self.wishes.get(value)
@@ -256,11 +291,9 @@ class Propagation:
 
     def place_special(self, op: Operation) -> OpPlacement:
         if isinstance(op, DefinedOp):
-            if op.DEFINITION is pd.data or op.DEFINITION is pd.parameter:
-                return OpPlacement((), (self.stored.get(op.results[0]) or whole(op.results[0]),))
             if op.DEFINITION is pd.fetch or op.DEFINITION is pd.write_back:
-                state = self.state.get(op["name"]) if op.DEFINITION is pd.write_back else None
-                kept = self.at[op.operands[0]].settled if state is None else self.stored.get(state) or whole(state)
+                state, (value,) = self.written.get(op), op._operands
+                kept = self.at[value].settled if state is None else self.stored.get(state) or whole(state)
                 return OpPlacement((kept and self.within_home(op, kept),), ())
             if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
                 placement = asked_by(op, self.mesh)
@@ -304,7 +337,8 @@ def _terminator(block: Block) -> Operation:
 def data_needs(op: Operation, placement: OpPlacement) -> Iterable[tuple[SSAValue, Placement | None]]:
     """The operands whose data the op reads, and where it needs them."""
     unread = op.call.shape_only if isinstance(op, DefinedOp) else ()
-    return ((value, need) for i, (value, need) in enumerate(zip(op._operands, placement.operands)) if i not in unread)
+    needs = zip(op._operands, placement.operands)
+    return [need for i, need in enumerate(needs) if i not in unread] if unread else needs
 
 
 def solve(function: func.FuncOp) -> Placements:
@@ -333,6 +367,7 @@ def _solved(function: func.FuncOp, policy: Policy, homes: Homes) -> Propagation:
     mesh, ports = mesh_of(function), interface(function)
     solver = Propagation(mesh, policy=policy, homes=homes)
     solver.state = {name: port.value for name, port in ports.state.items()}
+    solver.written = {port.op: solver.state[name] for name, port in ports.writes.items() if name in solver.state}
     batch_axes: set[str] = set()
     for name, port in (ports.inputs | ports.state).items():
         if annotation := annotation_of(port.value):
@@ -348,9 +383,9 @@ def _solved(function: func.FuncOp, policy: Policy, homes: Homes) -> Propagation:
 
 def propagate(function: func.FuncOp) -> Placements:
     """Attach a `dist_attr` to every op. Nothing else changes."""
-    block, placements, attribute = function.body.block, solve(function), cache(OpPlacementAttr)
+    last, placements, attribute = function.body.block.last_op, solve(function), cache(OpPlacementAttr)
     for op, placement in placements.items():
-        if op is not block.last_op:
+        if op is not last:
             op.attributes[DIST_ATTR] = attribute(placement)
     return placements
 

@@ -130,8 +130,8 @@ def route(
     axes = tuple(axis for axis in mesh.names if axis in source.axes or axis in target.axes)
     usable = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims)) if a or b]
     order = itertools.count()
-    frontier: list[tuple[float, int, int, int, Placement, SubMesh, tuple[Move, ...]]]
-    frontier, reached = [(0.0, 0, 0, next(order), source, start, ())], set[tuple[Placement, SubMesh]]()
+    frontier: list[Any] = [(0.0, 0, 0, next(order), source, start, ())]
+    reached: set[tuple[Placement, SubMesh]] = set()
     while True:
         share, messages, steps, _, at, home, moves = heapq.heappop(frontier)
         if at == target and home == goal:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from ..errors import ShapeError, suggest
@@ -80,6 +81,7 @@ class Placement(NamedTuple):
     partial: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
+    @cache
     def replicated(ndim: int) -> Placement:
         return Placement(((),) * ndim)
 
