@@ -16,6 +16,7 @@ import numpy as np
 import pirkit.distributed as dist
 import pytest
 from dataset_ranks import keys, shuffle
+from pirkit import pir
 from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.distributed import BoxPSDataset, InMemoryDataset, QueueDataset, Slot, slot_reader
 from support import in_fresh_process
@@ -82,6 +83,13 @@ def test_batches_are_shaped_as_the_variables(tmp_path):
     variables = [SimpleNamespace(name="a", shape=(2, 2, 2), dtype=np.dtype("int64")), Slot("b", [None], np.float32)]
     (batch,) = make(QueueDataset, [tmp_path / "a"], use_var=variables)
     assert batch["a"].tolist() == [[[1, 2], [3, 4]]] * 2 and batch["b"].tolist() == [0.5, 0.5]
+
+
+def test_a_programs_inputs_serve_as_variables(tmp_path):
+    with pir.program_guard(pir.Program()):
+        variables = [pir.data("key", [None, 1], "int64"), SLOTS[1], pir.data("x", [4, 2], "float32")]
+    dataset = make(InMemoryDataset, logs(tmp_path, 6), use_var=variables)
+    assert order(pickle.loads(pickle.dumps(dataset))) == upto(6)
 
 
 @each_kind
