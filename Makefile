@@ -1,5 +1,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# pip compiles what it installs, but not an editable checkout, and Python may be told to keep no bytecode itself.
+COMPILE := $(BIN)/python -m compileall -q dialects formats drr spmd runtime passes pir distributed tools
 
 .PHONY: demo test sweep lint bench
 
@@ -18,6 +20,7 @@ lint: .venv/dev.stamp
 	$(BIN)/pyright
 
 bench: .venv/dev.stamp
+	@$(COMPILE)
 	for name in stages fusion training recompute interpreter; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
@@ -25,8 +28,10 @@ $(BIN)/python:
 
 .venv/core.stamp: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
+	@$(COMPILE)
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e '.[dev]'
+	@$(COMPILE)
 	@touch $@ .venv/core.stamp

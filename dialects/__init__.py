@@ -1,6 +1,5 @@
 """The `pd_op` and `dist` dialects, and the means to define more ops."""
 
-from . import pd_op as _pd_op  # noqa: F401
 from .builder import Builder, Symbol
 from .definition import Op, composite, op, pd
 from .dims import Dim, Dims, Shaped, broadcast, same, same_dims

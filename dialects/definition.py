@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
+from .catalogue import Catalogue
 from .dims import Dims, flatten
-from .errors import PirkitError, ShapeError, suggest
+from .errors import ShapeError, suggest
 from .kinds import checked
 from .signature import REQUIRED, ResultSpec, read_signature, result_specs
 from .types import is_half, meta
@@ -24,7 +25,7 @@ _F = TypeVar("_F", bound=Function)
 
 _LISTS = (list, tuple)
 
-OPS: dict[str, Op] = {}
+OPS = Catalogue()
 active_builder: ContextVar[Builder | None] = ContextVar("active_builder", default=None)
 
 
@@ -52,8 +53,6 @@ class Op:
     ) -> None:
         name = name or function.__name__.removesuffix("_")
         self.name = name if "." in name else f"pd_op.{name}"
-        if self.name in OPS:
-            raise PirkitError(f"op {self.name} is already defined")
         self.__doc__ = function.__doc__
         self.operands, self.attributes = read_signature(function)
         self.attribute = {spec.name: spec for spec in self.attributes}
@@ -70,7 +69,7 @@ class Op:
         self.forward: Op | None = None
         self.backward: Op | None = None
         self.is_fused = False
-        OPS[self.name] = self
+        OPS.add(self)
         for namespace in (pd, dist):
             vars(namespace).pop(self.short_name, None)
 

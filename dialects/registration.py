@@ -24,7 +24,7 @@ def op_names() -> list[str]:
 
 
 def op_class(name: str) -> type[Operation] | None:
-    return OPS[name].cls if name in OPS else PLAIN_OPS.get(name)
+    return PLAIN_OPS.get(name) or (found.cls if (found := OPS.get(name)) else None)
 
 
 def dialect(name: str) -> Dialect:

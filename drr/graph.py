@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..dialects.definition import Op
@@ -19,6 +20,10 @@ class Term:
 
     def parts(self) -> Iterator[Any]:
         return iter(())
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return list(terms_in(list(self.parts())))
 
 
 class Deferred(Term):
@@ -204,7 +209,7 @@ def reachable(roots: Any, into: type | tuple[type, ...] = Term) -> dict[Term, No
         if (term := waiting.pop()) not in found:
             found[term] = None
             if isinstance(term, into):
-                waiting += terms_in(list(term.parts()))
+                waiting += term.terms
     return found
 
 

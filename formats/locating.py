@@ -1,6 +1,7 @@
 """Find a model's files from its folder, or from the path prefix that `paddle.jit.save` takes."""
 
 import os
+import re
 from pathlib import Path
 
 from ..dialects.errors import PirkitError
@@ -8,6 +9,8 @@ from ..dialects.errors import PirkitError
 _PROGRAMS = (".json", ".pdmodel", ".mlir", ".pir")
 _WEIGHTS = (".pdiparams", ".pdparams", ".safetensors")
 _USUAL_STEMS = ("model", "inference")
+OP_LINE = re.compile(r'^[ \t]*\((?:%[\w, %]*)?\)[ \t]*=[ \t]*"', re.MULTILINE)
+"""The start of an op in Paddle's printed text, which may lie anywhere in a log."""
 
 
 def _is_program(path: Path) -> bool:

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 from ..dialects.errors import PirkitError, PirkitWarning, ShapeError
 from .limits import MAX_NESTING
+from .locating import OP_LINE
 from .paddle_codec import DISTRIBUTED, ELEMENTS, NULL, VERSION, Json, op_tag
 from .paddle_stacks import LIST, replace_stacks
 
-OP_LINE = re.compile(r'^[ \t]*\((?:%[\w, %]*)?\)[ \t]*=[ \t]*"', re.MULTILINE)
 # A log may have lines of its own between those of a program.
 _SPACE = re.compile(r"(?:\s+|(?m:^)[IWEF]\d{4} \d\d:\d\d:.*)*+")
 _STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')

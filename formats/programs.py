@@ -14,13 +14,10 @@ from ..dialects.errors import PirkitError
 from ..dialects.program import verify
 from .files import STDIN, decode, read_bytes, write_files
 from .limits import MAX_PROGRAM_BYTES
-from .locating import find_program
+from .locating import OP_LINE, find_program
 from .locating import weights_beside as weights_beside
 from .mlir import parse_mlir, print_mlir
-from .paddle_files import paddle_files
 from .paddle_legacy import is_legacy, translate
-from .paddle_reader import read_paddle
-from .paddle_text import OP_LINE, parse_paddle_text
 from .weights import Tensors, read_weights
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -36,6 +33,12 @@ def read_text(path: str | os.PathLike[str] | None) -> str:
     if data.startswith((bytes(12), b"\x80", b"PK\x03")):
         raise PirkitError(f"{name}: this looks like weights or an archive, not a program")
     return decode(data, name)
+
+
+def _read_paddle(document: object, name: str) -> ModuleOp:
+    from .paddle_reader import read_paddle  # Paddle's formats are imported when they are met
+
+    return read_paddle(document, name)
 
 
 def parse(text: str, name: str = "<text>", context: Context | None = None, first_line: int = 1) -> ModuleOp:
@@ -57,9 +60,11 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
             ) from None
         except (RecursionError, ValueError):
             raise PirkitError(f"{name}: this JSON is nested too deeply, or has too long a number") from None
-        module = read_paddle(document, name)
+        module = _read_paddle(document, name)
     elif is_printed:
-        module = read_paddle(parse_paddle_text(text, name), name)
+        from .paddle_text import parse_paddle_text
+
+        module = _read_paddle(parse_paddle_text(text, name), name)
     elif (found := _JSON_WITHIN.search(text, 0, 4096)) is not None:
         line = first_line + text.count("\n", 0, found.start())
         raise PirkitError(f"{name}:{line}: Paddle's JSON starts here; remove the text around it")
@@ -95,6 +100,8 @@ def save(
     """
     path = Path(path)
     if path.suffix.lower() == ".json":
+        from .paddle_files import paddle_files
+
         write_files(paddle_files(program, path, weights, rank, target))
     elif rank is None:
         write_files({path: print_mlir(program).encode()})

@@ -1,18 +1,19 @@
 """Passes, and the manager that orders and runs them. Each pass is here under its class name, which is Paddle's."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..dialects.dist.jobs import Action
 from ..dialects.errors import suggest
 from .base import Form, Pass, PassType, PatternPass, Phase, Report
 from .manager import PassContext, PassManager, apply_plan
-from .pipeline.scheduler import PipelinePass, apply_pass
 from .registry import BUILT_IN, new_pass, register_pass
 
-_MODULES = {"AMPLists": "training.op_lists"} | {
-    name: module for module, _, name in (entry.partition(":") for entry in BUILT_IN.values())
-}
+if TYPE_CHECKING:
+    from .pipeline.scheduler import PipelinePass, apply_pass
+
+_MODULES = {"AMPLists": "training.op_lists", "PipelinePass": "pipeline.scheduler", "apply_pass": "pipeline.scheduler"}
+_MODULES |= {name: module for module, _, name in (entry.partition(":") for entry in BUILT_IN.values())}
 """Where the names are that are imported when they are first used."""
 
 __all__ = [
@@ -31,7 +32,7 @@ __all__ = [
     "new_pass",
     "register_pass",
 ]
-__all__ += sorted(_MODULES)  # pyright: ignore[reportUnsupportedDunderAll]
+__all__ += sorted(set(_MODULES) - set(__all__))  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:

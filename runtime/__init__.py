@@ -1,7 +1,16 @@
 """Run programs on NumPy, on one rank or many, and check that rewrites keep their results."""
 
-from .checker import Checker, CheckFailed, NotChecked
-from .proof import Disproved, prove
-from .runner import Result, bytes_sent, run
+from typing import TYPE_CHECKING
+
+from ..dialects.exports import on_first_use
+
+if TYPE_CHECKING:
+    from .checker import Checker, CheckFailed, NotChecked
+    from .proof import Disproved, prove
+    from .runner import Result, bytes_sent, run
 
 __all__ = ["CheckFailed", "Checker", "Disproved", "NotChecked", "Result", "bytes_sent", "prove", "run"]
+__getattr__ = on_first_use(
+    __name__,
+    {"checker": "Checker CheckFailed NotChecked", "proof": "Disproved prove", "runner": "Result bytes_sent run"},
+)

@@ -1,9 +1,24 @@
 """Sharding: rules, propagation, resharding and lowering."""
 
-from .annotation import annotate
-from .partitioners import partitioner
-from .rule_names import alias_rule
-from .rules import get_rule
-from .specs import TensorSpec
+from typing import TYPE_CHECKING
+
+from ..dialects.exports import on_first_use
+
+if TYPE_CHECKING:
+    from .annotation import annotate
+    from .partitioners import partitioner
+    from .rule_names import alias_rule
+    from .rules import get_rule
+    from .specs import TensorSpec
 
 __all__ = ["TensorSpec", "alias_rule", "annotate", "get_rule", "partitioner"]
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "annotation": "annotate",
+        "partitioners": "partitioner",
+        "rule_names": "alias_rule",
+        "rules": "get_rule",
+        "specs": "TensorSpec",
+    },
+)

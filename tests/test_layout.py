@@ -16,7 +16,8 @@ def test_imports_point_up_the_list_only():
             depth = len(path.relative_to(ROOT).parts)
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.level == depth:
-                    assert node.module.split(".")[0] in LAYERS[: index + 1], f"{path} imports {node.module}"
+                    for module in [node.module] if node.module else [alias.name for alias in node.names]:
+                        assert module.split(".")[0] in LAYERS[: index + 1], f"{path} imports {module}"
 
 
 def test_the_core_does_not_import_paddle():
@@ -28,3 +29,21 @@ def test_every_package_is_in_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {path.parent.relative_to(ROOT).parts for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
     assert sorted(listed) == sorted(".".join(("pirkit", *parts)) for parts in found)
+
+
+def test_the_index_of_ops_is_current():
+    done = subprocess.run([sys.executable, "-m", "pirkit.tools.op_index", "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_small_job_imports_only_what_it_needs():
+    script = """import sys, pirkit.tools.opt as opt
+assert opt.main([sys.argv[1], "-p", "fuse_gemm_epilogue"]) == 0
+assert not {"ml_dtypes", "pirkit.dialects.pd_op.recurrent", "pirkit.spmd.propagation"} & set(sys.modules)"""
+    subprocess.run([sys.executable, "-c", script, ROOT / "tests/models/mlp"], check=True, capture_output=True)
+
+
+def test_an_op_that_is_not_imported_yet_cannot_be_defined_again():
+    script = "from pirkit.dialects import op\n@op\ndef rnn(x): ..."
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "op pd_op.rnn is already defined" in done.stderr

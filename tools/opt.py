@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -15,16 +16,18 @@ from ..formats.files import STDIN, write_files
 from ..formats.locating import find_program
 from ..formats.mlir import new_context, print_mlir
 from ..formats.plan import Plan, load_plan
-from ..formats.programs import paddle_files, parse, read_text, weights_beside
+from ..formats.programs import parse, read_text, weights_beside
 from ..formats.weights import Tensors, read_tensors, read_weights
 from ..passes.base import Pass, Report
 from ..passes.registry import canonical, find_pass, new_pass, parse_passes
-from ..runtime.checker import Checker
 from ..runtime.pieces import conformed
 from .command import load_definitions, run_command
 from .compiling import Compilation, report_on
 from .listing import describe_program, list_ops, list_passes
 from .progress import showing_progress
+
+if TYPE_CHECKING:
+    from ..runtime.checker import Checker
 
 _SEPARATOR = "// -----"
 
@@ -85,7 +88,9 @@ class _Job:
             is_page(args.report)
         self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
 
-    def checker(self, module: ModuleOp) -> Checker:
+    def checker(self, module: ModuleOp) -> "Checker":
+        from ..runtime.checker import Checker
+
         ports, args = interface(main_function(module)), self.args
         inputs = conformed(ports.inputs, self.inputs, "input", args.inputs) if self.inputs is not None else None
         with showing_progress("running the original"):
@@ -155,6 +160,8 @@ class _Job:
                     continue
                 self.transform(module)
                 if self.to_paddle:
+                    from ..formats.paddle_files import paddle_files
+
                     files = paddle_files(module, Path(args.output_file), self.weights, args.rank, args.target or "cpu")
                 else:
                     texts.append(print_mlir(module, args.print_op_generic))
