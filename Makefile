@@ -19,9 +19,11 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-bench: .venv/dev.stamp
+BENCHMARKS := partition fusion files growth traffic training recompute interpreter building collectives tables datasets
+
+bench: .venv/bench.stamp
 	@$(COMPILE)
-	for name in stages fusion training recompute interpreter; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	python3 -m venv .venv
@@ -34,4 +36,8 @@ $(BIN)/python:
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e '.[dev]'
 	@$(COMPILE)
+	@touch $@ .venv/core.stamp
+
+.venv/bench.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[bench]'
 	@touch $@ .venv/core.stamp

@@ -1,19 +1,16 @@
 """CPU time of fuse_gemm_epilogue on a chain of feed-forward blocks, and of Paddle's pass on the same program.
 
-The program is in float16, because Paddle's pass leaves float32 alone. Each figure is the best of a few runs.
+The program is in float16, because Paddle's pass leaves float32 alone. Paddle needs minutes for 50,000 ops.
 """
 
-import argparse
-import gc
-import importlib.util
 import tempfile
-import time
 from pathlib import Path
 
 from pirkit.dialects import Builder, pd
 from pirkit.dialects.program import new_program
-from pirkit.formats import save
+from pirkit.formats import load, save
 from pirkit.passes import new_pass
+from timing import best_in_turn, cpu_seconds, in_child, show
 from xdsl.ir import Block
 
 OPS_PER_BLOCK = 13
@@ -36,50 +33,31 @@ def chain(blocks):
     return new_program(body)
 
 
-def cpu_seconds(work, *args):
-    gc.collect()
-    gc.disable()  # as the commands do
-    start = time.process_time()
-    work(*args)
-    seconds = time.process_time() - start
-    gc.enable()
-    return seconds
+def ours(path):
+    program, fusion = load(path), new_pass("fuse_gemm_epilogue")
+    seconds = cpu_seconds(fusion.apply, None, program)
+    return seconds, sum("gemm_epilogue" in op.name for op in program.walk())
 
 
-def ours(blocks):
-    program = chain(blocks)
-    seconds = cpu_seconds(new_pass("fuse_gemm_epilogue").apply, None, program)
-    return seconds, [op.name for op in program.walk() if op.name.startswith("pd_op.")]
-
-
-def paddles(blocks):
+def paddles(path):
     import paddle
 
     paddle.enable_static()
     program, manager = paddle.static.Program(), paddle.pir.PassManager()
-    with tempfile.TemporaryDirectory() as folder:
-        save(chain(blocks), path := Path(folder) / "chain.json")
-        paddle.base.core.deserialize_pir_program(str(path), program)
+    paddle.base.core.deserialize_pir_program(path, program)
     manager.add_pass("fused_gemm_epilogue_pass", {})
     seconds = cpu_seconds(manager.run, program)
-    return seconds, [op.name() for op in program.global_block().ops]
+    return seconds, sum("gemm_epilogue" in op.name() for op in program.global_block().ops)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ops", type=int, nargs="+", default=[10_000, 50_000], help="sizes for pirkit")
-    parser.add_argument("--paddle-ops", type=int, nargs="*", default=[10_000], help="sizes for Paddle")
-    parser.add_argument("--runs", type=int, default=3)
-    args = parser.parse_args()
-    rows = [("pirkit", ours, size) for size in args.ops]
-    rows += [("Paddle", paddles, size) for size in args.paddle_ops if importlib.util.find_spec("paddle")]
-    print(f"{'':8}{'ops':>8}{'ops after':>11}{'fused':>8}{'seconds':>9}")
-    for name, measure, size in rows:
-        blocks = max(size // OPS_PER_BLOCK, 1)
-        seconds, left = min(measure(blocks) for _ in range(args.runs))
-        fused = sum("gemm_epilogue" in op for op in left)
-        print(f"{name:8}{blocks * OPS_PER_BLOCK + 2:8}{len(left):11}{fused:8}{seconds:9.2f}", flush=True)
+def compare(ops, target, runs):
+    with tempfile.TemporaryDirectory() as folder:
+        save(chain(ops // OPS_PER_BLOCK), path := Path(folder) / "chain.json")
+        we, they = best_in_turn(lambda: in_child(ours, path), lambda: in_child(paddles, path), runs=runs)
+    assert we[1] == they[1], "the two passes fuse different numbers of layers"
+    show(f"fuse_gemm_epilogue, {ops} ops, {we[1]} rewrites / Paddle", we[0], they[0], target)
 
 
 if __name__ == "__main__":
-    main()
+    compare(10_000, 0.25, runs=3)
+    compare(50_000, 0.02, runs=1)

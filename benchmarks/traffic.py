@@ -1,16 +1,13 @@
-"""Bytes that a rank sends in one step, beside JAX's partitioner on the same model and plan; and time to compile.
+"""Bytes that a rank sends in one step, beside JAX's partitioner on the same model and plan.
 
 Both sides get the same weights, and their results must agree. Collectives count as rings. Ours are recorded while
 the step runs; JAX's are read from the program that it compiles for CPU devices. Exits 1 if we send more.
 """
 
-import argparse
-import gc
 import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +18,6 @@ from pirkit.passes import new_pass
 from pirkit.runtime import bytes_sent, run
 from pirkit.spmd import annotate
 from pirkit.spmd.annotation import matching
-from pirkit.spmd.choice import rule_for
-from pirkit.spmd.routes import route
 
 HERE = Path(__file__).resolve().parent
 MODELS = {"llama": lambda: llama_step(2), "moe": lambda: load(HERE.parent / "tests/models/moe/model.json")}
@@ -84,35 +79,11 @@ def total(collectives):
     return round(sum(map(bytes_sent, collectives)))
 
 
-def compile_seconds(dp, mp):
-    """The best of three, each with empty caches."""
-    times = []
-    for _ in range(3):
-        program = llama_step(8, batch=256, hidden=1024, heads=128, kv_heads=128, inner=2048)
-        route.cache_clear()
-        rule_for.cache_clear()
-        gc.collect()
-        start = time.process_time()
-        lower(program, {"mesh": {"dp": dp, "mp": mp}, "shard": TENSOR})
-        times.append(time.process_time() - start)
-    return min(times)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jax-python", default=sys.executable, help="an interpreter that has JAX")
-    python = parser.parse_args().jax_python
-    try:
-        subprocess.run([python, "-c", "import jax"], capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        sys.exit(
-            f"{python} cannot import JAX. Run `python3 -m venv jax-env && jax-env/bin/pip install jax`, "
-            "and pass `--jax-python jax-env/bin/python`."
-        )
     with tempfile.TemporaryDirectory() as folder:
         runs = [ours(*case, Path(folder) / f"{index}.npz") for index, case in enumerate(CASES.values())]
         jobs = json.dumps([job for _, _, job in runs])
-        done = subprocess.run([python, HERE / "traffic_jax.py"], input=jobs, stdout=subprocess.PIPE, text=True)
+        done = subprocess.run([sys.executable, HERE / "traffic_jax.py"], input=jobs, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit("the JAX side failed")
     print(f"{'bytes sent per rank':22}{'pirkit':>10}{'JAX':>10}{'ratio':>8}")
@@ -122,9 +93,6 @@ def main():
         we, they = total(collectives), total(theirs["collectives"])
         sends_more |= we > they
         print(f"{name:22}{we:10}{they:10}{we / they:8.3f}")
-    gc.disable()  # as the commands do
-    for dp, mp in ((2, 2), (128, 128)):
-        print(f"propagating and lowering 8 layers for {dp * mp} ranks: {compile_seconds(dp, mp):.3f} s of CPU")
     sys.exit(sends_more)
 
 
