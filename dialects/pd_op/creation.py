@@ -97,6 +97,21 @@ def arange(
 arange.dims(lambda start, end, step, dtype: Dims(shaped([_steps(start, end, step)], dtype)))
 
 
+def _steps_to(start: float, end: float, step: float) -> int:
+    return max(0, math.floor((end - start) / step) + 1)
+
+
+@op
+def range_v2(
+    *, start: Fed[Double], end: Fed[Double], step: Fed[Double], dtype: DType = "float64", place: Place = "undefined"
+) -> Tensor:
+    """As `arange`, but `end` is included."""
+    return (start + step * np.arange(_steps_to(start, end, step))).astype(dtype)
+
+
+range_v2.dims(lambda start, end, step, dtype: Dims(shaped([_steps_to(start, end, step)], dtype)))
+
+
 @op
 def one_hot(x: Index, *, num_classes: Fed[int]) -> Tensor:
     if x.size and not 0 <= x.min() <= x.max() < num_classes:

@@ -8,8 +8,10 @@ import numpy as np
 from ..definition import op, pd
 from ..dims import Dims, Shaped, same_dims, shaped
 from ..errors import require
-from ..kinds import DType, Fed, Float, Ints, Like, Longs, Place, Tensor
+from ..kinds import DType, Fed, Float, Index, Ints, Like, Longs, Place, Tensor
+from ..types import DYNAMIC
 from ._gradients import gradient
+from .collectives import NEEDS_PEERS
 from .creation import sized
 from .random import Key, draw
 
@@ -73,6 +75,35 @@ multinomial.dims(lambda x, num_samples: Dims(shaped([*x.shape[:-1], num_samples]
 @op(overwrites={"out": "x"}, in_place=True)
 def exponential(x: Like, *, lam: float = 1.0, key: Key = 0) -> Tensor:
     return (-np.log1p(-draw(x.shape, key)) / lam).astype(x.dtype)
+
+
+@op(results="remapped_label sampled_local_class_center")
+def class_center_sample(
+    label: Index,
+    *,
+    num_classes: int,
+    num_samples: int,
+    ring_id: int = 0,
+    rank: int = 0,
+    nranks: int = 1,
+    fix_seed: bool = False,
+    seed: int = 0,
+    key: Key = 0,
+) -> tuple[Tensor, Tensor]:
+    """The labels' classes in order, then others at random until there are `num_samples`."""
+    require(nranks == 1, NEEDS_PEERS)
+    require(((label >= 0) & (label < num_classes)).all(), f"a label is outside the {num_classes} classes")
+    present, remapped = np.unique(label, return_inverse=True)
+    shuffled = np.argsort(draw([num_classes], key, seed % 2**32 + 1 if fix_seed else 0))
+    others = shuffled[~np.isin(shuffled, present)][: max(num_samples - len(present), 0)]
+    return remapped.astype(label.dtype), np.concatenate([present, others]).astype(label.dtype)
+
+
+@class_center_sample.dims
+def _(label: Shaped, *, num_classes: int, num_samples: int) -> Dims:
+    require(label.ndim == 1, f"the labels must be a vector, not {label}")
+    require(0 < num_samples <= num_classes, f"cannot take {num_samples} of {num_classes} classes")
+    return Dims(label.like(), label.like([DYNAMIC]), whole=label.dims)
 
 
 def _generator(key: int) -> np.random.Generator:

@@ -117,3 +117,15 @@ def p_norm_grad(
 @p_norm_grad.dims
 def _(x: Shaped, out: Shaped, out_grad: Shaped, *, axis: int, keepdim: bool, asvector: bool) -> Dims:
     return counting_grad_dims(x, out, out_grad, axis=[axis], keepdim=keepdim, reduce_all=asvector)
+
+
+@composite(results="out norm")
+def norm(x: Float, *, axis: int, epsilon: float = 1e-10, is_test: bool = False) -> tuple[Tensor, Tensor | None]:
+    length = pd.sqrt(pd.sum(pd.square(widen(x)), axis=[axis], keepdim=True) + epsilon)
+    return narrow(widen(x) / length, x), None if is_test else narrow(length, x)
+
+
+@norm.grad("x")
+def _(x: Float, norm: Float, out_grad: Float, *, axis: int, epsilon: float = 1e-10, is_test: bool = False) -> Tensor:
+    unit = x / norm
+    return (out_grad - unit * pd.sum(unit * out_grad, axis=[axis], keepdim=True)) / norm

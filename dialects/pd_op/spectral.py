@@ -19,19 +19,19 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
-def _complex_dtype(dtype: np.dtype) -> np.dtype:
+def complex_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype("complex128" if real_dtype(dtype) == "float64" else "complex64")
 
 
 @op
 def complex_(real: Float, imag: Float) -> Tensor:
-    out = np.empty(np.broadcast_shapes(real.shape, imag.shape), _complex_dtype(real.dtype))
+    out = np.empty(np.broadcast_shapes(real.shape, imag.shape), complex_dtype(real.dtype))
     out.real, out.imag = real, imag
     return out
 
 
 complex_.dims(
-    lambda real, imag: Dims(real.like(broadcast(real.dims, imag.dims), _complex_dtype(same_dtype(real, imag))))
+    lambda real, imag: Dims(real.like(broadcast(real.dims, imag.dims), complex_dtype(same_dtype(real, imag))))
 )
 
 
@@ -45,11 +45,11 @@ def _part(name: str, unit: complex) -> None:
         return getattr(x, name).copy()
 
     def backward(out_grad: Float) -> Tensor:
-        return (out_grad * unit).astype(_complex_dtype(out_grad.dtype))
+        return (out_grad * unit).astype(complex_dtype(out_grad.dtype))
 
     defined = Op(kernel, name=name)
     defined.dims(lambda x: Dims(x.like(dtype=real_dtype(x.dtype))))
-    defined.grad("x")(backward).dims(lambda out_grad: Dims(out_grad.like(dtype=_complex_dtype(out_grad.dtype))))
+    defined.grad("x")(backward).dims(lambda out_grad: Dims(out_grad.like(dtype=complex_dtype(out_grad.dtype))))
 
 
 _part("real", 1)
@@ -86,7 +86,7 @@ def as_complex(x: Float) -> Tensor:
 @as_complex.dims
 def _(x: Shaped) -> Dims:
     same(x.dims[-1], Dim(2))
-    return Dims(x.like(x.dims[:-1], _complex_dtype(x.dtype)))
+    return Dims(x.like(x.dims[:-1], complex_dtype(x.dtype)))
 
 
 as_real.dims(lambda x: Dims(x.like([*x.dims, 2], real_dtype(x.dtype))))
@@ -139,7 +139,7 @@ def fft_r2c(x: Float, *, axes: Longs, normalization: str, forward: bool, oneside
 @fft_r2c.dims
 def _(x: Shaped, *, axes: Sequence[int], normalization: str, onesided: bool) -> Dims:
     size = x.shape[axes[-1]]
-    return _transformed(x, axes, normalization, size // 2 + 1 if onesided else size, _complex_dtype(x.dtype))
+    return _transformed(x, axes, normalization, size // 2 + 1 if onesided else size, complex_dtype(x.dtype))
 
 
 @gradient(fft_r2c, "x")
@@ -171,4 +171,4 @@ def fft_c2r_grad(out_grad: Float, *, axes: Sequence[int], normalization: str, fo
 @fft_c2r_grad.dims
 def _(out_grad: Shaped, *, axes: Sequence[int], normalization: str) -> Dims:
     size = out_grad.shape[axes[-1]] // 2 + 1
-    return _transformed(out_grad, axes, normalization, size, _complex_dtype(out_grad.dtype))
+    return _transformed(out_grad, axes, normalization, size, complex_dtype(out_grad.dtype))
