@@ -26,6 +26,8 @@ from .reshape_targets import fold_reshape_targets
 
 _MALFORMED = (KeyError, TypeError, IndexError, ValueError, AttributeError, OverflowError)
 _NAMES = ListKind(TEXT)
+_SCRATCH = "dropout_state__non_persistable"
+"""A recurrent layer's room for cuDNN. `jit.save` makes it a parameter, but leaves it out of the weights."""
 
 
 def _read_program(scope: Scope) -> ModuleOp:
@@ -79,7 +81,12 @@ def _read_port(scope: Scope, name: str, raw: Json) -> None:
     if name == "builtin.parameter":
         result, extras, definition = raw["O"], {}, pd.parameter
         given = dict(zip(("is_distributed", "is_parameter", "need_clip", "name"), raw["A"], strict=True))
-        _, stops, given["trainable"] = raw.get("OA") or (1, 0, 1)
+        is_saved, stops, given["trainable"] = raw.get("OA") or (result["TT"]["D"][1] == [0], 0, 1)
+        if not is_saved and _SCRATCH in given["name"]:
+            with Builder(scope.block) as builder:
+                builder.location = scope.location
+                scope.values.current[result["%"]] = pd.full(shape=[0], value=0, dtype="uint8").value
+            return
         if stops:
             extras["stop_gradient"] = BOOLS.encode((True,))
     else:

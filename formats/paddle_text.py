@@ -35,6 +35,8 @@ _ELEMENTS = {**{tag: tag for tag in ELEMENTS}, "b": "bool", "u8": "ui8"}
 _PLACES = {"undefined": 0, "cpu": 1, "gpu": 2, "gpu_pinned": 3, "xpu": 4}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 _DIGITS = 6
+# The text does not say an attribute's kind. Defined ops know theirs; these run without a definition.
+_KINDS = {("pd_op.create_array_like", "val"): "0.a_f32", ("pd_op.assert", "summarize"): "0.a_i64"}
 
 
 class _TextParser:
@@ -191,6 +193,8 @@ class _TextParser:
         if name == "pd_op.while":
             return self.loop(raw, operands, results)
         raw["A"] = self.listed("}", self.entry)
+        for entry in (entry for entry in raw["A"] if (name, entry["N"]) in _KINDS):
+            entry["AT"] = {**entry["AT"], "#": _KINDS[name, entry["N"]]}
         if self.accept(":"):
             self.expect("(")
             self.types.update(zip(operands, self.listed(")", self.type)))
@@ -224,7 +228,7 @@ class _TextParser:
             return values[name] != [{"#": "0.a_bool", "D": False}] if name in values else default
 
         flags = [flag("is_distributed", False), flag("is_parameter", True), flag("need_clip", True)]
-        more = [True, flag("stop_gradient", False), flag("trainable", True)]
+        more = [flag("persistable", True), flag("stop_gradient", False), flag("trainable", True)]
         return {"#": "p", "line": raw["line"], "A": [*flags, values["parameter_name"]], "O": raw["O"][0], "OA": more}
 
     def program(self) -> Json:
