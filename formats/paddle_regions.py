@@ -4,14 +4,15 @@ import json
 from collections.abc import Iterator, Sequence
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Attribute, Block, Region
+from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from ..dialects.builder import Builder
 from ..dialects.control_flow import IfOp, WhileOp, YieldOp
-from ..dialects.definition import OPS
+from ..dialects.definition import OPS, pd
 from ..dialects.errors import ShapeError, suggest
 from ..dialects.host_ops import HOST_KERNELS, works_in_place
 from ..dialects.opaque import OpaqueOp
-from ..dialects.types import DYNAMIC
+from ..dialects.types import DYNAMIC, meta_of_type
 from .limits import MAX_NESTING
 from .paddle_codec import DISTRIBUTED, Json, full_name, read_type, read_value
 from .paddle_scope import Scope, attributes_of, blocks_of, ids_of
@@ -20,21 +21,31 @@ from .paddle_values import Id
 _NO: Json = {"#": "", "D": 0}
 
 
+def _reshaped_like(scope: Scope, value: SSAValue, before: SSAValue) -> SSAValue:
+    """Paddle lets a buffer change between a scalar and a vector of one element, as a loop's condition often does."""
+    now, old = meta_of_type(value.type), meta_of_type(before.type)
+    if now is None or old is None or {now.shape, old.shape} != {(), (1,)}:
+        return value
+    with Builder(scope.block) as builder:
+        builder.location = scope.location
+        return pd.reshape(value, shape=old.shape).value
+
+
 def _read_region(scope: Scope, raw: Json, types: Sequence[Attribute] = (), carried: Sequence[Id] = ()) -> Block:
     """`carried` are outer buffers that the region overwrites: it yields them too, and a loop receives them."""
     if scope.depth >= MAX_NESTING:
         raise ShapeError(f"regions are nested more than {MAX_NESTING} deep")
     outer, where = scope.block, scope.location
-    before = {id: scope.values.current[id] for id in carried}
+    before = {id: scope.values.required(id) for id in carried}
     scope.block, scope.depth = Block(arg_types=types), scope.depth + 1
     scope.values.current.update(zip([*(arg["#"] for arg in raw["args"]), *carried], scope.block.args))
     ops = raw["ops"]
     ends = bool(ops) and ops[-1]["#"] == "2.yield"
     scope.read_ops(scope, ops[:-1] if ends else ops)
     scope.count += ends
-    scope.add(
-        YieldOp.create(operands=[*map(scope.values.required, [*(ids_of(ops[-1], "I") if ends else ()), *carried])])
-    )
+    own = [scope.values.required(id) for id in (ids_of(ops[-1], "I") if ends else ())]
+    kept = [_reshaped_like(scope, scope.values.required(id), before[id]) for id in carried]
+    scope.add(YieldOp.create(operands=own + kept))
     block, scope.block, scope.location, scope.depth = scope.block, outer, where, scope.depth - 1
     scope.values.current.update(before)
     return block
