@@ -19,7 +19,7 @@ from .types import ABSENT, is_absent, is_float, meta_of
 LAYER_PATH = "struct_name"
 ON = "on"
 """The sub-mesh that an op runs on."""
-_INHERITED = (LAYER_PATH, "op_role", "chunk_id", ON)
+_INHERITED = (LAYER_PATH, "op_role", "chunk_id", "op_device", ON)
 
 
 class Symbol:

@@ -16,14 +16,25 @@ DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {
     "pd_op": [OpaqueType, OpaqueAttr],
     "dist": [*ATTRIBUTES, SubMeshAttr],
     "cinn_op": [],
+    "ps": [],
 }
 
 
+def _load_ps() -> None:
+    """Few programs are jobs, so the others do not wait for these ops."""
+    from .ps import ops, stage  # noqa: F401
+
+    PLAIN_OPS[stage.HeterStageOp.name] = stage.HeterStageOp
+
+
 def op_names() -> list[str]:
+    _load_ps()
     return sorted([*OPS, *PLAIN_OPS])
 
 
 def op_class(name: str) -> type[Operation] | None:
+    if name.startswith("ps."):
+        _load_ps()
     return PLAIN_OPS.get(name) or (found.cls if (found := OPS.get(name)) else None)
 
 

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError
 from ..dialects.program import Port, interface, is_local, main_function, mesh_of, ops_in, place
+from ..dialects.ps import expect_no_job
 from ..dialects.types import DYNAMIC, is_half
 from .paddle_writer import write_paddle
 from .rank_program import Exporter, Ring, needs_resolving
@@ -71,6 +72,7 @@ def paddle_files(
     target: str = "cpu",
 ) -> dict[Path, bytes]:
     """`weights` are whole tensors, whatever the rank."""
+    expect_no_job(program, "Paddle's JSON")
     _check_rank(program, rank)
     function, files, written = main_function(program), dict[Path, bytes](), program
     block = function.body.block

@@ -3,15 +3,18 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ..dialects.dist.submeshes import SubMesh
 from ..dialects.errors import PirkitError, ShapeError, suggest
 from .files import decode, read_bytes
 
-_SECTIONS = ("mesh", "shard", "activations", "submesh", "pipeline", "passes")
+if TYPE_CHECKING:
+    from ..dialects.ps.settings import Settings
+
+_SECTIONS = ("mesh", "shard", "activations", "submesh", "pipeline", "passes", "ps")
 _NOT_SPLIT = ("_", "None", "", -1)
 
 
@@ -27,6 +30,7 @@ class Plan:
     pipeline: Mapping[str, Any] = field(default_factory=dict)
     submesh: Mapping[str, SubMesh] = field(default_factory=dict)
     """By a glob, as `shard`."""
+    ps: "Settings | None" = None
 
     @staticmethod
     def of(sections: Mapping[str, Any], file: str = "<plan>") -> "Plan":
@@ -58,7 +62,20 @@ class Plan:
             raise PirkitError(f"{file}: [pipeline]: {error}") from None
         homes = _sub_meshes(sections.get("submesh", {}), mesh, file)
         shard, activations = placements.values()
-        return Plan(mesh, shard, sections.get("passes", {}), file, activations, pipeline, homes)
+        job = _job(sections, file) if "ps" in sections else None
+        return Plan(mesh, shard, sections.get("passes", {}), file, activations, pipeline, homes, job)
+
+
+def _job(sections: Mapping[str, Any], file: str) -> "Settings":
+    from ..dialects.ps.settings import Settings
+
+    if other := next((name for name in sections if name not in ("ps", "passes")), None):
+        raise PirkitError(f"{file}: [ps] takes the place of a mesh, so the plan cannot have [{other}] too")
+    try:
+        settings = Settings.of(sections["ps"])
+    except ShapeError as error:
+        raise PirkitError(f"{file}: [ps]: {error}") from None
+    return replace(settings, startup=settings.startup and os.path.join(os.path.dirname(file), settings.startup))
 
 
 def _sub_meshes(table: Mapping[str, Any], mesh: Mesh, file: str) -> dict[str, SubMesh]:

@@ -85,15 +85,20 @@ class PassManager:
     def apply(
         self,
         main_programs: AnyProgram | Sequence[AnyProgram],
-        startup_programs: object = None,
+        startup_programs: Any = None,
         *,
         after_each: Callable[[ModulePass, ModuleOp], None] | None = None,
         explain: bool = False,
     ) -> PassContext:
-        """Startup programs are accepted, as in Paddle, and left alone: state that a pass adds carries its own value."""
+        """Startup programs are left alone: state that a pass adds carries its own value, and a parameter-server job
+        takes a copy."""
         modules = list(map(module_of, main_programs if isinstance(main_programs, Sequence) else [main_programs]))
         context = new_context()
+        startups = startup_programs if isinstance(startup_programs, Sequence) else [startup_programs]
         for step in self.passes:
+            for module, startup in zip(modules, startups):
+                if startup is not None and (take := getattr(step, "take_startup", None)):
+                    take(module, module_of(startup))
             for module in modules:
                 self.context.reports.append(run_pass(step, module, context, explain))
                 for key, value in step.published(module).items() if isinstance(step, Pass) else ():
@@ -115,6 +120,12 @@ def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
     schedulers = [step.name for step in passes if isinstance(step, Pass) and step.cuts_jobs]
     if len(schedulers) > 1:
         raise PirkitError(f"{plan.file}: [passes]: {' and '.join(schedulers)} cannot be used together")
+    if plan.ps is not None:
+        from .ps.sequence import job_passes
+
+        if schedulers:
+            raise PirkitError(f"{plan.file}: [ps] and {schedulers[0]} cannot be used together")
+        passes += map(new_pass, job_passes(plan.ps, module, {canonical(step.name) for step in passes}))
     if plan.pipeline and not schedulers:
         passes.append(
             new_pass("pipeline-scheduler-1F1B", {"num_micro_batches": plan.mesh.ways([plan.pipeline["axis"]])})

@@ -14,7 +14,8 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.definition import pd
 from ..dialects.errors import PirkitError, ShapeError, suggest
 from ..dialects.operation import is_op
-from ..dialects.program import Interface, interface, main_function, new_program, ops_in, verify
+from ..dialects.program import Interface, main_function, new_program, ops_in, verify
+from ..dialects.ps import ports_of
 from ..dialects.types import show_shape
 from ..formats.mlir import print_mlir
 from . import insertion, operation, value
@@ -89,7 +90,7 @@ class Program:
         verify(self.module)
 
     def _ports(self) -> Interface:
-        return interface(main_function(self.module))
+        return ports_of(self.module)
 
     def _index_of(self, block: ir.Block) -> Index:
         if self._index is None or self._index.block is not block:

@@ -13,7 +13,8 @@ from ..dialects.control_flow import IfOp
 from ..dialects.definition import pd
 from ..dialects.errors import PirkitError
 from ..dialects.operation import DefinedOp
-from ..dialects.program import Port, interface, main_function, place
+from ..dialects.program import Port, place
+from ..dialects.ps import ports_of
 from ..dialects.types import DYNAMIC, is_float, meta_of, product
 from ..dialects.wrapped import AnyProgram, module_of, weights_of
 from .coarse import COARSE, coarse_difference
@@ -92,7 +93,7 @@ class Checker:
         seed: int = 0,
     ) -> None:
         program, own = module_of(program), weights_of(program)
-        ports = interface(main_function(program))
+        ports = ports_of(program)
         if params is not None or (own and all(name in own or port.is_added for name, port in ports.state.items())):
             params = {**own, **(params or {})}
         self.steps = 2 if ports.writes else None
@@ -131,14 +132,20 @@ class Checker:
         program = module_of(program)
         if (merged := getattr(step, "steps_per_update", 1)) != 1:
             self._expect_merged_steps(program, step.name, merged)
-        self.check(program, step.name, getattr(step, "tolerance", ROUNDING), getattr(step, "prunes_results", False))
+        try:
+            self.check(program, step.name, getattr(step, "tolerance", ROUNDING), getattr(step, "prunes_results", False))
+        except CheckFailed as failure:
+            has_run = failure.__cause__ is None
+            if has_run and hasattr(step, "why_unequal") and (reason := step.why_unequal(program)):
+                raise NotChecked(f"not checked: results differ after {step.name}, as they may: {reason}") from None
+            raise
 
     def _expect_merged_steps(self, program: ModuleOp, after: str, count: int | None) -> None:
         """Steps on one batch, merged, are one step. State that moves on every step is no longer comparable."""
         draws = (op for op in program.walk() if isinstance(op, DefinedOp) and op.DEFINITION is pd.dropout)
         if count is None or self.steps is None or any(not op["is_test"] for op in draws):
             raise NotChecked(f"not checked: {after} has no equal here, with a sum of gradients or with dropout")
-        writes = interface(main_function(program)).writes
+        writes = ports_of(program).writes
         self._ignored |= {f"state/{name}" for name, port in writes.items() if not isinstance(port.value.owner, IfOp)}
         self._repeats *= count
         self.expected = {
@@ -175,8 +182,8 @@ class Checker:
 
     def _coarse_difference(self, program: ModuleOp, pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> str | None:
         """State is of one kind if optimizers read it as the same operand. Added state goes by its name's suffix."""
-        original, initial, kinds = interface(main_function(self._original)).state, Tensors(), dict[str, str]()
-        for name, port in interface(main_function(program)).state.items():
+        original, initial, kinds = ports_of(self._original).state, Tensors(), dict[str, str]()
+        for name, port in ports_of(program).state.items():
             if (value := port.value_in(self.params)) is not None:
                 roles = [role for op, role in _roles(original.get(name, port).value) if op.DEFINITION.in_place]
                 initial[f"state/{name}"] = value

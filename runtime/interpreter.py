@@ -1,6 +1,6 @@
 """Run one rank's step on NumPy. The step is a generator that stops at each collective, for an engine to serve."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.builder import ON
 from ..dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
-from ..dialects.definition import dist, pd
+from ..dialects.definition import Op, dist, pd
 from ..dialects.dims import flatten
 from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.dist.submeshes import is_transfer, sub_mesh_of
@@ -38,6 +38,8 @@ class Request:
 
     op: DefinedOp
     tensor: np.ndarray
+    group: tuple[int, ...] = ()
+    """Its ranks, where they do not follow from the program's one mesh."""
 
 
 Step = Generator[Any, Any, Any]
@@ -81,7 +83,7 @@ class Memory:
                 self._state[id(result)] = result
 
     def hold(self, array: np.ndarray) -> None:
-        if id(array) not in self._state:
+        if id(array) not in self._state and getattr(array, "base", None) is not _ZEROS:
             holders = self._holders[id(array)] = self._holders.get(id(array), 0) + 1
             if holders == 1:
                 self.live += array.nbytes
@@ -95,9 +97,9 @@ class Memory:
                 self.live -= array.nbytes
 
 
-def _outline(array: np.ndarray) -> np.ndarray:
+def outline(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """The shape and dtype without the data, for ops that read no more."""
-    return np.ndarray(array.shape, array.dtype, _ZEROS, strides=(0,) * array.ndim)
+    return np.ndarray(shape, dtype, _ZEROS, strides=(0,) * len(shape))
 
 
 _ZEROS = bytes(16)
@@ -116,6 +118,8 @@ class Interpreter:
         self.written: dict[str, np.ndarray] = {}
         self.memory = Memory(state.values())
         self.courier = Courier(site)
+        self.served: Mapping[Op, Callable[[DefinedOp, Sequence[np.ndarray]], Step]] = {}
+        """Ops whose results the rank gives, and may wait for."""
 
     def run(self, block: Block, arguments: Sequence[np.ndarray] = ()) -> Step:
         self.define(block.args, arguments)
@@ -130,14 +134,16 @@ class Interpreter:
             if isinstance(op, DefinedOp):
                 if op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:
                     results = [(yield Request(op, operands[0]))]
+                elif op.DEFINITION in self.served:
+                    results = yield from self.served[op.DEFINITION](op, operands)
                 else:
                     results = self.compute(op, operands)
             elif isinstance(op, YieldOp | func.ReturnOp):
                 yielded, results = operands, []
             elif isinstance(op, IfOp):
                 results = yield from self.run(op.regions[0 if _truth(op, operands[0]) else 1].block)
-            elif isinstance(op, GroupOp):
-                results = yield from self.run(op.body.block)
+            elif isinstance(op, GroupOp) or op.name == "ps.heter_listen_and_serv":
+                results = yield from self.run(op.regions[0].block)
             elif isinstance(op, WhileOp):
                 results = yield from self.loop(op, operands)
             elif isinstance(op, OpaqueOp) and op.paddle_name in HOST_KERNELS:
@@ -215,7 +221,8 @@ class Interpreter:
         for value in self.lifetimes.dying.get(after, ()):
             if (array := self.values.get(value)) is not None:
                 self.memory.release(array)
-                self.values[value] = _outline(array if isinstance(array, np.ndarray) else np.zeros(0))
+                like = array if isinstance(array, np.ndarray) else np.zeros(0)
+                self.values[value] = outline(like.shape, like.dtype)
 
 
 def _truth(op: Operation, condition: np.ndarray) -> bool:

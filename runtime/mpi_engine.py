@@ -1,11 +1,12 @@
 """Ranks as MPI processes: started here on one machine, or already running under a cluster's launcher."""
 
 import os
-import shutil
+import pickle
 import sys
-import sysconfig
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,27 @@ from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 
 from ..dialects.errors import PirkitError
 from ..dialects.kinds import python_value
-from ..dialects.program import describe, location, main_function, mesh_of
+from ..dialects.program import describe, location, main_function
 from ..dialects.site import Site, enter_site
 from ..formats.mlir import new_context, parse_mlir, print_mlir
 from . import mpi_collectives
-from .interpreter import Lifetimes, Request
+from .interpreter import Lifetimes, Request, Step
 from .mpi_meetings import Meetings
 from .overlap import Stream
-from .processes import Job, missing_extra, require_module, serve
+from .processes import LOOPBACK, Job, local_launcher, mpi_world, require_module, serve
 from .rank import RankResult, Tensors, launched_rank, run_rank
-from .simulation import blame, expect_local, signature, waiting_at
-from .transfers import Transfer
+from .simulation import blame, group_of, signature, waiting_at
+from .transfers import Mail, Note, Transfer
 from .user_files import import_file
 
-_LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}
-
-
-def _world() -> Any:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise missing_extra("mpi", f"cannot load MPI ({str(error).splitlines()[0]})") from None
-    return MPI.COMM_WORLD
+Start = Callable[[ModuleOp, int, Any], Step]
+"""A module's function, which gives a rank's generator from the program, the rank and its task."""
+_NOTES, _POLL_SECONDS = "notes", 0.02
 
 
 class _Rank:
     def __init__(self, function: func.FuncOp) -> None:
-        self.function, self.mesh, self.world = function, mesh_of(function), _world()
+        self.function, self.world = function, mpi_world()
         self.meetings = Meetings(self.world)
         self.communicators: dict[tuple[int, ...], Any] = {}
         from mpi4py import MPI
@@ -54,11 +49,10 @@ class _Rank:
 
     def serve(self, request: Request) -> np.ndarray:
         op, rank = request.op, self.world.rank
-        expect_local(self.function, request)
-        members = self.mesh.group(rank, op["over"])
+        members = group_of(self.function, rank, request)
         shapes = self.meetings.meet(members, signature(request), request.tensor.shape, lambda: waiting_at(request))
         group = mpi_collectives.Group(self.communicator(members), op["over"], shapes)
-        enter_site(Site(self.mesh.coordinates(rank)))
+        enter_site(Site(op["over"].coordinates(members.index(rank))))
         try:
             return mpi_collectives.serve(op.DEFINITION, request.tensor, group, dict(op.call.attributes))
         except ValueError as error:
@@ -71,12 +65,18 @@ class _Rank:
         self.meetings.post(transfer.peer, transfer.key, transfer.tensor)
         return None
 
-    def run(self, inputs: Tensors, state: Tensors, steps: int, seed: int) -> RankResult:
-        lifetimes, reply = Lifetimes().of(self.function.body.block), None
-        running = run_rank(self.function, lifetimes, self.world.rank, inputs, state, steps, seed)
+    def mail(self, mail: Mail) -> Any:
+        self.stream.drain()
+        if mail.body is None or mail.peer is None:
+            return self.meetings.collect_mail(mail.peer, mail.description)
+        return self.meetings.post(mail.peer, None, mail.body)
+
+    def run(self, running: Step, on_note: Callable[[Any], None]) -> Any:
+        services = {Transfer: self.transfer, Mail: self.mail, Note: lambda note: on_note(note.value)}
+        reply = None
         while True:
             try:
-                request = running.send(reply)  # pyright: ignore[reportArgumentType]
+                request = running.send(reply)
             except StopIteration as end:
                 self.stream.drain()
                 self.meetings.finish()
@@ -85,28 +85,26 @@ class _Rank:
                 return end.value
             except PirkitError as error:
                 raise blame(error, self.world.rank, self.world.size) from None
-            reply = self.transfer(request) if isinstance(request, Transfer) else self.stream.answer(request)
+            reply = services.get(type(request), self.stream.answer)(request)
 
 
 @dataclass(frozen=True)
 class _Portable:
-    """A function for another process: its text, and where each op came from, which errors name."""
+    """A program for another process: its text, and where each op came from, which errors name."""
 
     text: str
     places: list[tuple[str, int, int] | None]
     load: list[str]
 
     @staticmethod
-    def of(function: func.FuncOp, load: Sequence[str]) -> "_Portable":
-        module = ModuleOp([function.clone()])
-        origins = [op.location for op in (function.parent_op() or function, *function.walk())]
+    def of(module: ModuleOp, load: Sequence[str]) -> "_Portable":
         places = [
             (python_value(at.filename), at.line.data, at.column.data) if isinstance(at, FileLineColLoc) else None
-            for at in origins
+            for at in (op.location for op in module.walk())
         ]
         return _Portable(print_mlir(module), places, [os.path.abspath(path) for path in load])
 
-    def function(self) -> func.FuncOp:
+    def module(self) -> ModuleOp:
         for index, path in enumerate(self.load):
             import_file(path, index)
         try:
@@ -117,37 +115,83 @@ class _Portable:
             ) from None
         for op, at in zip(module.walk(), self.places):
             op.location = location(*(at or self.places[0] or ("<program>", 0, 0)))
-        return main_function(module)
+        return module
+
+
+def _leave_note(value: Any) -> None:
+    with Path(sys.argv[1], _NOTES).open("ab") as stream:
+        pickle.dump(value, stream)
+
+
+def _pass_on_notes(path: Path, offset: int, on_note: Callable[[Any], None]) -> int:
+    """Those that are whole, from the offset on. Gives the offset after them."""
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        while True:
+            try:
+                value = pickle.load(stream)
+            except (EOFError, pickle.UnpicklingError):
+                return offset
+            offset = stream.tell()
+            on_note(value)
+
+
+def _run_rank(module: ModuleOp, start: Start, task: Any, on_note: Callable[[Any], None]) -> Any:
+    rank = _Rank(main_function(module))
+    return rank.run(start(module, rank.world.rank, task), on_note)
 
 
 def main() -> None:
-    """A rank that `run_on_mpi` started."""
+    """A rank that `run_ranks` started."""
     with np.errstate(all="ignore"):
-        serve(lambda: launched_rank() or 0, lambda task: _Rank(task[0].function()).run(*task[1:]))
+        serve(lambda: launched_rank() or 0, lambda task: _run_rank(task[0].module(), *task[1:], _leave_note))
 
 
-def _launcher(count: int) -> list[str]:
-    """MPICH's launcher for one machine talks to its ranks through socket pairs; `mpiexec` opens a port to all."""
-    folders = [os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
-    found = shutil.which("mpiexec.gforker", path=os.pathsep.join(folders))
-    if found is None:
-        raise missing_extra("mpi", "needs the launcher of the mpich package, unless mpiexec starts pirkit-run")
-    return [found, "-n", str(count)]
-
-
-def _join_ranks(function: func.FuncOp, inputs: Sequence[Tensors], state: Sequence[Tensors], *options: int) -> list[Any]:
-    world = _world()
+def _join_ranks(module: ModuleOp, start: Start, tasks: Sequence[Any], on_note: Callable[[Any], None]) -> list[Any]:
+    world, count = mpi_world(), len(tasks)
     from mpi4py.run import set_abort_status
     from mpi4py.util.pkl5 import Intracomm
 
-    if world.size != len(inputs):
-        count = len(inputs)
+    if world.size != count:
         raise PirkitError(f"the launcher started {world.size} ranks, but the program has {count}; use -n {count}")
     try:
-        return Intracomm(world).allgather(_Rank(function).run(inputs[world.rank], state[world.rank], *options))
+        return Intracomm(world).allgather(_run_rank(module, start, tasks[world.rank], on_note))
     except BaseException:
         set_abort_status(1)  # once this process has shown the error, its exit ends the others
         raise
+
+
+def run_ranks(
+    module: ModuleOp,
+    start: Start,
+    tasks: Sequence[Any],
+    load: Sequence[str] = (),
+    on_note: Callable[[Any], None] = lambda note: None,
+) -> list[Any]:
+    """Run a rank for each task, and give what each returns."""
+    require_module("mpi", "mpi4py")
+    if launched_rank() is not None:
+        return _join_ranks(module, start, tasks, on_note)
+    launcher, portable = local_launcher(len(tasks)), _Portable.of(module, load)
+    with Job(len(tasks)) as job:
+        for rank, task in enumerate(tasks):
+            try:
+                job.give(rank, (portable, start, task))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise PirkitError(f"what rank {rank} is given cannot be sent to another process: {error}") from None
+        (notes := job.folder / _NOTES).touch()
+        job.start("the MPI job", [*launcher, *job.command("mpi_engine")], LOOPBACK)
+        results, offset = None, 0
+        while results is None:
+            time.sleep(_POLL_SECONDS)
+            results = job.poll()
+            offset = _pass_on_notes(notes, offset, on_note)
+        return results
+
+
+def _start_step(module: ModuleOp, rank: int, task: tuple[Tensors, Tensors, int, int]) -> Step:
+    function = main_function(module)
+    return run_rank(function, Lifetimes().of(function.body.block), rank, *task)
 
 
 def run_on_mpi(
@@ -158,12 +202,7 @@ def run_on_mpi(
     seed: int,
     load: Sequence[str] = (),
 ) -> list[RankResult]:
-    require_module("mpi", "mpi4py")
-    if launched_rank() is not None:
-        return _join_ranks(function, inputs, state, steps, seed)
-    launcher, portable = _launcher(len(inputs)), _Portable.of(function, load)
-    with Job(len(inputs)) as job:
-        for rank in range(job.count):
-            job.give(rank, (portable, inputs[rank], state[rank], steps, seed))
-        job.start("the MPI job", [*launcher, *job.command("mpi_engine")], _LOOPBACK)
-        return job.results()
+    module = ModuleOp([function.clone()])
+    for copy, op in zip(module.walk(), (function.parent_op() or function, *function.walk())):
+        copy.location = op.location
+    return run_ranks(module, _start_step, [(*own, steps, seed) for own in zip(inputs, state)], load)

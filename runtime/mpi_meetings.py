@@ -6,7 +6,7 @@ in order, so the n-th ones belong together. A rank that waits long, or has finis
 
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +26,8 @@ class Standing(NamedTuple):
     description: str = ""
     parcels_sent: Mapping[int, int] = {}
     parcels_taken: int | None = None
-    """If it waits for a parcel: how many it has had from the one member of its group."""
+    """If it waits for a parcel: how many it has had from the one member of its group, or from all if that is
+    the rank itself."""
 
 
 def is_stuck(standings: Mapping[int, Standing]) -> bool:
@@ -35,7 +36,8 @@ def is_stuck(standings: Mapping[int, Standing]) -> bool:
     def has_come(peer: int, rank: int) -> bool:
         theirs, own = standings[peer], standings[rank]
         if own.parcels_taken is not None:
-            return theirs.parcels_sent.get(rank, 0) > own.parcels_taken
+            senders = standings.values() if peer == rank else [theirs]
+            return sum(each.parcels_sent.get(rank, 0) for each in senders) > own.parcels_taken
         lead = theirs.notes_sent.get(rank, 0) - own.notes_sent[peer]
         return lead > 0 or (
             lead == 0 and (theirs.parcels_taken is not None or rank not in theirs.group or theirs.key == own.key)
@@ -64,32 +66,52 @@ class Meetings:
         self.standings: dict[int, Standing] = {}
         self.parcels_sent, self.parcels_taken = Counter[int](), Counter[int]()
         self.parcels: dict[tuple[int, Any], Any] = {}
+        self.mail = deque[tuple[int, Any]]()
+        """Parcels without a key, with their senders, as they came."""
 
     def post(self, peer: int, key: Any, value: Any) -> None:
         self.parcels_sent[peer] += 1
-        self._send((key, value), peer, _PARCEL)
+        self._send((self.rank, key, value), peer, _PARCEL)
 
     def collect(self, peer: int, key: Any, description: str) -> Any:
         """What the peer posted under this key. Others that arrive first are kept."""
-        start, told = time.monotonic(), None
+        self._await_parcel(peer, lambda: (peer, key) in self.parcels, description)
+        return self.parcels.pop((peer, key))
+
+    def collect_mail(self, peer: int | None, description: str) -> tuple[int, Any]:
+        """The sender and the oldest parcel without a key, from the peer or from anyone."""
+
+        def senders() -> list[bool]:
+            return [peer in (None, sender) for sender, _ in self.mail]
+
+        self._await_parcel(peer, lambda: any(senders()), description)
+        found = self.mail[index := senders().index(True)]
+        del self.mail[index]
+        return found
+
+    def _await_parcel(self, peer: int | None, is_here: Callable[[], bool], description: str) -> None:
+        start, told, source = time.monotonic(), None, {} if peer is None else {"source": peer}
 
         def has_arrived() -> bool:
             nonlocal told
-            while (peer, key) not in self.parcels and (message := self.comm.improbe(peer, _PARCEL)):
-                other, value = message.recv()
-                self.parcels[peer, other] = value
-                self.parcels_taken[peer] += 1
-            if (peer, key) in self.parcels:
+            while not is_here() and (message := self.comm.improbe(tag=_PARCEL, **source)):
+                sender, key, value = message.recv()
+                self.parcels_taken[sender] += 1
+                if key is None:
+                    self.mail.append((sender, value))
+                else:
+                    self.parcels[sender, key] = value
+            if is_here():
                 return True
-            if told != self.parcels_taken[peer] and time.monotonic() - start > _PATIENCE_SECONDS:
-                told = self.parcels_taken[peer]
-                self._send(self._standing([peer], "", description, told), 0, _STANDING)
+            taken = self.parcels_taken.total() if peer is None else self.parcels_taken[peer]
+            if told != taken and time.monotonic() - start > _PATIENCE_SECONDS:
+                told = taken
+                self._send(self._standing([self.rank if peer is None else peer], "", description, told), 0, _STANDING)
             if told is not None and self.rank == 0:
                 self._judge()
             return False
 
         wait_until(has_arrived)
-        return self.parcels.pop((peer, key))
 
     def _standing(
         self, group: Sequence[int] = (), key: str = "", description: str = "", taken: int | None = None

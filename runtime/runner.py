@@ -23,6 +23,7 @@ from ..dialects.program import (
     on_whole_mesh,
     ops_in,
 )
+from ..dialects.ps import expect_no_job, is_job
 from ..dialects.types import Meta, meta_of_type
 from ..dialects.wrapped import AnyProgram, module_of, weights_of
 from ..formats.limits import memory_bytes, show_bytes
@@ -68,6 +69,8 @@ def expect_runnable(function: func.FuncOp) -> None:
     for op in ops_in(function.body.block):
         if is_op(op, *RING_OPS):
             raise PirkitError(f"{describe(op)}: {NEEDS_PEERS}")
+        if op.name == "ps.fake_init":
+            continue
         for tensor in {meta_of_type(value.type) for value in op.results} - seen:
             seen.add(tensor)
             if tensor and (size := math.prod(map(abs, tensor.shape)) * tensor.dtype.itemsize) > memory:
@@ -90,7 +93,10 @@ def run(
     `engine` is "sim", "mpi" or "paddle". MPI's ranks first import the Python files in `load`, for their ops.
     A `pir.Program` brings its own weights, which `params` override. The run does not change them.
     """
-    function, params = main_function(module_of(program)), {**weights_of(program), **params}
+    module, params = module_of(program), {**weights_of(program), **params}
+    function = main_function(module)
+    if engine == "paddle":
+        expect_no_job(module, "the paddle engine")
     if engine == "paddle" and has_sub_meshes(function):
         function = on_whole_mesh(function)
     ports, mesh = interface(function), mesh_of(function) if is_local(function) else Mesh()
@@ -103,21 +109,34 @@ def run(
     if mesh.size > MAX_RANKS:
         raise PirkitError(f"{describe(function)}: cannot run {mesh.size} ranks here; the limit is {MAX_RANKS}")
     expect_runnable(function)
+    if is_job(module):
+        from .ps.running import run_steps
+
+        return _result(*run_steps(module, inputs, params, steps or 1, seed, engine, load), steps)
     whole = conformed(ports.inputs, inputs, "input", "inputs") | conformed(ports.state, params, "parameter", "params")
     handed = [
         [pieces_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
     ]
     with np.errstate(all="ignore"):
         ranks = ENGINES[engine](function, *handed, steps or 1, seed, load)  # pyright: ignore[reportCallIssue]
+    fetches = {
+        name: [assemble(name, port, mesh, [rank.fetches[step] for rank in ranks]) for step in range(steps or 1)]
+        for name, port in ports.fetches.items()
+    }
+    written = [rank.written for rank in ranks]
+    state = {name: assemble(f"state/{name}", port, mesh, written) for name, port in ports.writes.items()}
+    return _result(fetches, state, [rank.stats for rank in ranks], steps)
+
+
+def _result(
+    fetches: Mapping[str, Sequence[np.ndarray]], state: Tensors, stats: list[dict[str, Any]], steps: int | None
+) -> Result:
     outputs: Tensors = {}
-    for name, port in ports.fetches.items():
-        series = [assemble(name, port, mesh, [rank.fetches[step] for rank in ranks]) for step in range(steps or 1)]
+    for name, series in fetches.items():
         if len({value.shape for value in series}) > 1:
             raise PirkitError(f"fetch {name!r} changes shape between steps, so the steps cannot be stacked")
         outputs[name] = np.stack(series) if steps else series[0]
-    for name, port in ports.writes.items():
-        outputs[f"state/{name}"] = assemble(f"state/{name}", port, mesh, [rank.written for rank in ranks])
-    return Result(outputs, [rank.stats for rank in ranks])
+    return Result(outputs | {f"state/{name}": value for name, value in state.items()}, stats)
 
 
 def bytes_sent(collective: Mapping[str, Any]) -> float:

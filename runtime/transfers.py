@@ -25,6 +25,23 @@ class Transfer:
     tensor: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class Mail:
+    """A send of any `body`, which never waits; or a receive, from the peer or from anyone, which gets the sender and
+    the body. Mail between two ranks keeps its order."""
+
+    peer: int | None
+    description: str = ""
+    body: Any = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """Progress, for whoever started the ranks."""
+
+    value: Any
+
+
 class Courier:
     """One rank's transfers in one step. Both ends count their messages, which tells them apart."""
 

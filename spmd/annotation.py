@@ -107,6 +107,10 @@ def _attribute(value: Any) -> Attribute:
 
 def annotate(function: func.FuncOp, plan: Plan) -> None:
     """Set the mesh, and put a `dist.shard_tensor` on each tensor that the plan lists."""
+    if plan.ps is not None:
+        if is_local(function) or mesh_of(function).names:
+            raise PirkitError(f"{place(function)}: the program is already split, so {plan.file} cannot make it a job")
+        plan.ps.store(function)
     if not (plan.mesh.names or plan.shard or plan.activations or plan.pipeline or plan.submesh):
         return
     if is_local(function):

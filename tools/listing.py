@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.definition import OPS
-from ..dialects.program import interface, is_local, main_function, mesh_of
+from ..dialects.program import is_local, main_function, mesh_of
+from ..dialects.ps import ports_of
 from ..dialects.registration import op_names
 from ..dialects.types import meta_of, show_shape
 from ..passes.registry import find_pass, pass_names
@@ -20,7 +21,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def describe_program(module: ModuleOp) -> str:
     function = main_function(module)
-    ports, rows = interface(function), list[list[str]]()
+    ports, rows = ports_of(module), list[list[str]]()
     for kind, group in (("input", ports.inputs), ("state", ports.state), ("fetch", ports.fetches)):
         for name, port in group.items():
             label = "parameter" if port.op.name == "pd_op.parameter" else kind

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import interface, main_function
+from ..dialects.program import main_function
+from ..dialects.ps import is_job, ports_of
 from ..dialects.types import show_shape
 from ..formats.files import write_files
 from ..formats.programs import load, weights_beside
@@ -51,7 +52,7 @@ def _run(args: argparse.Namespace) -> None:
     load_definitions(args.load)
     program = load(args.program)
     expect_runnable(main_function(program))
-    ports = interface(main_function(program))
+    ports = ports_of(program)
     if not ports.fetches and not ports.writes:
         needs = f"; it needs the weights {', '.join(list(ports.state)[:20])}" * bool(ports.state)
         raise PirkitError(f"{args.program}: the program has no outputs: it fetches nothing and writes no state{needs}")
@@ -59,12 +60,13 @@ def _run(args: argparse.Namespace) -> None:
     given = read_tensors(Path(args.inputs)) if args.inputs else {}
     inputs = conformed(ports.inputs, given, "input", args.inputs or f"{args.program}: there is no --inputs")
     given = read_weights(Path(weights), program) if weights else {}
-    params = conformed(
-        ports.state,
-        given,
-        "parameter",
-        str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it"),
-    )
+    source = str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it")
+    if is_job(program):
+        from ..runtime.ps.running import Run
+
+        params = Run(program).conformed_state(given, source)
+    else:
+        params = conformed(ports.state, given, "parameter", source)
     with collector_running(), showing_progress("running"):
         result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
     if args.engine == "mpi" and launched_rank():

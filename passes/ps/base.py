@@ -1,0 +1,75 @@
+"""What the parameter-server passes share."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects.errors import PirkitError, ShapeError
+from ...dialects.program import is_local, mesh_of, place
+from ...dialects.ps import PS
+from ...dialects.ps import ops as ps
+from ...dialects.ps.job import TRAINER, Job, ops_of
+from ...dialects.ps.settings import Settings
+from ..base import Pass, PassType, Phase, Report
+from .devices import label_devices
+from .rows import Idle, idle_rows
+
+
+@dataclass(frozen=True)
+class PsPass(Pass):
+    """Rewrites a whole job. Its options change the job's settings, until the batch has been split."""
+
+    phase, type = Phase.SHARDING, PassType.PARALLEL_OPT
+    default_mode: ClassVar[str] = "sync"
+    """For a program that no plan has annotated."""
+
+    trainers: int | None = None
+    servers: int | None = None
+    mode: str | None = None
+
+    def rewrite(self, job: Job, report: Report) -> None:
+        """Does nothing if it has been done."""
+        raise NotImplementedError
+
+    def run_on(self, module: ModuleOp, report: Report) -> None:
+        job = Job(module)
+        try:
+            self._configure(job)
+            self.rewrite(job, report)
+        except ShapeError as error:
+            raise PirkitError(f"{place(module)}: {self.name}: {error}") from None
+
+    def _configure(self, job: Job) -> None:
+        main, is_new = job.main, PS not in job.main.attributes
+        if mesh_of(main).names not in ((), (TRAINER,)) or (is_new and is_local(main)):
+            raise ShapeError("it needs a whole program without a mesh")
+        given = {key: value for key in ("trainers", "servers", "mode") if (value := getattr(self, key)) is not None}
+        settings = Settings.of({"mode": self.default_mode} | given) if is_new else replace(job.settings, **given)
+        if not is_new and settings != job.settings and (is_local(main) or len(job.clients) > 1):
+            raise ShapeError("the job is already split, so its trainers, servers and mode cannot change")
+        if not is_local(main) and not job.has_roles:
+            label_devices(main, settings.devices)
+        replace(settings, devices={}).store(main)
+
+    def build_on(self, other: "PsPass", job: Job, report: Report) -> None:
+        earlier = Report(other.name)
+        other.rewrite(job, earlier)
+        report.notes += [f"ran {other.name} first"] * bool(earlier.applied) + earlier.notes
+        for what, times in earlier.applied.items():
+            report.count(what, times)
+
+    def why_unequal(self, module: ModuleOp) -> str | None:
+        """For the checker: why the results may rightly differ from those of one process."""
+        job = Job(module)
+        if not is_local(job.main):
+            return None
+        if not (settings := job.settings).is_synchronous and (settings.trainers > 1 or settings.mode == "geo"):
+            return f'mode {settings.mode!r} does not promise the results of one process; check with mode = "sync"'
+        for table in ops_of(job.server, ps.sparse_table):
+            if table["on_first_use"]:
+                return f"{table['table']!r} holds only the rows that were used, so it has no equal in one process"
+            if table["lazy"] and job.server and idle_rows(job.server, table) is not Idle.STILL:
+                moved = "one process also moves the others, unless their moments are 0 and nothing decays"
+                return f"{table['table']!r} is updated only in the rows of a batch; {moved}"
+        return None

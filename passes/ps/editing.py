@@ -1,0 +1,145 @@
+"""Small edits and walks over a function's own block."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ArrayAttr, StringAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.traits import is_side_effect_free
+
+from ...dialects.builder import Builder
+from ...dialects.definition import pd
+from ...dialects.operation import DefinedOp, is_op
+from ...dialects.program import SAVED_STATE, saved_state
+from ...dialects.ps.job import Job
+from ..training.step import producers
+
+
+def own_ops(function: func.FuncOp) -> list[Operation]:
+    return list(function.body.block.ops)[:-1]
+
+
+def at_start(function: func.FuncOp) -> Builder:
+    return _bare(function.body.block.first_op)
+
+
+def at_end(function: func.FuncOp) -> Builder:
+    return _bare(function.body.block.last_op)
+
+
+def _bare(op: Operation | None) -> Builder:
+    builder = Builder(op)
+    builder.attributes = {}
+    return builder
+
+
+def add_function(job: Job, name: str) -> func.FuncOp:
+    function = func.FuncOp(name, ((), ()), Region(Block([func.ReturnOp()])))
+    job.module.body.block.add_op(function)
+    return function
+
+
+def append(function: func.FuncOp, op: Operation) -> None:
+    at_end(function).insert(op)
+
+
+def erase(ops: Iterable[Operation]) -> None:
+    """The ops are in the block's order, and nothing else reads them."""
+    for op in reversed(list(ops)):
+        op.detach()
+        op.erase()
+
+
+def replace(op: Operation, values: Sequence[SSAValue]) -> None:
+    for old, new in zip(op.results, values):
+        old.replace_all_uses_with(new)
+    erase([op])
+
+
+def rebuild(op: DefinedOp, **changed: Any) -> DefinedOp:
+    """In place of an op without operands, the same with other attributes."""
+    with Builder(op) as builder:
+        builder.attributes = dict(op.attributes)
+        types = None if op.call.relation else op.result_types
+        builder.apply(op.DEFINITION, [], {**op.call.attributes, **changed}, types)
+    (made,) = builder.ops
+    assert isinstance(made, DefinedOp)
+    replace(op, made.results)
+    return made
+
+
+def prune(function: func.FuncOp, may_go: Callable[[Operation], bool] = lambda op: False) -> None:
+    """Remove what nothing reads. An op with an effect, such as a port, stays unless it `may_go`."""
+    for op in reversed(own_ops(function)):
+        if not any(value.first_use for value in op.results) and (is_side_effect_free(op) or may_go(op)):
+            erase([op])
+
+
+def is_input(op: object) -> bool:
+    return isinstance(op, DefinedOp) and op.DEFINITION is pd.data and not op["persistable"]
+
+
+def is_state(op: object) -> bool:
+    return is_op(op, pd.data, pd.parameter) and not is_input(op)
+
+
+def name_of(port: Any) -> str:
+    return port["name"]
+
+
+def above(ops: Iterable[Operation], through: Callable[[Operation], bool] = lambda op: True) -> set[Operation]:
+    """The ops, and all that they read."""
+    found = set(ops)
+    waiting = list(found)
+    while waiting:
+        new = {op for op in producers(waiting.pop()) if op not in found and through(op)}
+        found |= new
+        waiting += new
+    return found
+
+
+def below(function: func.FuncOp, ops: Iterable[Operation]) -> set[Operation]:
+    """The ops, and all that read them."""
+    found = set(ops)
+    for op in own_ops(function):
+        if any(producer in found for producer in producers(op)):
+            found.add(op)
+    return found
+
+
+def reorder(function: func.FuncOp, ops: Iterable[Operation]) -> None:
+    for op in ops:
+        op.detach()
+        append(function, op)
+
+
+def hoist_producers(function: func.FuncOp) -> None:
+    """Restore a legal order, moving only what is read too early."""
+    placed: dict[Operation, None] = {}
+    for root in own_ops(function):
+        stack = [root]
+        while stack:
+            if missing := [op for op in producers(stack[-1]) if op not in placed]:
+                stack += reversed(missing)
+            else:
+                placed.setdefault(stack.pop())
+    reorder(function, placed)
+
+
+def copy_into(function: func.FuncOp, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
+    """`values` maps what the op reads, and gains what it makes."""
+    copy = op.clone(values)
+    for old, new in zip(op.walk(), copy.walk()):
+        new.location = old.location
+    append(function, copy)
+    return copy
+
+
+def unique(name: str, taken: Mapping[str, Any] | set[str]) -> str:
+    return next(each for n in range(len(taken) + 1) if (each := f"{name}.{n}" if n else name) not in taken)
+
+
+def remember_saved_state(main: func.FuncOp) -> None:
+    """Before state leaves the function: a `.pdiparams` holds no names."""
+    main.attributes.setdefault(SAVED_STATE, ArrayAttr(map(StringAttr, saved_state(main))))

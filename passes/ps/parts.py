@@ -1,0 +1,154 @@
+"""Share a function's ops out among functions that run on separate ranks."""
+
+from collections.abc import Mapping
+from itertools import groupby, takewhile
+
+from xdsl.dialects import func
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects.builder import Builder
+from ...dialects.definition import pd
+from ...dialects.errors import PirkitError
+from ...dialects.operation import DefinedOp, is_op
+from ...dialects.program import LOCAL, MESH, describe, interface
+from ...dialects.ps import ops as ps
+from ...dialects.ps.job import Job, ops_of
+from ...dialects.types import meta_of_type
+from ..training.step import inputs_of, producers
+from .devices import is_sink, is_source
+from .editing import add_function, append, at_end, at_start, is_input, own_ops, remember_saved_state, reorder, replace
+
+
+def in_runs(function: func.FuncOp, homes: Mapping[Operation, str]) -> list[tuple[str, list[Operation]]]:
+    """Reorder the ops so that the step changes its place as seldom as their operands allow, and give the runs."""
+    ops, order = own_ops(function), list[Operation]()
+    waiting, done = [op for op in ops if op in homes], {op for op in ops if is_source(op)}
+    while waiting:
+        here, rest = homes[waiting[0]], list[Operation]()
+        for op in waiting:
+            is_next = homes[op] == here and done.issuperset(producers(op))
+            (order if is_next else rest).append(op)
+            done.update([op] * is_next)
+        waiting = rest
+    reorder(function, [*filter(is_source, ops), *order, *filter(is_sink, ops)])
+    return [(home, list(run)) for home, run in groupby(order, homes.__getitem__)]
+
+
+class _Part:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.function, self.name = function, function.sym_name.data
+        self.values: dict[SSAValue, SSAValue] = {}
+
+
+class _Sharing:
+    """Every part keeps the whole's order and no send waits, so the parts cannot deadlock."""
+
+    def __init__(self, job: Job, homes: Mapping[Operation, str], shares_inputs: bool) -> None:
+        main = job.main
+        self.homes, self.ops = dict(homes), own_ops(main)
+        self.parts = {main.sym_name.data: _Part(main)}
+        for name in sorted(set(homes.values()) - self.parts.keys(), key=lambda name: (len(name), name)):
+            self.parts[name] = _Part(function := add_function(job, name))
+            function.attributes = {key: main.attributes[key] for key in (MESH, LOCAL) if key in main.attributes}
+        self.first = main.sym_name.data
+        ports = interface(main)
+        for op in self.ops:
+            if is_input(op) and not shares_inputs:
+                self.homes[op] = self.first
+        for name, write in ports.writes.items():
+            self.homes[write.op] = self._home(write.value)
+            if name in ports.state:
+                self.homes[ports.state[name].op] = self.homes[write.op]
+        for op in self.ops:
+            if is_op(op, pd.fetch, ps.send):
+                self.homes[op] = self._home(op.operands[0])
+            elif is_source(op) and not op.results[0].first_use:
+                self.homes.setdefault(op, self.first)
+        self.crossing = 0
+
+    def _home(self, value: SSAValue) -> str:
+        return self.homes.get(value.owner, self.first)  # pyright: ignore[reportArgumentType, reportCallIssue]
+
+    def _bring(self, value: SSAValue, part: _Part, reader: Operation) -> None:
+        owner = value.owner
+        assert isinstance(owner, Operation)
+        if owner not in self.homes:
+            at_start(part.function).insert(owner.clone(part.values))
+            return
+        if meta_of_type(value.type) is None:
+            raise PirkitError(f"{describe(reader)}: it reads a {value.type} of another device; only tensors can travel")
+        source, name = self.parts[self.homes[owner]], f"cut.{self.crossing}"
+        self.crossing += 1
+        at_end(source.function).apply(
+            ps.send_and_recv, [[source.values[value]]], {"peer": part.name, "sends": [name]}, []
+        )
+        wanted = {"peer": source.name, "receives": [name]}
+        part.values[value] = at_end(part.function).apply(ps.send_and_recv, [[]], wanted, [value.type])[0][0].value
+
+    def _needs(self, index: int, part: _Part) -> list[SSAValue]:
+        """What the part lacks for the run of ops that starts here, so that it comes in one message."""
+        run = [self.ops[index]]
+        if not index or self.homes.get(self.ops[index - 1]) != part.name:
+            run = list(takewhile(lambda op: self.homes.get(op) == part.name, self.ops[index:]))
+        read = (value for op in run for value in inputs_of(op) if not op.is_ancestor(value.owner))
+        return [value for value in dict.fromkeys(read) if value not in part.values and value.owner not in run]
+
+    def make(self) -> int:
+        for op in self.ops:
+            op.detach()
+        for index, op in enumerate(self.ops):
+            names = self.parts if is_op(op, ps.send_barrier) else [self.homes[op]] if op in self.homes else []
+            for part in (self.parts[name] for name in names):
+                for value in self._needs(index, part):
+                    self._bring(value, part, op)
+                append(part.function, op.clone(part.values))
+        for part in self.parts.values():
+            _merge_messages(part.function)
+        return self.crossing
+
+
+def _singly(function: func.FuncOp) -> None:
+    """One op for each tensor that comes from the servers or goes to them, so that each can follow its own reader."""
+    for op in ops_of(function, ps.recv, ps.send):
+        with Builder(op) as builder:
+            for name, value in zip(op["names"], op.results):
+                builder.apply(ps.recv, [], {"names": [name]}, [value.type])
+            for name, value in zip(op["names"], op.operands):
+                ps.send([value], names=[name])
+        replace(op, [value for made in builder.ops for value in made.results])
+
+
+def _merge(ops: list[DefinedOp], before: Operation) -> None:
+    attributes = dict(ops[0].call.attributes)
+    for key in attributes.keys() - {"peer"}:
+        attributes[key] = [name for op in ops for name in op[key]]
+    operands = [[value for op in ops for value in op.operands]] * len(ops[0].DEFINITION.operands)
+    with Builder(before, like=ops[0]) as builder:
+        builder.apply(ops[0].DEFINITION, operands, attributes, [value.type for op in ops for value in op.results])
+    made = iter(builder.ops[0].results)
+    for op in ops:
+        replace(op, [next(made) for _ in op.results])
+
+
+def _merge_messages(function: func.FuncOp) -> None:
+    """A send_and_recv sends first, so it cannot send after it has received."""
+    runs: list[list[DefinedOp]] = []
+    for op in ops_of(function, ps.send_and_recv):
+        last = runs[-1][-1] if runs else None
+        if last and last is op.prev_op and last["peer"] == op["peer"] and not (last["receives"] and op["sends"]):
+            runs[-1].append(op)
+        else:
+            runs.append([op])
+    for run in runs:
+        _merge(run, run[-1])
+    if received := ops_of(function, ps.recv):
+        _merge(received, received[0])
+    if sent := ops_of(function, ps.send):
+        _merge(sent, sent[-1])
+
+
+def share_out(job: Job, homes: Mapping[Operation, str], shares_inputs: bool) -> int:
+    """Move each op to the function that `homes` names. Gives the number of values that cross."""
+    remember_saved_state(job.main)
+    _singly(job.main)
+    return _Sharing(job, homes, shares_inputs).make()

@@ -1,0 +1,166 @@
+"""The passes over first values. The job gets two copies of the startup program, and each is cut down to its role."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
+
+from ...dialects.builder import Builder
+from ...dialects.definition import dist, pd
+from ...dialects.errors import PirkitError, require
+from ...dialects.operation import DefinedOp
+from ...dialects.program import LOCAL, MESH, SHARDED, Port, describe, interface, main_function, mesh_of, place
+from ...dialects.ps import ops as ps
+from ...dialects.ps.job import SERVER_STARTUP, STARTUP, Job, ops_of
+from ...formats.programs import load
+from ..base import Report
+from . import editing
+from .base import PsPass
+from .editing import erase, is_state, prune
+from .sending import AppendSendOpsPass
+from .serving import optimizer_pass
+
+
+def add_startup(job: Job, source: func.FuncOp, name: str = STARTUP) -> None:
+    if job.function(name) is None:
+        copy = source.clone()
+        copy.sym_name = StringAttr(name)
+        job.module.body.block.add_op(copy)
+
+
+def _startups(job: Job) -> list[func.FuncOp]:
+    """The trainers' and the servers', or none."""
+    if path := job.settings.startup:
+        add_startup(job, main_function(load(path)))
+        replace(job.settings, startup="").store(job.main)
+    if (startup := job.function(STARTUP)) is None:
+        return []
+    if job.function(SERVER_STARTUP) is None:
+        ports, state = interface(startup), job.interface().state
+        for port in (*ports.inputs.values(), *ports.state.values()):
+            raise PirkitError(f"{describe(port.op)}: a startup program reads nothing, but this reads {port.name!r}")
+        if not state.keys() & ports.writes.keys():
+            raise PirkitError(f"{place(startup)}: the startup program sets none of the program's state")
+        for name, port in ports.writes.items():
+            if name in state and port.meta is not state[name].meta:
+                raise PirkitError(
+                    f"{describe(port.op)}: {name!r} is {port.meta} here, but {state[name].meta} in the step"
+                )
+        startup.attributes = {LOCAL: UnitAttr()}
+        add_startup(job, startup, SERVER_STARTUP)
+    return [function for name in (STARTUP, SERVER_STARTUP) if (function := job.function(name))]
+
+
+def _keep_only(startup: func.FuncOp, names: Collection[str], report: Report) -> None:
+    dropped = [port.op for name, port in interface(startup).writes.items() if name not in names]
+    erase(dropped)
+    prune(startup)
+    report.count("initialisers removed", len(dropped))
+
+
+def _held(functions: Collection[func.FuncOp | None]) -> set[str]:
+    return {name for function in functions if function for name in interface(function).state}
+
+
+@dataclass(frozen=True)
+class StartupPass(PsPass):
+    def take_startup(self, module: ModuleOp, startup: ModuleOp) -> None:
+        """The pass manager hands over a startup program that it was given. The job keeps a copy."""
+        if interface(function := main_function(startup)).writes:
+            add_startup(Job(module), function)
+
+
+@dataclass(frozen=True)
+class DeleteExtraOptimizerPass(StartupPass):
+    """Drop the initialisers of the optimizer's state from the trainers' startup."""
+
+    name = "delete-extra-optimizer-pass"
+    priority = 106
+
+    def rewrite(self, job: Job, report: Report) -> None:
+        self.build_on(AppendSendOpsPass(), job, report)
+        for startup in _startups(job)[:1]:
+            read = {name for client in job.clients for op in ops_of(client, ps.recv) for name in op["names"]}
+            read |= {op["table"] for op in ops_of(job.server, ps.sparse_table)} | _held(job.clients)
+            _keep_only(startup, interface(startup).writes.keys() - (_held([job.server]) - read), report)
+
+
+@dataclass(frozen=True)
+class FakeInitOpsPass(StartupPass):
+    """Leave the trainers a table's shape, and neither its storage nor its initialiser."""
+
+    name = "fake-init-ops-pass"
+    priority = 107
+
+    def rewrite(self, job: Job, report: Report) -> None:
+        self.build_on(AppendSendOpsPass(), job, report)
+        tables = {op["table"] for op in ops_of(job.server, ps.sparse_table)}
+        for function in [*job.clients, *_startups(job)[:1]]:
+            ports = interface(function)
+            for name, port in (ports.state | ports.writes).items():
+                if name in tables and port.value.owner not in ops_of(function, ps.fake_init):
+                    with Builder(port.op):
+                        fake = ps.fake_init(table=name, shape=port.meta.shape, dtype=port.meta.dtype).value
+                    if is_state(port.op):
+                        editing.replace(port.op, [fake])
+                    else:
+                        port.op.operands = [fake]
+                    report.count("ps.fake_init")
+            prune(function)
+
+
+def _by_row(port: Port) -> bool:
+    """Replace a plain initialiser by its recipe."""
+    op = port.value.owner
+    if not isinstance(op, DefinedOp) or op.operands or (kind := op.DEFINITION.short_name) not in ps.INITIALIZERS:
+        return False
+    drawn = {key: op[key] for key in ("key", "seed") if op.DEFINITION is not pd.full}
+    with Builder(port.op):
+        ps.init_rows(state=port.name, initializer=kind, numbers=[op[key] for key in ps.INITIALIZERS[kind]], **drawn)
+    erase([port.op])
+    return True
+
+
+@dataclass(frozen=True)
+class BuildPserverStartupProgramPass(StartupPass):
+    """Make each server initialise only its share, with the values that one process gives it."""
+
+    name = "build-pserver-startup-program-pass"
+    priority = 113
+
+    def rewrite(self, job: Job, report: Report) -> None:
+        self.build_on(optimizer_pass(job), job, report)
+        assert job.server is not None
+        state, servers = interface(job.server).state, mesh_of(job.server)
+        tables = {name: table for table in ops_of(job.server, ps.sparse_table) for name in table["state"]}
+        for startup in (function for function in _startups(job)[1:] if MESH not in function.attributes):
+            startup.attributes[MESH] = job.server.attributes[MESH]
+            for name, port in interface(startup).writes.items():
+                if name in tables and _by_row(port):
+                    report.count("ps.init_rows")
+                elif name in tables:
+                    kinds = ", ".join(ps.INITIALIZERS)
+                    require(
+                        not tables[name]["on_first_use"], f"{name!r} is made row by row, so it needs one of {kinds}"
+                    )
+                    report.notes.append(f"{name!r} is not made by one of {kinds}, so each server makes all of it first")
+                elif name in state and not state[name].placement.is_replicated:
+                    with Builder(port.op):
+                        port.op.operands = [dist.slice(port.value, over=servers, dim=0).value]
+                    port.op.attributes[SHARDED] = state[name].op.attributes[SHARDED]
+                    report.count("shares")
+            prune(startup)
+
+
+@dataclass(frozen=True)
+class DeleteUnusedInStartupPass(StartupPass):
+    """Drop from each startup the initialisers of state that its role does not hold."""
+
+    name = "delete-unused-in-startup-pass"
+    priority = 114
+
+    def rewrite(self, job: Job, report: Report) -> None:
+        self.build_on(AppendSendOpsPass(), job, report)
+        for startup, functions in zip(_startups(job), (job.clients, [job.server])):
+            _keep_only(startup, _held(functions), report)

@@ -1,0 +1,1 @@
+"""The ranks of a parameter-server job, as generators that either engine can run."""

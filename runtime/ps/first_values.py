@@ -1,0 +1,135 @@
+"""The state that a rank starts with: what it is given, or else what its startup function makes."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+from xdsl.dialects import func
+
+from ...dialects.dist.placement import Mesh
+from ...dialects.errors import PirkitError
+from ...dialects.operation import DefinedOp
+from ...dialects.pd_op.random import _mix  # the rows must be those of the random ops
+from ...dialects.program import Port, describe, interface
+from ...dialects.ps import ops as ps
+from ...dialects.ps.job import ops_of
+from ...dialects.site import Site
+from ...dialects.types import meta_of, show_shape
+from ..interpreter import Interpreter, Lifetimes, Step, outline
+from ..rank import Tensors
+from .tables import IDS, GrowingTable, Layout, Maker, Table
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+def draw_rows(ids: np.ndarray, width: int, *words: int) -> np.ndarray:
+    """The rows `ids` of the uniform numbers that a random op draws for a matrix."""
+    state = np.zeros(1, np.uint64)
+    for word in words:
+        state = _mix(state, word)
+    return (_mix(_mix(state, ids)[:, None], np.arange(width)) >> np.uint64(11)) * 2.0**-53
+
+
+def _recipe(op: DefinedOp, width: int, seed: int) -> Maker:
+    numbers, words = op["numbers"], (op["seed"],) if op["seed"] else (0, op["key"], seed, 0)
+
+    def make(ids: np.ndarray) -> np.ndarray:
+        if op["initializer"] == "full":
+            return np.full((len(ids), width), numbers[0])
+        drawn = draw_rows(ids, width, 0, *words)
+        if op["initializer"] == "uniform":
+            return numbers[0] + (numbers[1] - numbers[0]) * drawn
+        angle = 2 * np.pi * draw_rows(ids, width, 1, *words)
+        return numbers[0] + numbers[1] * np.sqrt(-2 * np.log1p(-drawn)) * np.cos(angle)
+
+    return make
+
+
+def no_storage(op: DefinedOp, operands: Sequence[np.ndarray]) -> Step:
+    """Serves `ps.fake_init`, and the ops that only describe."""
+    yield from ()
+    return [outline(meta_of(value).shape, meta_of(value).dtype) for value in op.results]
+
+
+def made_by(startup: func.FuncOp | None) -> set[str]:
+    return {*(interface(startup).writes if startup else ()), *(op["state"] for op in ops_of(startup, ps.init_rows))}
+
+
+class FirstValues:
+    """`given` holds this rank's pieces."""
+
+    def __init__(self, given: Tensors, startup: func.FuncOp | None, mesh: Mesh, index: int, seed: int) -> None:
+        self.given, self.startup, self.mesh, self.index, self.seed = given, startup, mesh, index, seed
+        self.writes = interface(startup).writes if startup else {}
+        self.recipes = {op["state"]: op for op in ops_of(startup, ps.init_rows)}
+
+    @cached_property
+    def made(self) -> Tensors:
+        assert self.startup is not None
+        block = self.startup.body.block
+        interpreter = Interpreter(
+            Lifetimes().of(block), Site(self.mesh.coordinates(self.index), (self.seed, 0)), {}, {}
+        )
+        interpreter.served = dict.fromkeys((ps.fake_init, ps.init_rows), no_storage)
+        for request in interpreter.run(block):
+            raise PirkitError(f"{describe(request.op)}: a startup function cannot wait for other ranks")
+        return interpreter.written
+
+    def dense(self, ports: Mapping[str, Port]) -> Tensors:
+        found: Tensors = {}
+        for name, port in ports.items():
+            source = name if name in self.given or name in self.writes else port.op["initial_from"]
+            if source in self.given:
+                value = self.given[source]
+            elif self.writes[source].placement.is_replicated:
+                value = port.piece_of(self.made[source], self.mesh, self.index)
+            else:
+                value = self.made[source]
+            found[name] = value.astype(port.meta.dtype, copy=False)
+        return found
+
+    def _maker(self, layout: Layout, name: str) -> Maker:
+        if name in self.recipes:
+            return _recipe(self.recipes[name], layout.width, self.seed)
+        spread, key = layout.initial_range * (name == layout.name), zlib.crc32(name.encode())
+        return lambda ids: spread * (2 * draw_rows(ids, layout.width, key, self.seed) - 1) + 0.0
+
+    def _own_rows(self, layout: Layout, name: str) -> np.ndarray | None:
+        """This server's rows of a whole table, if there is one."""
+        if name in self.given and not (layout.on_first_use and layout.name + IDS in self.given):
+            return self.given[name]
+        return self.made[name][self.index :: self.mesh.size] if name in self.writes else None
+
+    def _new_rows(self, layout: Layout, name: str) -> Maker:
+        maker, known = self._maker(layout, name), self._own_rows(layout, name)
+
+        def make(ids: np.ndarray) -> np.ndarray:
+            rows = maker(ids)
+            if known is not None:
+                inside = (ids >= 0) & (ids < layout.rows)
+                rows[inside] = known[ids[inside] // self.mesh.size]
+            return rows
+
+        return make
+
+    def table(self, layout: Layout) -> Table:
+        if (saved := self.given.get(layout.name + IDS)) is not None:
+            for name in layout.state:
+                if (shape := self.given[name].shape if name in self.given else None) != (len(saved), layout.width):
+                    found = "missing" if shape is None else show_shape(shape)
+                    raise PirkitError(
+                        f"the saved {name!r} is {found}, but it needs {len(saved)} rows of {layout.width}"
+                    )
+        if layout.on_first_use:
+            makers = {name: self._new_rows(layout, name) for name in layout.state}
+            return GrowingTable(layout, makers, {} if saved is None else self.given)
+        ids, columns = np.arange(self.index, layout.rows, self.mesh.size), Tensors()
+        if saved is not None and not np.array_equal(saved, ids):
+            raise PirkitError(f"the saved rows of {layout.name!r} are not the {layout.rows} of the program's table")
+        for name, dtype in layout.state.items():
+            known, maker = self._own_rows(layout, name), self._maker(layout, name)
+            columns[name] = np.empty((len(ids), layout.width), dtype)
+            for part in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(ids), _ROWS_AT_ONCE)):
+                columns[name][part] = maker(ids[part]) if known is None else known[part]
+        return Table(layout, self.index, self.mesh.size, columns)
