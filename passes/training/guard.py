@@ -46,11 +46,15 @@ class Guard:
 
     def close(self, block: Block) -> None:
         """Guard the block's share of the ops again, on its own copy of the condition."""
-        own = [op for op in block.ops if op in self.ops]
+        own: dict[Operation, None] = {}
+        for op in block.ops:
+            # A stage's copy of an op that reads only a shape is not among the ops, but must follow its operand.
+            if op in self.ops or any(value.owner in own for value in op.operands):
+                own[op] = None
         if own:
             copies: dict[SSAValue, SSAValue] = {}
             block.add_ops([op.clone(copies) for op in self.condition])
-            block.add_op(guarded(own, copies[self.condition[-1].results[0]], self.otherwise))
+            block.add_op(guarded(list(own), copies[self.condition[-1].results[0]], self.otherwise))
 
     def discard(self) -> None:
         for op in reversed(self.condition):

@@ -87,6 +87,21 @@ def _seeds(ops: Iterable[Operation]) -> Iterator[DefinedOp]:
                 yield value.owner
 
 
+def _optimizers_own_writes(above: dict[Operation, list[Operation]], fed: dict[Operation, Role]) -> list[Operation]:
+    """The stores of state that no gradient feeds and only the updates depend on, such as Adamax's power of beta."""
+    writes = {
+        op["name"]: op for op in above if isinstance(op, DefinedOp) and is_op(op, pd.write_back) and op not in fed
+    }
+    earliest: dict[Operation, Role] = {}
+    for op in reversed(above) if writes else ():
+        is_result = not op.results and not is_op(op, pd.write_back)
+        role = fed.get(op, Role.FORWARD if is_result else earliest.get(op))
+        for producer in above[op] if role is not None else ():
+            earliest[producer] = min(earliest.get(producer, role), role)
+    ports = (op for op, role in earliest.items() if role is Role.OPTIMIZE and is_op(op, pd.data, pd.parameter))
+    return [writes[op["name"]] for op in ports if isinstance(op, DefinedOp) and op["name"] in writes]
+
+
 def _roles(block: Block, seeds: list[DefinedOp]) -> dict[Operation, Role]:
     ops, above = list(block.ops), {op: list(producers(op)) for op in block.ops}
     fed = set[Operation](seeds)
@@ -102,6 +117,7 @@ def _roles(block: Block, seeds: list[DefinedOp]) -> dict[Operation, Role]:
         from_backward = all(roles.get(p, Role.BACKWARD) is Role.BACKWARD for p in above[op])
         is_backward = op in needed or (from_backward and _gathers_gradient(op))
         roles[op] = Role.BACKWARD if is_backward else Role.OPTIMIZE
+    roles |= dict.fromkeys(_optimizers_own_writes(above, roles), Role.OPTIMIZE)
     asked: dict[Operation, Role] = {}
     for op in reversed(ops):
         role = roles.setdefault(op, asked.get(op, Role.FORWARD))
