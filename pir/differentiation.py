@@ -20,6 +20,8 @@ from ..passes.training.step import Role
 from .run_time_shapes import run_time_types
 
 Seeds = Iterable[tuple[SSAValue | None, Symbol | None]]
+_SEPARABLE = (pd.add, pd.subtract, pd.multiply, pd.divide, pd.matmul, pd.conv2d, pd.conv3d, pd.depthwise_conv2d)
+"""Their grad ops may leave out a gradient. Some of Paddle's others, such as `cross_grad`, then crash."""
 
 
 class _BackwardBuilder(Builder):
@@ -122,12 +124,12 @@ def _has_only_a_body(op: Operation) -> bool:
 
 
 def _prune(ops: Sequence[Operation], wanted: Set[SSAValue | None]) -> None:
-    """Remove what nothing reads. As in Paddle, a grad op leaves out the gradients that are not needed."""
+    """Remove the ops and the gradients that nothing reads."""
     for op in reversed(ops):
         unread = [result for result in op.results if result.first_use is None and result not in wanted]
         if len(unread) == len(op.results):
             Rewriter.erase_op(op)
-        elif isinstance(op, DefinedOp) and op.DEFINITION.forward and not any(s.is_list for s in op.DEFINITION.results):
+        elif isinstance(op, DefinedOp) and op.DEFINITION.forward in _SEPARABLE:
             for result in unread:
                 Rewriter.replace_value_with_new_type(result, ABSENT)
 
