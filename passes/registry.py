@@ -61,7 +61,7 @@ BUILT_IN = {
     "append-send-ops-pass": "ps.sending:AppendSendOpsPass",
     "build-pserver-startup-program-pass": "ps.startup:BuildPserverStartupProgramPass",
     "delete-extra-optimizer-pass": "ps.startup:DeleteExtraOptimizerPass",
-    "delete-optimizer-pass": "ps.updates:DeleteOptimizerPass",
+    "delete-optimizer-pass": "ps.updates:DeleteOptimizesPass",
     "delete-unused-in-startup-pass": "ps.startup:DeleteUnusedInStartupPass",
     "distributed-ops-pass": "ps.lookups:DistributedOpsPass",
     "fake-init-ops-pass": "ps.startup:FakeInitOpsPass",

@@ -21,7 +21,7 @@ from .base import PsPass
 from .batches import Estimates, place_batch
 from .editing import at_end, at_start, erase, hoist_producers, prune, replace
 from .lookups import merge_lookups, merge_pushes, singly
-from .updates import DeleteOptimizerPass
+from .updates import DeleteOptimizesPass
 
 _PARTIAL = "partial"
 """Marks, through lowering, a push of the trainer's own samples. Without it, every trainer has the whole gradient."""
@@ -122,7 +122,7 @@ class AppendSendOpsPass(PsPass):
     priority = 105
 
     def rewrite(self, job: Job, report: Report) -> None:
-        self.build_on(DeleteOptimizerPass(), job, report)
+        self.build_on(DeleteOptimizesPass(), job, report)
         if not is_local(job.main):
             _Link(job, report).make()
 

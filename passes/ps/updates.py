@@ -144,7 +144,7 @@ def _cut(job: Job, report: Report, tables_only: bool = False) -> None:
 
 
 @dataclass(frozen=True)
-class DeleteOptimizerPass(PsPass):
+class DeleteOptimizesPass(PsPass):
     """Move the updates, the rate's ops and their state from the trainer to the function @server."""
 
     name = "delete-optimizer-pass"
