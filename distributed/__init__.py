@@ -1,6 +1,8 @@
 """Collectives, launching and datasets, in the spelling of `paddle.distributed`."""
 
 from . import cloud_utils, stream
+from .annotating import reshard, shard_op, shard_tensor
+from .checkpoints import load_group_sharded_model, save_group_sharded_model
 from .communication import (
     P2POp,
     all_gather,
@@ -21,6 +23,7 @@ from .communication import (
     wait,
 )
 from .datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
+from .entries import CountFilterEntry, ProbabilityEntry, ShowClickEntry
 from .environment import ParallelEnv, ParallelMode
 from .errors import CollectiveTimeout, CommunicationError, RankFailed
 from .gloo import gloo_barrier, gloo_init_parallel_env, gloo_release
@@ -36,22 +39,37 @@ from .groups import (
     new_group,
 )
 from .launch import launch
+from .layers import split
+from .meshes import Partial, Placement, ProcessMesh, ReduceType, Replicate, Shard
+from .ps_training import Training, load_checkpoint, train_from_dataset
 from .reductions import ReduceOp
+from .sharding import group_sharded_parallel
 from .spawning import spawn
+from .values import dtensor_from_local, dtensor_to_local
 
 __all__ = [
     "BoxPSDataset",
     "CollectiveTimeout",
     "CommunicationError",
+    "CountFilterEntry",
     "Group",
     "InMemoryDataset",
     "P2POp",
     "ParallelEnv",
     "ParallelMode",
+    "Partial",
+    "Placement",
+    "ProcessMesh",
+    "ProbabilityEntry",
     "QueueDataset",
     "RankFailed",
     "ReduceOp",
+    "ReduceType",
+    "Replicate",
+    "Shard",
+    "ShowClickEntry",
     "Slot",
+    "Training",
     "all_gather",
     "all_gather_object",
     "all_reduce",
@@ -62,6 +80,8 @@ __all__ = [
     "broadcast",
     "cloud_utils",
     "destroy_process_group",
+    "dtensor_from_local",
+    "dtensor_to_local",
     "get_backend",
     "get_group",
     "get_rank",
@@ -69,18 +89,27 @@ __all__ = [
     "gloo_barrier",
     "gloo_init_parallel_env",
     "gloo_release",
+    "group_sharded_parallel",
     "init_parallel_env",
     "irecv",
     "is_initialized",
     "isend",
     "launch",
+    "load_group_sharded_model",
+    "load_checkpoint",
     "new_group",
     "recv",
     "reduce",
     "reduce_scatter",
+    "reshard",
+    "save_group_sharded_model",
     "scatter",
     "send",
+    "shard_op",
+    "shard_tensor",
     "spawn",
+    "split",
     "stream",
+    "train_from_dataset",
     "wait",
 ]

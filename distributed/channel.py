@@ -68,8 +68,7 @@ class Channel:
         return _DONE
 
     def meet(self, call: Call, note: Any, peers: list[int], kind: int) -> list[Any]:
-        if self._timed_out:
-            raise CommunicationError(f"{self.describe(call)}: the group is out of step since {self._timed_out}")
+        self.expect_in_step(call)
         comm, own, missing = self.comm, (call, note), peers.copy()
         heard = [own] * len(self.ranks)
         for peer in peers:
@@ -93,6 +92,11 @@ class Channel:
                 other = f"rank {self.ranks[peer]} calls {show_call(heard[peer][0])}"
                 raise CommunicationError(f"{self.describe(call)}: {other}")
         return [note for _, note in heard]
+
+    def expect_in_step(self, call: Call) -> None:
+        """What comes late for a call that timed out would be taken for the next call's."""
+        if self._timed_out:
+            raise CommunicationError(f"{self.describe(call)}: the group is out of step since {self._timed_out}")
 
     def post(self, note: Any, peer: int, kind: int) -> None:
         while self._sending and self._sending[0].Test():
@@ -129,7 +133,9 @@ class Channel:
 
     def release(self) -> bool:
         """Free the communicator if all members have closed it, and say whether they have."""
-        is_idle = all([transfer.is_completed() for transfer in list(self.transfers)])
+        for transfer in list(self.transfers):
+            with contextlib.suppress(*[CommunicationError] * bool(self._timed_out)):  # that was raised already
+                transfer.is_completed()
         receiving = {transfer.peer for transfer in self.transfers if isinstance(transfer, Receiving)}
         awaited = {(peer, kind) for peer in range(len(self.ranks)) for kind in _NOTES} - self.left
         for peer, kind in awaited - {(peer, _LABEL) for peer in receiving}:
@@ -139,7 +145,7 @@ class Channel:
                 elif kind == _LABEL:
                     sent = f"rank {self.ranks[peer]} sent {note[1]} {note[0]} elements"
                     raise CommunicationError(f"{sent} that rank {self.ranks[self.rank]} never received")
-        if awaited or not is_idle or not all(request.Test() for request in self._sending):
+        if awaited or self.transfers or not all(request.Test() for request in self._sending):
             return False
         self.comm.Free()
         return True
@@ -153,6 +159,7 @@ class Transfer(Task):
         self.call: Call = (name, str(tensor.dtype), tensor.shape)
         self.label = (self.call[1], tensor.size)
         self._error: CommunicationError | None = None
+        channel.expect_in_step(self.call)
         channel.transfers[self] = None
 
     def advance(self) -> bool:
@@ -171,7 +178,10 @@ class Transfer(Task):
         return True
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
-        seconds = seconds_of(timeout) if timeout else self.channel.seconds
+        if not timeout:
+            self.channel.wait(self.is_completed, self.call, [self.peer])
+            return True
+        seconds = seconds_of(timeout)
         deadline = time.monotonic() + seconds
         wait_until(lambda: self.is_completed() or time.monotonic() > deadline)
         if not self.is_completed():

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
+from ..dialects.dist.meshes import Grid
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitWarning
 from ..runtime.rank import launched_rank
@@ -24,13 +25,15 @@ class Group:
 
     backend = "MPI"
 
-    def __init__(self, id: int, ranks: Sequence[int], channel: Channel | None = None) -> None:
+    def __init__(
+        self, id: int, ranks: Sequence[int], channel: Channel | None = None, axes: tuple[Grid, Mesh] | None = None
+    ) -> None:
         self.id, self.ranks, self.nranks = id, list(ranks), len(ranks)
         self.name = f"_default_pg{id or ''}"
         self.rank = self.ranks.index(get_rank()) if get_rank() in self.ranks else -1
         self.world_size = self.nranks if self.is_member() else -1
         self.channel = channel
-        self.axes: tuple[Mesh, Mesh] | None = None
+        self.axes = axes
         """If it is a group of a `ProcessMesh`: that mesh, and the part of it along which the members lie."""
 
     def is_member(self) -> bool:
@@ -93,7 +96,8 @@ def group_for(caller: str, group: Group | None) -> Group:
     if not isinstance(group, Group):
         raise CommunicationError(f"{caller}: group must be a Group from new_group, not {group!r}")
     if _groups.get(group.id) is not group:
-        raise CommunicationError(f"{caller}: {group} was destroyed, or was made before init_parallel_env()")
+        cause = "was destroyed" if group.id >= 0 else "was made before init_parallel_env(), or for a larger job"
+        raise CommunicationError(f"{caller}: {group} {cause}")
     return group
 
 
@@ -121,10 +125,10 @@ def new_group(
         raise CommunicationError(f"new_group: there is no backend {backend!r}; the data goes over 'mpi'")
     if timeout is not None and not seconds_of(timeout) > 0:
         raise CommunicationError(f"new_group: the timeout must be positive, not {timeout}")
-    return ordered_group(members, timeout)
+    return _ordered_group(members, timeout)
 
 
-def ordered_group(members: list[int], timeout: timedelta | float | None = None) -> Group:
+def _ordered_group(members: list[int], timeout: timedelta | float | None = None) -> Group:
     parent, channel = _groups[0].channel, None
     if parent and parent.rank in members:
         peers = [rank for rank in members if rank != parent.rank]
@@ -133,6 +137,15 @@ def ordered_group(members: list[int], timeout: timedelta | float | None = None) 
         channel = session.open_channel(comm, members, parent.seconds if timeout is None else seconds_of(timeout))
     group = Group(next(_ids), members, channel)
     _groups[group.id] = group
+    return group
+
+
+def mesh_group(members: list[int], grid: Grid, over: Mesh) -> Group:
+    """Before `init_parallel_env`, or if the job lacks some of its ranks, it serves only to build programs."""
+    if not is_initialized() or max(grid.processes) >= get_world_size():
+        return Group(-1, members, axes=(grid, over))
+    group = next((group for group in _groups.values() if group.axes == (grid, over)), None) or _ordered_group(members)
+    group.axes = grid, over
     return group
 
 

@@ -53,8 +53,14 @@ def mpich_program(name: str) -> str:
 
 
 def local_launcher(count: int) -> list[str]:
-    """MPICH's launcher for one machine talks to its ranks through socket pairs; `mpiexec` opens a port to all."""
-    return [mpich_program("mpiexec.gforker"), "-n", str(count)]
+    """MPICH's launcher for one machine talks to its ranks through socket pairs; `mpiexec` opens a port to all.
+
+    It closes a rank's output at the first byte that is not ASCII, so the ranks write past it, to descriptors 3 and 4.
+    They keep its pipes open, by which it knows that they are running.
+    """
+    outside, inside = 'exec "$@" 3>&1 4>&2 5>&1 6>&2', 'exec "$@" 5>&1 6>&2 >&3 2>&4 3>&- 4>&-'
+    launcher = [mpich_program("mpiexec.gforker"), "-n", str(count)]
+    return ["/bin/sh", "-c", outside, "sh", *launcher, "/bin/sh", "-c", inside, "sh"]
 
 
 def _store(path: Path, value: Any) -> None:

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 SETTINGS, FAILURE = "PIRKIT_LAUNCH", "pirkit rank failed: "
 """The variable that holds this node's settings, and the start of the line that reports a failure."""
@@ -78,9 +78,14 @@ def _supervise(settings: dict[str, Any], rank: int, log_path: str) -> tuple[int,
         finally:
             child.kill()
             child.wait()
-    if not signs or os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)  # nobody else will end what the command has started
-    sys.exit(1)  # the job is being ended, and this rank is not the cause
+    _leave(is_alone=not signs)  # the job is being ended, and this rank is not the cause
+
+
+def _leave(is_alone: bool) -> NoReturn:
+    """End what the command has started, if nobody else will: Hydra gives each rank a process group of its own."""
+    if is_alone or os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL if is_alone else signal.SIGTERM)
+    sys.exit(1)
 
 
 def show(text: bytes) -> bool:
@@ -107,8 +112,8 @@ def main() -> None:
         )
     except OSError as error:
         message = f"cannot run: {error.filename or log}: {error.strerror}"
-    print(f"\n{FAILURE}{json.dumps(f'rank {rank} {message}')}", file=sys.stderr, flush=True)
-    sys.exit(1)
+    os.write(2, f"\n{FAILURE}{json.dumps(f'rank {rank} {message}')}\n".encode())
+    _leave(is_alone=False)
 
 
 if __name__ == "__main__":
