@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import Attribute
@@ -18,7 +18,22 @@ from .signature import call_by_name, parameter_names
 from .types import Meta
 
 if TYPE_CHECKING:
+    from functools import cached_property
+
     from .bodies import Body
+else:
+
+    class cached_property:
+        """Python 3.11's holds a lock for all instances. Threads would take two of them in either order, and hang."""
+
+        def __init__(self, function: Any) -> None:
+            self.function, self.__doc__ = function, function.__doc__
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self.function.__name__, self.function(instance))
+
 
 OPERAND_SIZES, RESULT_SIZES = "operandSegmentSizes", "resultSegmentSizes"
 
