@@ -7,6 +7,7 @@ from keyword import iskeyword
 from typing import TYPE_CHECKING, Any
 
 from xdsl import ir
+from xdsl.dialects.builtin import NoneType
 
 from ..dialects.builder import Builder, Symbol
 from ..dialects.definition import OPS, Op, active_builder, map_tensors, pd
@@ -14,10 +15,9 @@ from ..dialects.dims import flatten
 from ..dialects.errors import ShapeError, suggest
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.program import describe
-from ..dialects.types import is_absent
 from . import insertion, operation, value
 from .errors import EditError, ForeignValueError, NotFoundError
-from .handles import module_of, users_line, users_location
+from .handles import handle, module_of, users_line, users_location
 from .index import READ, ROLES, WRITE, key_names
 from .run_time_shapes import run_time_types
 
@@ -32,7 +32,7 @@ class ProgramBuilder(Builder):
         super().__init__()
         point = insertion.get_current_insertion_point()
         self.program, (self.block, self.before) = point.program, point.resolve()
-        top = self.block if point.anchor is None else self.program.global_block().block
+        top = self.block if point.anchor is None else self.program._body()
         self.index = self.program._index_of(top)
         self.attributes, self.location = dict(insertion.marks()), users_location()
 
@@ -53,10 +53,10 @@ class ProgramBuilder(Builder):
 
     def admit(self, tensor: Any) -> Any:
         """A tensor of this program as an xDSL value, and a fake one as None. Anything else is given back."""
-        ssa = tensor._node if isinstance(tensor, value.Value) else tensor.value if type(tensor) is Symbol else tensor
-        if not isinstance(ssa, ir.SSAValue):
+        ssa = tensor._node if type(tensor) is value.Value else tensor.value if type(tensor) is Symbol else tensor
+        if ssa is tensor and not isinstance(ssa, ir.SSAValue):
             return tensor
-        if is_absent(ssa):
+        if type(ssa.type) is NoneType:
             return None
         owner = ssa.owner
         if owner.parent is not self.block and module_of(owner, "a value of ") is not self.program.module:
@@ -186,9 +186,9 @@ def builder() -> ProgramBuilder:
 
 def wrap(made: Any) -> Any:
     """`Value`s for a builder's symbols, in the same lists and tuples. An absent one is a fake value."""
-    if isinstance(made, list | tuple):
-        return type(made)(map(wrap, made))
-    return value.Value(made.value if isinstance(made, Symbol) else made)
+    if isinstance(made, Symbol):
+        return handle(value.Value, made.value)
+    return type(made)(map(wrap, made)) if isinstance(made, list | tuple) else value.Value(made)
 
 
 def find_op(name: str) -> Op:
@@ -208,7 +208,8 @@ def apply(op: Op | str, /, *args: Any, result_types: Sequence[Type] | None = Non
     """
     op = op if isinstance(op, Op) else find_op(op)
     count = len(op.operands)
-    keywords = {name[:-1] if name[-1] == "_" and iskeyword(name[:-1]) else name: x for name, x in keywords.items()}
+    for name in [name for name in keywords if name.endswith("_") and iskeyword(name[:-1])]:
+        keywords[name[:-1]] = keywords.pop(name)
     try:
         for spec, given in zip(op.attributes, args[count:]):
             if spec.name in keywords:
@@ -225,5 +226,6 @@ def apply(op: Op | str, /, *args: Any, result_types: Sequence[Type] | None = Non
         if op.in_place and result_types is None:
             results = building.apply_in_place(op, operands, attributes)
         else:
-            results = building.apply(op, operands, attributes, result_types and [t.attribute for t in result_types])
+            types = None if result_types is None else [type.attribute for type in result_types]
+            results = building.apply(op, operands, attributes, types)
     return wrap(results[0] if len(results) == 1 else tuple(results)) if results else None

@@ -138,7 +138,10 @@ def _indexed_first(x: Symbol, parts: _Parts) -> list[int]:
 
 def _result_order(parts: _Parts, index_ndim: int, ndim: int) -> list[int]:
     """The indices' axes take the place of those that they index, if those are adjacent; otherwise they stay first."""
-    first = min(parts.tensors) if max(parts.tensors) - min(parts.tensors) < len(parts.tensors) else 0
+    # A tensor without dimensions counts as a number, whose axis is gone by now.
+    numbers = [axis for axis, tensor in parts.tensors.items() if not tensor.ndim]
+    axes = [axis - sum(other < axis for other in numbers) for axis in parts.tensors if axis not in numbers]
+    first = axes[0] if axes and axes[-1] - axes[0] < len(axes) else 0
     return [*range(index_ndim, index_ndim + first), *range(index_ndim), *range(index_ndim + first, ndim)]
 
 

@@ -14,7 +14,6 @@ from xdsl.traits import IsTerminator
 
 from ..dialects.errors import PirkitError
 from ..dialects.kinds import INT32, TEXT, Kind, checked, python_value
-from ..dialects.program import main_function
 from . import operation, program
 from .handles import module_of, users_line
 
@@ -34,7 +33,7 @@ class InsertionPoint:
         """The block, and the op before which new ones go."""
         anchor = self.anchor
         if anchor is None:
-            return main_function(self.program.module).body.block, None
+            return self.program._body(), None
         module_of(anchor, "the insertion point at ")
         return (anchor, None) if isinstance(anchor, ir.Block) else (anchor.parent, anchor)  # pyright: ignore[reportReturnType]
 
@@ -81,7 +80,7 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
 
 def end_of(block: ir.Block) -> InsertionPoint:
     owner = program.Block(block).program
-    return InsertionPoint(owner, None if block is main_function(owner.module).body.block else block)
+    return InsertionPoint(owner, None if block is owner._body() else block)
 
 
 def _before(op: ir.Operation | None, block: ir.Block) -> InsertionPoint:

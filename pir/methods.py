@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,25 +20,28 @@ if TYPE_CHECKING:
 Axes = int | Sequence[int] | None
 
 
+def _symbols(builder: building.ProgramBuilder, item: Any) -> Any:
+    """The same operand or index, with a symbol for each value."""
+    if isinstance(item, TensorMethods):
+        return Symbol(builder.admit(item) or cast("Value", item)._real())
+    if isinstance(item, slice):
+        return slice(*(_symbols(builder, part) for part in (item.start, item.stop, item.step)))
+    return type(item)(_symbols(builder, part) for part in item) if type(item) in (tuple, list) else item
+
+
 def _build(function: Callable[..., Symbol], *args: Any) -> Value:
     """Call a function of symbols, within a builder."""
-    with building.builder() as builder:
-
-        def convert(item: Any) -> Any:
-            if isinstance(item, TensorMethods):
-                return Symbol(builder.admit(cast("Value", item)._real()))
-            if isinstance(item, slice):
-                return slice(*map(convert, (item.start, item.stop, item.step)))
-            return type(item)(map(convert, item)) if type(item) in (tuple, list) else item
-
-        return building.wrap(function(*map(convert, args)))
+    with building.ProgramBuilder() as builder:
+        return building.wrap(function(*[_symbols(builder, arg) for arg in args]))
 
 
 def _binary(op: Op, is_reflected: bool = False) -> Callable[[Any, Value | ArrayLike], Value]:
+    function = partial(operators.binary, op, is_reflected=is_reflected)
+
     def method(self: Any, other: Any) -> Value:
         if other is None or isinstance(other, str):
             return NotImplemented
-        return _build(operators.binary, op, self, other, is_reflected)
+        return _build(function, self, other)
 
     return method
 

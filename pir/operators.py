@@ -34,7 +34,7 @@ def literal(given: Any, dtype: Any = None) -> Symbol:
     except (TypeError, ValueError, OverflowError, ShapeError) as error:
         raise ShapeError(f"{users_line()}: {given!r:.60} cannot be a tensor: {error}") from None
     if array.dtype.kind == "c":
-        return pd.complex(literal(array.real), literal(array.imag))
+        return pd.complex(literal(np.real(array)), literal(np.imag(array)))
     if array.dtype.kind in "iu" and array.size and max(int(array.max()), -int(array.min())) > _EXACT:
         high = pd.multiply(literal(array >> 32), literal(1 << 32, array.dtype))
         return pd.add(high, literal(array & 0xFFFFFFFF))
@@ -75,6 +75,8 @@ def _scaled(op: Op, x: Symbol, number: float, is_reflected: bool) -> Symbol | No
 
 
 def binary(op: Op, x: Symbol, other: Any, is_reflected: bool = False) -> Symbol:
+    if isinstance(other, Symbol) and other.dtype == x.dtype and op is not pd.divide:
+        return op(other, x) if is_reflected else op(x, other)
     if isinstance(other, np.generic):
         other = other.item()
     if isinstance(other, bool | int | float | complex):

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..dialects.definition import Op, pd
 from ..dialects.errors import ShapeError
+from ..dialects.kinds import BOOLS
 from ..dialects.types import DYNAMIC, show_shape
-from .building import ProgramBuilder, apply, wrap
+from .building import ProgramBuilder, wrap
 from .handles import users_line
 from .index import FETCH, READ
 from .initializer import Initializer, XavierUniform
 from .operators import literal
-
-if TYPE_CHECKING:
-    from .value import Value
+from .value import STOP_GRADIENT, Value
 
 
 def data(name: str, shape: Sequence[int | None], dtype: DTypeLike = "float32") -> Value:
     """An input. A size of -1 or None is known only when the program runs."""
     sizes = [DYNAMIC if size is None else size for size in shape] if isinstance(shape, Sequence) else shape
-    made = apply(pd.data, name=name, shape=sizes, dtype=dtype or "float32")
-    made.stop_gradient = True
-    return made
+    with ProgramBuilder() as builder:
+        builder.attributes[STOP_GRADIENT] = BOOLS.encode((True,))
+        return wrap(pd.data(name=name, shape=sizes, dtype=dtype or "float32"))
 
 
 def _state(

@@ -45,6 +45,7 @@ class Program:
     def _adopt(self, module: ModuleOp) -> None:
         self.module, self.weights, self.random_seed = module, {}, 0
         self._index: Index | None = None
+        self._function: ir.Operation | None = None
         module._pir_handle = self  # pyright: ignore[reportAttributeAccessIssue]
 
     @classmethod
@@ -53,7 +54,7 @@ class Program:
         if not isinstance(module, ModuleOp):
             raise PirkitError(f"{users_line()}: expected an xDSL ModuleOp, got {type(module).__name__}")
         found: Program | None = getattr(module, "_pir_handle", None)
-        if found is None:
+        if found is None or found.module is not module:
             main_function(module)
             found = cls.__new__(cls)
             found._adopt(module)
@@ -61,8 +62,15 @@ class Program:
             found.weights = dict(weights)
         return found
 
+    def _body(self) -> ir.Block:
+        """The function's block as it is now. Only the search for the function is saved, while it stays in place."""
+        function = self._function
+        if function is None or function.parent is not self.module.regions[0].first_block:
+            function = self._function = main_function(self.module)
+        return function.regions[0].block
+
     def global_block(self) -> Block:
-        return Block(main_function(self.module).body.block)
+        return Block(self._body())
 
     @property
     def blocks(self) -> list[Block]:

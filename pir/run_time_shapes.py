@@ -16,7 +16,7 @@ _SLICES = (pd.slice, pd.strided_slice)
 
 def _sizes(given: Any) -> list[int | None]:
     """None for each number that a value supplies."""
-    sizes: list[int | None] = []
+    sizes: list[Any] = []
     for item in flatten([given]):
         count = product(meta_of(item).shape) if isinstance(item, ir.SSAValue) else None
         require(count != DYNAMIC, "the number of sizes is unknown; give result_types")
@@ -30,6 +30,11 @@ def run_time_types(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any
     if not fed or not all(isinstance(x, ir.SSAValue) for x in flatten(operands) if x is not None):
         return None
     metas = map_tensors(meta_of, operands)
+    if op.forward is not None:
+        # A gradient has the type of what it is the gradient of.
+        named = {f"{spec.name}_grad": entry for spec, entry in zip(op.operands, metas)}
+        entries = [named.get(spec.name) for spec in op.results]
+        return None if None in entries else [tensor.type for tensor in flatten(entries)]
     if op is pd.arange:
         return [meta([DYNAMIC], attributes.get("dtype") or op.attribute["dtype"].default).type]
     if op in _SLICES:
