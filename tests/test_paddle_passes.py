@@ -10,7 +10,7 @@ from pirkit.dialects import PirkitError
 from pirkit.formats import Plan, load_weights
 from pirkit.passes.registry import BUILT_IN, canonical
 from pirkit.runtime import Checker, CheckFailed, run
-from support import Model, assert_same, count
+from support import ROOT, Model, assert_same, count
 
 
 def loaded(name):
@@ -112,3 +112,11 @@ def test_running_and_checking_use_a_programs_own_weights():
     partial = loaded("mlp")[1]
     partial.weights = zeroed
     assert Checker(partial).params.keys() == before.keys() and not Checker(partial).params[name].any()
+
+
+def test_the_manual_says_what_replaces_each_of_paddles_other_names():
+    from paddle.distributed import passes as theirs
+
+    page = (ROOT / "docs/from-paddle.md").read_text()
+    names = [name for name, item in vars(theirs).items() if callable(item) and name not in passes.__all__]
+    assert "RecomputeState" in names and [name for name in names if f"`{name}`" not in page] == []

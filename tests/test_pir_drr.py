@@ -12,7 +12,7 @@ from pirkit.dialects import PirkitError, PirkitWarning
 from pirkit.drr import PatternError
 from pirkit.pir import ops
 from pirkit.runtime import Checker, run
-from support import Model, assert_close, assert_same, count, from_paddle, in_paddle
+from support import ROOT, Model, assert_close, assert_same, count, floats, from_paddle, in_paddle
 
 BEYOND_PADDLE = ("mean1", "sibling_products0", "an_absent_operand0", "silu_with_its_gradient0")
 """Paddle's DRR cannot build the first two results, has no absent source operand, and leaves the last one's old ops."""
@@ -76,6 +76,58 @@ def test_a_forward_rule_takes_a_training_steps_gradient_along():
     assert list(report.applied.values()) == [4, 4]
     assert [count(program, name) for name in ("swiglu", "swiglu_grad", "silu", "silu_grad")] == [4, 4, 0, 0]
     model.verify(program)
+
+
+def test_a_rule_with_grad_ops_fuses_each_layer_also_where_a_gradient_is_absent():
+    context, src, res = sides(pir)
+    transposes = {"transpose_x": "tx", "transpose_y": "ty"}
+    add(src, "matmul", "x w", "product", **transposes)
+    add(src, "add", "product b", "out")
+    add(src, "add_grad", "product b dout", "dproduct db")
+    add(src, "matmul_grad", "x w dproduct", "dx dw", **transposes)
+    src.AddConstraint(lambda match: len(match.Tensor("b").shape) == 1)
+    fixed = {"trans_x": "tx", "trans_y": "ty"}
+    add(res, "fused_gemm_epilogue", "x w b", "out -", activation=res.StrAttr("none"), **fixed)
+    add(res, "fused_gemm_epilogue_grad", "x w - dout", "dx dw db", activation_grad=res.StrAttr("none"), **fixed)
+    model = Model("mlp_adam")
+    program = model.load()
+    layers = count(program, "matmul")
+    rewrite(program, context)
+    assert [count(program, op) for op in ("fused_gemm_epilogue_grad", "matmul", "matmul_grad")] == [layers, 0, 0]
+    model.verify(program)
+
+
+def test_a_large_rule_with_two_roots_and_shared_inner_tensors():
+    context, src, res = sides(pir)
+    for table in ("cos", "sin"):
+        add(src, "full_int_array", "", f"{table}_axes", value=f"{table}_axes")
+        add(src, "unsqueeze", f"{table} {table}_axes", f"wide_{table}")
+        add(res, "unsqueeze", f"{table} {table}_axes", f"{table}_table")
+    for x in "qk":
+        for half in ("low", "high"):
+            add(src, "full_int_array", "", f"{x}_{half}_start")
+            add(src, "full_int_array", "", f"{x}_{half}_end")
+            add(src, "slice", f"{x} {x}_{half}_start {x}_{half}_end", f"{x}_{half}")
+        add(src, "full", "", f"{x}_sign", value=-1.0)
+        add(src, "scale", f"{x}_high {x}_sign", f"{x}_negated")
+        add(src, "builtin.combine", f"{x}_negated {x}_low", f"{x}_halves")
+        add(src, "concat", f"{x}_halves axis", f"{x}_turned")
+        add(src, "multiply", f"{x} wide_cos", f"{x}_along")
+        add(src, "multiply", f"{x}_turned wide_sin", f"{x}_across")
+        add(src, "add", f"{x}_along {x}_across", f"{x}_out")
+    style = {"use_neox_rotary_style": res.BoolAttr(False)}
+    add(res, "fused_rotary_position_embedding", "q k - sin_table cos_table -", "q_out k_out -", **style)
+
+    def model(p, q, k, cos, sin):
+        cos, sin = cos.unsqueeze([0, 2]), sin.unsqueeze([0, 2])
+        return [x * cos + p.concat([-x[..., 2:], x[..., :2]], -1) * sin for x in (q, k)]
+
+    angles = np.tile(floats(5, 2), 2)
+    inputs = {"q": floats(2, 5, 3, 4), "k": floats(2, 5, 3, 4, seed=1), "cos": np.cos(angles), "sin": np.sin(angles)}
+    program, expected = from_paddle(model, **inputs)
+    rewrite(program, context)
+    assert [count(program, op) for op in ("fused_rotary_position_embedding", "slice", "unsqueeze")] == [1, 0, 2]
+    assert_same(run(program, inputs).outputs, expected)
 
 
 def test_an_in_place_op_hands_over_the_state_that_it_updates():
@@ -240,6 +292,13 @@ def test_a_wrong_rule_is_refused_at_its_line(source, result, says):
             for call in calls:
                 add(side, *call)
         pir.PassManager().register_pass("wrong", context)
+
+
+def test_the_rule_in_the_manual_runs(capsys):
+    page = (ROOT / "docs/paddle-rules.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], {})
+    said = capsys.readouterr().out
+    assert said.count("pd_op.transpose") == 1 and "perm = [1, 0, 2]" in said
 
 
 def test_wrong_attributes_are_refused():

@@ -214,6 +214,12 @@ def test_clipping_by_value_spares_a_parameter_that_asks_for_it_and_only_listed_o
     assert {name: x.tolist() for name, x in run(program).state.items()} == {"a": [-1, 0.5], "b": [-3, 0.5]}
 
 
+def test_the_step_in_the_manual_learns():
+    page, names = (ROOT / "docs/training.md").read_text(), {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    assert_close(names["program"].weights["w"], np.float32([[1], [2], [3]]), 0.05)
+
+
 def test_misuse_is_refused_and_changes_nothing():
     program = step_with(ours.SGD())
     loss, x = program.get_output_value_by_name("loss"), program.get_input_value_by_name("x")
