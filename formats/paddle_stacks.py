@@ -65,6 +65,8 @@ class _Rewriter:
             for operand in raw["I"]:
                 self.readers.setdefault(operand["%"], []).append(raw)
         self.constants = {raw["O"][0]["%"]: raw for raw in self.all if raw["#"] in _CONSTANTS and len(raw["O"]) == 1}
+        self.outermost = {id(raw) for outer in block["ops"] for body in blocks_of(outer) for raw in body["ops"]}
+        """The ops of the regions that lie in no other."""
         self.replacements: dict[int, _Replacement] = {}
 
     def replacing(self, raw: Json) -> _Replacement:
@@ -74,7 +76,7 @@ class _Rewriter:
         found = self.readers.get(handle["%"], [])
         for raw in found:
             if raw["#"] != name or raw["I"][0]["%"] != handle["%"]:
-                raise StackError(raw, "a stack is used as a value, as in the gradient of a loop within a region")
+                raise StackError(raw, "a stack is used as a value")
         return found
 
     def rewrite(self, create: Json) -> None:
@@ -87,6 +89,9 @@ class _Rewriter:
             return
         if len(pushes) != 1 or len(pops) != 1 or len(pushes[0]["I"]) != len(pops[0]["O"]) + 1:
             raise StackError(create, "a stack needs one push and one pop, of as many values")
+        if asks and id(pushes[0]) not in self.outermost:
+            # Paddle's graph would pop the steps of all runs of the inner loop at once.
+            raise StackError(asks[0], "this is the gradient of a loop within a region, which Paddle cannot run either")
         places = start, push, pop = [self.replacing(raw) for raw in (create, *pushes, *pops)]
         for pushed, popped in zip(push.raw["I"][1:], pop.raw["O"]):
             if popped["%"] in self.readers:
