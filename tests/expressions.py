@@ -4,6 +4,7 @@ A row is an expression over `INPUTS` and the names in `_names`. Its program fetc
 gradient of every floating-point input and parameter.
 """
 
+import ast
 import functools
 import json
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from pirkit.dialects.program import interface, main_function
-from pirkit.formats import load
+from pirkit.formats import load, parse
 from support import _execute, floats
 
 _random = np.random.default_rng(0)
@@ -33,21 +34,37 @@ INPUTS = {
     "b": floats(4, 6, seed=2) > 0,
 }
 TRAINING_STEPS = 8
-_LINES = {
-    f"{path.stem}:{number}": line
-    for path in sorted((Path(__file__).parent / "differential").glob("*.txt"))
-    for number, line in enumerate(path.read_text().splitlines(), 1)
-    if line and not line.startswith("#")
+MODES = {
+    "BOTH": (False, True),
+    "REDUCTIONS": ("none", "mean", "sum"),
+    "PADDINGS": ("constant", "reflect", "replicate", "circular"),
+    "IMAGES": ("NCHW", "NHWC"),
+    "VOLUMES": ("NCDHW", "NDHWC"),
+    "ALIGNMENTS": ((True, 0), (False, 0), (False, 1)),
 }
-DISPUTED_ROWS = {place: line for place, line in _LINES.items() if place.startswith("paddle_is_wrong")}
-ROWS = {place: line for place, line in _LINES.items() if place not in DISPUTED_ROWS}
+_TABLES = Path(__file__).parent / "differential"
+
+
+def rows_of(pattern):
+    return {
+        f"{path.relative_to(_TABLES).with_suffix('').as_posix()}:{number}": line
+        for path in sorted(_TABLES.glob(pattern))
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if line and not line.startswith("#")
+    }
+
+
+DISPUTED_ROWS = rows_of("paddle_is_wrong.txt")
+IMPOSSIBLE_ROWS = rows_of("paddle_cannot.txt")
+ROWS = {place: line for place, line in rows_of("*.txt").items() if not place.startswith("paddle_")}
+SWEEP_ROWS = rows_of("sweep/*.txt")
 
 
 @dataclass
 class Case:
     program: object
-    document: dict
-    """The program as Paddle saved it."""
+    document: dict | None
+    """The program as Paddle saved it, if it can."""
     inputs: dict
     state: dict
     steps: int | None
@@ -60,9 +77,14 @@ class Case:
         return {name: value for name, value in self.state.items() if name in read}
 
 
+def modules(paddle):
+    nn = paddle.nn
+    return {"paddle": paddle, "nn": nn, "F": nn.functional, "init": nn.initializer, "optim": paddle.optimizer, "np": np}
+
+
 def _names(paddle):
-    def train(x, optimizer):
-        loss = paddle.sin(paddle.nn.Linear(x.shape[-1], 5)(x)).mean()
+    def train(x, optimizer, model=None):
+        loss = paddle.sin((model or paddle.nn.Linear(x.shape[-1], 5))(x)).mean()
         optimizer.minimize(loss)
         return forward(loss)
 
@@ -78,8 +100,19 @@ def _names(paddle):
     def put(x, index, value):
         return paddle.static.setitem(x.clone(), index, value)
 
-    modules = {"F": paddle.nn.functional, "nn": paddle.nn, "optim": paddle.optimizer, "S": np.s_}
-    return {**locals(), **modules}
+    def evaluating(layer):
+        layer.eval()
+        return layer
+
+    def repeat(times, body, *carried):
+        def step(done, *values):
+            return [done + 1, *paddle.utils.flatten(body(*values))]
+
+        start = paddle.zeros([], "int64")
+        return paddle.static.nn.while_loop(lambda done, *_: done < times, step, [start, *carried])[1:]
+
+    cond = paddle.static.nn.cond
+    return {**locals(), **modules(paddle), **MODES, "S": np.s_}
 
 
 def built(row, any_batch):
@@ -88,8 +121,10 @@ def built(row, any_batch):
 
     paddle.enable_static()
     paddle.seed(1)
-    code = compile(row, "<row>", "eval")
-    inputs = {name: INPUTS[name] for name in code.co_names if name in INPUTS}
+    words = sorted(
+        (node for node in ast.walk(ast.parse(row)) if isinstance(node, ast.Name)), key=lambda n: n.col_offset
+    )
+    inputs = {word.id: INPUTS[word.id] for word in words if word.id in INPUTS}
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -98,7 +133,7 @@ def built(row, any_batch):
         sources = {name: feed for name, feed in feeds.items() if inputs[name].dtype.kind == "f"}
         for source in sources.values():
             source.stop_gradient = False
-        results = paddle.utils.flatten(eval(code, _names(paddle) | feeds))
+        results = paddle.utils.flatten(eval(row, _names(paddle) | feeds))
         fetches = {f"out{index}": result for index, result in enumerate(results)}
         smooth = [y for y in results if not y.stop_gradient and y.dtype == paddle.float32]
         if smooth:
@@ -115,6 +150,9 @@ def read(program):
     """A program of Paddle's as ours, and as its JSON."""
     import paddle
 
+    if '"cf.tuple_pop"' in (text := str(program)):
+        # Paddle aborts when it saves the gradient of a region.
+        return parse(text), None
     with tempfile.TemporaryDirectory() as folder:
         paddle.base.core.serialize_pir_program(program, f"{folder}/model.json")
         return load(f"{folder}/model.json"), json.loads(Path(folder, "model.json").read_text())

@@ -1,19 +1,21 @@
 """Each row of `differential/` gives Paddle's results: whole, split over three ranks, and written back to Paddle.
 
-Every row is tried with one seeded split. The sweep (`make sweep`) splits each dimension of each input in turn.
+Every row is tried with one seeded split. The sweep (`make sweep`) adds the rows of `differential/sweep/`, and splits
+each dimension of each input in turn.
 """
 
 import random
 
 import numpy as np
 import pytest
-from expressions import DISPUTED_ROWS, ROWS, case_of
+from expressions import DISPUTED_ROWS, IMPOSSIBLE_ROWS, ROWS, SWEEP_ROWS, case_of
 from pirkit.dialects.definition import OPS
 from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.runtime import run
 from support import apply, assert_close, floats, in_paddle
 
 pytestmark = pytest.mark.filterwarnings("error::pirkit.dialects.errors.PirkitWarning")
+ALL_ROWS = ROWS | SWEEP_ROWS
 SCALARS = {"bias", "y", "values"}
 """Attributes that Paddle takes as a number of any kind."""
 
@@ -40,7 +42,7 @@ def check(case, program):
 
 def expect_paddles_attributes(case):
     """Paddle does not check an attribute's kind when it reads a file; with the wrong one it crashes or misreads."""
-    for raw in case.document["program"]["regions"][0]["blocks"][0]["ops"]:
+    for raw in case.document["program"]["regions"][0]["blocks"][0]["ops"] if case.document else ():
         if op := OPS.get("pd_op." + raw["#"].removeprefix("1.").removesuffix("_")):
             saved = {entry["N"]: entry["AT"] for entry in raw["A"]}
             for spec in (spec for spec in op.attributes if not (spec.fed or spec.own or spec.name in SCALARS)):
@@ -49,12 +51,12 @@ def expect_paddles_attributes(case):
                     assert {item["#"] for item in saved[spec.name]["D"]} <= {spec.kind.item.tag}, (op, spec.name)
 
 
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", [*ROWS, *(pytest.param(row, marks=pytest.mark.sweep) for row in SWEEP_ROWS)])
 def test_row_matches_paddle(row):
-    case = case_of(ROWS[row])
+    case = case_of(ALL_ROWS[row])
     expect_paddles_attributes(case)
     check(case, case.program)
-    check(case, apply(case.program, plan=random.Random(ROWS[row]).choice(splits(case))))
+    check(case, apply(case.program, plan=random.Random(ALL_ROWS[row]).choice(splits(case))))
     expect_paddles(in_paddle(apply(case.program, "dce"), case.inputs, case.state, case.steps), case)
 
 
@@ -78,9 +80,19 @@ def test_gradient_is_right_where_paddles_is_not(row):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", IMPOSSIBLE_ROWS)
+def test_paddle_still_cannot(row):
+    expression, _, reason = IMPOSSIBLE_ROWS[row].partition("  # ")
+    with pytest.raises(Exception) as caught:  # noqa: B017
+        case_of(expression)
+    assert not isinstance(caught.value, PirkitError | PirkitWarning)
+    assert reason and reason in f"{caught.typename}: {caught.value}"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("row", ALL_ROWS)
 def test_row_matches_paddle_however_it_is_split(row):
-    case = case_of(ROWS[row])
+    case = case_of(ALL_ROWS[row])
     for plan in splits(case):
         try:
             check(case, apply(case.program, plan=plan))
@@ -90,10 +102,10 @@ def test_row_matches_paddle_however_it_is_split(row):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", ALL_ROWS)
 def test_row_matches_paddle_at_any_batch_size(row):
     try:
-        case = case_of(ROWS[row], any_batch=True)
+        case = case_of(ALL_ROWS[row], any_batch=True)
     except (PirkitError, PirkitWarning):
         raise
     except Exception as error:

@@ -161,3 +161,27 @@ def test_a_split_axis_with_infinities_and_nans(name):
         want = np.logaddexp.reduce(x, 1) if name == "logsumexp" else getattr(np, name)(x, 1)
     for form in program, apply(program, plan={"mesh": {"a": 3}, "shard": {"x": ["_", "a"]}}):
         assert_close(run(form, {"x": x}).outputs["out0"], want)
+
+
+def test_gradient_of_eig_matches_differences():
+    """Paddle's own gives a complex tensor where it declares a real one."""
+
+    def loss(x):
+        values, vectors = pd.eig(x)
+        return np.sin(values.real).sum() + np.cos(values.imag).sum() + np.square(np.square(np.abs(vectors))).sum()
+
+    x, step = floats(3, 4, 4, dtype="float64"), floats(3, 4, 4, seed=1, dtype="float64") * 1e-6
+    values, vectors = pd.eig(x)
+    incoming = np.cos(values.real) - 1j * np.sin(values.imag), 4 * np.square(np.abs(vectors)) * vectors
+    slope = (pd.eig_grad(values, vectors, *incoming) * step).sum()
+    assert slope == pytest.approx((loss(x + step) - loss(x - step)) / 2, rel=1e-4)
+    with pytest.raises(PirkitError, match="only for real matrices"):
+        pd.eig_grad(*pd.eig(x + 1j * x[::-1]), *incoming)
+
+
+def test_gradient_of_a_complex_determinants_sign_matches_differences():
+    x, step = (floats(2, 3, 3, seed=i, dtype="float64") + 1j * floats(2, 3, 3, seed=i + 2) for i in (0, 1))
+    weights = np.array([[1 + 2j, -1j], [0.5, 2]])
+    up, down = ((pd.slogdet(x + way * step) * weights.conj()).real.sum() for way in (1e-6, -1e-6))
+    slope = (pd.slogdet_grad(x, pd.slogdet(x), weights).conj() * step).real.sum()
+    assert slope == pytest.approx((up - down) / 2e-6, rel=1e-4)

@@ -21,6 +21,7 @@ class double(float):
 
 def _attribute(name: str, default: Any) -> inspect.Parameter:
     kind = Double if isinstance(default, double) else inspect.Parameter.empty
+    kind, default = default if isinstance(default, tuple) else (kind, default)
     parameter = inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
     # The constructor refuses Python's keywords, and Paddle has an attribute named `lambda`.
     parameter._name = name  # pyright: ignore[reportAttributeAccessIssue]
@@ -28,7 +29,7 @@ def _attribute(name: str, default: Any) -> inspect.Parameter:
 
 
 def with_signature(function: Formula, operands: dict[str, Any], attributes: dict[str, Any]) -> Formula:
-    """Give a generic kernel the signature from which an op is defined. Attributes map to their defaults."""
+    """Give a generic kernel the signature of an op. Attributes map to `default` or `(kind, default)`."""
     parameter = inspect.Parameter
     parameters = [parameter(name, parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for name, kind in operands.items()]
     parameters += [_attribute(name, value) for name, value in attributes.items()]

@@ -57,7 +57,7 @@ FAMILIES = {
     """,
     "distributions": """
         binomial class_center_sample dirichlet exponential gumbel_softmax gumbel_softmax_grad multinomial randint
-        randperm rrelu rrelu_grad standard_gamma truncated_gaussian_random
+        random random_grad randperm rrelu rrelu_grad standard_gamma truncated_gaussian_random
     """,
     "elimination": """
         lu lu_grad lu_solve lu_solve_grad lu_unpack lu_unpack_grad

@@ -8,8 +8,9 @@ import numpy as np
 from ..definition import op, pd
 from ..dims import Dims, Shaped, same_dims, shaped
 from ..errors import require
-from ..kinds import DType, Fed, Float, Index, Ints, Like, Longs, Place, Tensor
+from ..kinds import DType, Fed, Float, Index, Ints, Like, Long, Longs, Place, Tensor
 from ..types import DYNAMIC
+from ._families import with_signature
 from ._gradients import gradient
 from .collectives import NEEDS_PEERS
 from .creation import sized
@@ -77,6 +78,21 @@ def exponential(x: Like, *, lam: float = 1.0, key: Key = 0) -> Tensor:
     return (-np.log1p(-draw(x.shape, key)) / lam).astype(x.dtype)
 
 
+def _random(x: np.ndarray, *, to: int, key: int, **bounds: int) -> np.ndarray:
+    return randint.kernel(low=bounds["from"], high=to, shape=x.shape, dtype=x.dtype, key=key)
+
+
+_BOUNDS = {"from": (Long, 0), "to": (Long, 1)}
+random = op(
+    with_signature(_random, {"x": Like}, _BOUNDS | {"key": (Key, 0)}),
+    name="random",
+    overwrites={"out": "x"},
+    in_place=True,
+)
+_random_grad = with_signature(lambda out_grad, **_: np.zeros_like(out_grad), {"out_grad": Like}, _BOUNDS)
+random.grad("x")(_random_grad).dims(lambda out_grad: Dims(out_grad.like()))
+
+
 @op(results="remapped_label sampled_local_class_center")
 def class_center_sample(
     label: Index,
@@ -128,6 +144,7 @@ def binomial(count: Tensor, prob: Float, *, key: Key = 0) -> Tensor:
 
 
 @exponential.dims
+@random.dims
 @standard_gamma.dims
 def _(x: Shaped) -> Dims:
     return Dims(x.like(), whole=x.dims)

@@ -10,6 +10,7 @@ SQUARE = floats(5, 3, 3) + 4 * np.eye(3, dtype="float32")
 DEFINITE = SQUARE @ SQUARE.swapaxes(1, 2)
 Z = (X + 1j * floats(4, 5, 3, seed=1)).astype("complex64")
 GAPS = np.where(X > 0.8, np.nan, X).astype("float32")
+PIVOTS = np.maximum(ints(5, 3, below=3, dtype="int32"), np.arange(3, dtype="int32")) + 1
 WINDOW = {"starts": [1], "ends": [5], "steps": [2], "axes": [1]}
 FFT = {"axes": [2, 1], "normalization": "ortho", "forward": True}
 
@@ -76,6 +77,18 @@ SAMPLES = {
     "clip_by_norm": [sample(X, max_norm=2)],
     "spectral_norm": [sample(X, V, floats(12), dim=1)],
     **{name: [sample(DEFINITE)] for name in ("inverse", "det", "cholesky", "eigh", "eigvalsh", "matrix_rank")},
+    **{
+        name: [sample(SQUARE), sample(SQUARE + 1j * floats(5, 3, 3, seed=1).astype("complex64"))]
+        for name in ("slogdet", "slogdet_v2")
+    },
+    **{name: [sample(floats(5, 3, 3))] for name in ("eig", "eigvals")},
+    "matrix_rank_tol": [sample(X, between(0, 2, 4), use_default_tol=False)],
+    "matrix_rank_atol_rtol": [sample(X, between(0, 2, 4)), sample(X, np.float32(0.5), between(0, 1, 4))],
+    "lstsq": [sample(X, floats(4, 5, 2), driver=driver) for driver in ("gels", "gelsy", "gelsd")],
+    "lu": [sample(X), sample(floats(5, 2, 4))],
+    "lu_unpack": [sample(X, PIVOTS[:4]), sample(X, PIVOTS[:4], unpack_pivots=False)],
+    "lu_solve": [sample(floats(5, 3, 4), SQUARE, PIVOTS, trans=trans) for trans in "NT"],
+    "norm": [sample(X, axis=1), sample(X, axis=-1, is_test=True).forward_only()],
     "matrix_power": [sample(SQUARE, n=-2)],
     "solve": [sample(SQUARE, floats(4, 1, 3, 2)), sample(SQUARE, floats(3))],
     "triangular_solve": [sample(SQUARE, floats(3, 4), transpose=True)],
@@ -95,6 +108,9 @@ SAMPLES = {
     "triu_indices": [sample(row=5, col=3, offset=offset) for offset in (-6, -1, 1, 4)],
     "truncated_gaussian_random": [sample(shape=[5, 3])],
     "randint": [sample(low=2, high=9, shape=[5, 3])],
+    **{name: [sample(M, **{"from": -2, "to": 5})] for name in ("random", "random_grad")},
+    "class_center_sample": [sample(ints(5, below=9), num_classes=9, num_samples=7)],
+    "range_v2": [sample(start=1, end=3, step=0.5)],
     "randperm": [sample(n=5)],
     "multinomial": [sample(np.abs(M), num_samples=2, replacement=again) for again in (False, True)],
     **{name: [sample(np.abs(M))] for name in ("exponential", "standard_gamma", "dirichlet", "gumbel_softmax")},
