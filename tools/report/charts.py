@@ -7,7 +7,6 @@ from typing import Any
 from .markup import Html, flops, size, tag
 
 Row = Mapping[str, Any]
-_MOST_CURVES = 16
 JOB_KINDS = {"F": "forward", "B": "backward", "W": "weights' gradients"}
 
 
@@ -24,7 +23,7 @@ def _tick(value: float, top: float) -> str:
 
 
 def memory_chart(ranks: Sequence[Row]) -> Html:
-    """The rank with the highest peak is filled in; the others are lines."""
+    """The rank with the highest peak is filled in; the one with the lowest is a line."""
     width, height, left, right, top, bottom = 640, 230, 62, 634, 22, 208
     highest = max(ranks, key=lambda rank: rank["peak_bytes"])
     peak, state = highest["peak_bytes"], min(highest["state_bytes"], highest["peak_bytes"])
@@ -46,7 +45,8 @@ def memory_chart(ranks: Sequence[Row]) -> Html:
 
     curve = highest["memory_curve"] or [peak]
     x = round(left + (right - left) * (curve.index(max(curve)) + 0.5) / len(curve), 1)
-    others = [rank for rank in ranks if rank is not highest]
+    lowest = min(reversed(ranks), key=lambda rank: rank["peak_bytes"])
+    label = [size(peak), highest["peak_at"] and tag("tspan", f" at {highest['peak_at']['op'][:40]}")]
     is_right = x > width / 2
     return tag(
         "svg",
@@ -54,13 +54,10 @@ def memory_chart(ranks: Sequence[Row]) -> Html:
         tag("path.activations", d=f"{steps(highest)}V{bottom}H{left}Z"),
         tag("path.state", d=f"M{left},{y(state)}H{right}V{bottom}H{left}Z"),
         tag("path.parameters", d=f"M{left},{y(highest['parameter_bytes'])}H{right}V{bottom}H{left}Z"),
-        (
-            tag("path.other", tag("title", f"rank {rank['rank']}: {size(rank['peak_bytes'])}"), d=steps(rank))
-            for rank in others[:: len(others) // _MOST_CURVES + 1]
-        ),
+        tag("path.other", d=steps(lowest)) if len(ranks) > 1 else None,
         tag("path.curve", d=steps(highest)),
         tag("circle.peak", cx=x, cy=top, r=3.5),
-        tag("text.strong", size(peak), x=x + (4 if is_right else -4), y=13, text_anchor="end" if is_right else None),
+        tag("text.strong", label, x=x + (4 if is_right else -4), y=13, text_anchor="end" if is_right else None),
         tag("text", "start of the step", x=left, y=height - 5),
         tag("text", "end", x=right, y=height - 5, text_anchor="end"),
         viewBox=f"0 0 {width} {height}",
@@ -75,6 +72,7 @@ def timeline_chart(pipeline: Row) -> Html:
     scale, bottom = (width - left) / pipeline["length"], pitch * len(stages)
     shapes: dict[str, list[str]] = {}
     labels: list[Html] = []
+    room = 6.5 * max(len(job["job"]) for job in stages[0])
     for stage, jobs in enumerate(stages):
         top = stage * pitch
         labels.append(tag("text", f"stage {stage}", x=left - 8, y=top + pitch / 2 + 3, text_anchor="end"))
@@ -84,8 +82,8 @@ def timeline_chart(pipeline: Row) -> Html:
             drawn = span - min(1, span / 5)
             style = name[0] + ".later" * (int(name.partition(".")[2] or 0) % 2)
             shapes.setdefault(style, []).append(f"M{x:.2f},{top}h{drawn:.2f}v{pitch - 2}h{-drawn:.2f}z")
-            if span > 7 * len(name) + 4 and pitch > 14:
-                labels.append(tag("text.job", name, x=f"{x + span / 2:.1f}", y=top + pitch / 2 + 3))
+            if span > room - 3 and pitch > 14:
+                labels.append(tag("text.job", name[span < room + 6 :], x=f"{x + span / 2:.1f}", y=top + pitch / 2 + 3))
     end = flops(pipeline["length"]) if pipeline["unit"] == "FLOPs" else f"{pipeline['length']} ticks"
     return tag(
         "svg",

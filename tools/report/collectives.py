@@ -71,13 +71,15 @@ class Explainer:
     def __init__(self, names: Names, lineage: Lineage | None, makers: Mapping[Operation, str]) -> None:
         self.names, self.lineage, self.makers = names, lineage, makers
 
-    def _reasons(self, message: Message, op: Operation) -> Sequence[dict[str, Any]]:
+    def _reasons(self, message: Message, op: Operation, here: Mapping[str, int]) -> Sequence[dict[str, Any]]:
         value, gathers = message.value, message.kind == "all_gather"
         if message.peer is None and self.lineage and reasons_of(op):
             return [_explained(reason, self.lineage, gathers) for reason in reasons_of(op)]
         subject, maker = self.names.subjects.get(value), self.makers.get(op, PROGRAM)
         if message.peer is not None:
-            why = f"{'for' if message.kind == 'send' else 'from'} stage {message.peer}"
+            neighbours = {1: "the next stage", -1: "the previous stage"}
+            peer = neighbours.get(message.peer - here[message.axes[0]], f"stage {message.peer}")
+            why = f"{'for' if message.kind == 'send' else 'from'} {peer}"
         else:
             value = op.operands[0]
             why = {PROGRAM: "already in the program, which does not say why", _LOWERING: "to agree on a dynamic size"}
@@ -88,9 +90,9 @@ class Explainer:
             found | {"layer": self.names.layer_of(message.value), "surprise": GATHERED_WEIGHT if is_weight else None}
         ]
 
-    def row(self, message: Message) -> dict[str, Any]:
+    def row(self, message: Message, here: Mapping[str, int]) -> dict[str, Any]:
         op: Any = self.names.inner(message.value).owner
-        tensor, reasons = message.tensor, self._reasons(message, op)
+        tensor, reasons = message.tensor, self._reasons(message, op, here)
         is_known = tensor is not None and tensor.is_static
         return {
             "kind": message.kind,

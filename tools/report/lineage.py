@@ -6,6 +6,7 @@ data flows, and steps from a reader back to its operands only for what is then l
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -41,6 +42,10 @@ def has_placements(block: Block) -> bool:
     return block.first_op is not None and DIST_ATTR in block.first_op.attributes
 
 
+def _axes_of(at: Placement | None) -> frozenset[str]:
+    return frozenset(at.axes if at else ())
+
+
 def _role(at: Placement | None, axis: str) -> int | None:
     """The dimension that the axis splits, or -1 if the value is partial over it."""
     if at is None or axis not in at.axes:
@@ -53,6 +58,7 @@ class Lineage:
 
     def __init__(self, block: Block, authors: Authors) -> None:
         self.names, self.authors = Names(block), authors
+        self._text, self._axes = cache(str), cache(_axes_of)
         self.values: list[dict[str, Any]] = []
         self.ids: dict[SSAValue, int] = {}
         self.ports: dict[str, int] = {}
@@ -63,7 +69,6 @@ class Lineage:
         for op in ops_in(block):
             if isinstance(found := op.attributes.get(DIST_ATTR), OpPlacementAttr):
                 self._add(op, *found.data)
-        self._axes = {at: frozenset(at.axes) for at in {*self._at, *(at for rs in self._readers for _, at in rs)}}
         for axis in sorted({axis for at in set(self._at) for axis in at.axes}):
             self._search(axis)
 
@@ -80,7 +85,7 @@ class Lineage:
             if at is not None and (tensor := meta_of_type(value.type)):
                 self.ids[value] = len(self.values)
                 row = {"id": len(self.values), "op": op_name(op), "name": str(self.names.subjects.get(value, ""))}
-                row |= {"layer": self.names.layers.get(op, ""), "place": place(op), "placement": str(at)}
+                row |= {"layer": self.names.layers.get(op, ""), "place": place(op), "placement": self._text(at)}
                 self.values.append(row | {"shape": show_shape(tensor.shape), "from": {}})
                 self._at.append(at)
                 self._makers.append([])
@@ -117,21 +122,23 @@ class Lineage:
 
     def _search(self, axis: str) -> None:
         ahead, behind = deque[int](), deque[tuple[int, int, str]]()
-        passed, asked_back = set[Operation](), set[Operation]()
+        passed, asked_back, authors = set[Operation](), set[Operation](), dict[int, str]()
+        asked, pinned = self._roots(axis)
 
         def reach(index: int, origin: dict[str, Any]) -> None:
-            if axis in self._axes[self._at[index]] and self.values[index]["from"].setdefault(axis, origin) is origin:
+            if index not in authors and axis in self._axes(self._at[index]):
+                author = authors[index] = origin.get("by") or authors[origin["value"]]
+                # A pass's pin is its own choice if the chain starts with that pass too.
+                self.values[index]["from"][axis] = {"by": author} if pinned.get(index) == author else origin
                 ahead.append(index)
 
         def step_back(node: _Node, index: int, how: str) -> None:
             if node.op not in asked_back:
                 asked_back.add(node.op)
-                wanted = (
-                    v for v, need in zip(node.operands, node.needs) if v in self.ids and need and axis in need.axes
-                )
-                behind.extend((self.ids[value], index, how) for value in wanted)
+                wanted = (v for v, need in zip(node.operands, node.needs) if axis in self._axes(need))
+                behind.extend((self.ids[value], index, how) for value in wanted if value in self.ids)
 
-        for roots in self._roots(axis):
+        for roots in (asked, pinned):
             for index, author in roots.items():
                 reach(index, {"by": author})
             while ahead or behind:
@@ -140,7 +147,7 @@ class Lineage:
                     for node in self._makers[index]:
                         step_back(node, index, "reader")
                     for node, need in self._readers[index]:
-                        if node.op not in passed and axis in self._axes[need]:
+                        if node.op not in passed and axis in self._axes(need):
                             passed.add(node.op)
                             step_back(node, index, "peer")
                             for result in self._results_of(node):

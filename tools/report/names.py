@@ -40,6 +40,7 @@ class Names:
         self._spreading: dict[SSAValue, tuple[int, str]] = {}
         """The layers that were worked out, which pass on to readers, each with its turn."""
         self._forward: dict[tuple[object, SSAValue], str] = {}
+        self._weight_layers: dict[str, str] = {}
         self._inner: dict[SSAValue, SSAValue] = {}
         for turn, op in enumerate(ops_in(block)):
             if isinstance(op, JobOp | GroupOp):
@@ -84,17 +85,18 @@ class Names:
 
     def _find_layer(self, op: Operation, operands: list[SSAValue], turn: int) -> None:
         definition = op.DEFINITION if isinstance(op, DefinedOp) else None
+        weights = [s.name for value in operands if (s := self.subjects.get(value)) and s.role == WEIGHT]
         if LAYER_PATH in op.attributes:
             layer = self.layers[op] = str(python_value(op.attributes[LAYER_PATH]))
             self._forward.update(((definition, value), layer) for value in (*operands, *op.results))
+            for name in weights if op.results[0] not in self.subjects else ():
+                self._weight_layers.setdefault(name, layer)
             return
         forward = definition and definition.forward
         twins = (self._forward.get((forward, value)) for value in (operands[::-1] if forward else ()))
-        weights = (s.name for value in operands if (s := self.subjects.get(value)) and s.role == WEIGHT)
-        layer = next(filter(None, twins), None) or next(weights, "").rpartition(".")[0]
-        layer = (
-            layer or max((self._spreading[value] for value in operands if value in self._spreading), default=(0, ""))[1]
-        )
+        homes = (self._weight_layers.get(name) or name.rpartition(".")[0] for name in weights)
+        _, latest = max((self._spreading[value] for value in operands if value in self._spreading), default=(0, ""))
+        layer = next(filter(None, twins), None) or next(homes, None) or latest
         if layer:
             self.layers[op] = layer
             self._spreading.update(dict.fromkeys(op.results, (turn, layer)))

@@ -18,16 +18,19 @@ function valueAt(id) {
   for (let i = 7; i < row.length; i += 3) {
     origins.set(texts[row[i]], { how: texts[row[i + 1]], source: row[i + 2] ? id - row[i + 2] : null });
   }
-  return { id, op, name, layer, shape, placement, origins, place: `${file} ${row[6]}`.trim() };
+  return { id, op, name, layer, shape, placement, origins, place: file + row[6] };
 }
 
+const isPort = (op) => op === "data" || op === "parameter";
+const title = ({ op, name }) => (!name ? op : isPort(op) ? name : `${op} (${name})`);
+
 function label(value) {
-  return [value.name || value.op, " ", element("code", {}, value.placement), quiet(` ${value.shape} ${value.layer}`)];
+  return [title(value), " ", element("code", {}, value.placement), quiet(` ${value.shape} ${value.layer}`)];
 }
 
 function step(value, axis) {
   const { how, source } = value.origins.get(axis);
-  const link = element("a", { href: `#value-${value.id}`, title: value.place }, value.name || value.op);
+  const link = element("a", { href: `#value-${value.id}`, title: value.place }, title(value));
   const remark = source === null ? ` set by ${how}` : how === "operand" ? "" : ` (${LINKS[how]})`;
   return element("li", {}, link, ...label(value).slice(1), element("b", {}, remark));
 }
@@ -46,7 +49,7 @@ function chain(value, axis) {
 
 function show(id) {
   const value = valueAt(id);
-  const parts = [element("p", {}, element("b", {}, label(value)[0]), ...label(value).slice(1))];
+  const parts = [element("p", {}, element("b", {}, title(value)), ...label(value).slice(1))];
   parts.push(element("p", {}, quiet(`${value.op} at ${value.place}`)));
   for (const axis of value.origins.keys()) parts.push(element("h3", {}, `Over ${axis}`), chain(value, axis));
   if (!value.origins.size) parts.push(element("h3", {}, "No annotation's split reaches this value."));
@@ -59,7 +62,7 @@ function find(query) {
   searchable ??= rows.map((row) => `${row.slice(0, 5).map((code) => texts[code]).join(" ")} ${row[6]}`.toLowerCase());
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
   const fits = (id) => words.every((word) => searchable[id].includes(word));
-  const isComputed = (id) => rows[id].length > 7 && !["data", "parameter"].includes(texts[rows[id][0]]);
+  const isComputed = (id) => rows[id].length > 7 && !isPort(texts[rows[id][0]]);
   const computed = words.length ? [] : [...rows.keys()].filter(isComputed);
   const ids = computed.length ? computed : [...rows.keys()].filter(fits);
   const links = ids.slice(0, MOST_FOUND).map((id) => element("a", { href: `#value-${id}` }, ...label(valueAt(id))));
@@ -82,7 +85,8 @@ for (const button of document.querySelectorAll(".table > button")) {
 if (rows.length) {
   document.querySelector("#values input").oninput = (event) => find(event.target.value);
   const first = find("").slice(0, MOST_FOUND);
-  show(first.find((id) => valueAt(id).origins.size > 1) ?? first[0]);
+  const inherited = (id) => [...valueAt(id).origins.values()].filter(({ source }) => source !== null).length;
+  show(first.reduce((best, id) => (inherited(id) > inherited(best) ? id : best)));
   addEventListener("hashchange", followLink);
   // A second click on a link changes no hash.
   addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && followLink());

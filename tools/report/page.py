@@ -29,14 +29,15 @@ def _tiles(data: Data) -> Html:
     at_least = "\N{GREATER-THAN OR EQUAL TO}\N{THIN SPACE}" if data["unknown"] else ""
 
     def tile(title: str, figure: tuple[str, str], detail: str, prefix: str = at_least) -> Html:
-        return tag("div.tile", tag("h3", title), tag("b", prefix, figure[0], tag("small", figure[1])), tag("p", detail))
+        number = tag("b", prefix, figure[0], tag("small", figure[1]))
+        return tag("div.tile", tag("h3", title), number, tag("p", detail, title=detail))
 
     fullest, highest = (max(ranks, key=lambda rank, key=key: rank[key]) for key in ("state_bytes", "peak_bytes"))
     top, peak = next(iter(totals["traffic"]), None), highest["peak_at"]
     most = f"most by {top['kind']} over {', '.join(top['axes'])}" if top else "no collectives are counted"
-    where = f"at {peak['op']}" + f" in {peak['layer']}" * bool(peak["layer"]) if peak else "state alone"
+    where = f"in {peak['layer']}" if peak and peak["layer"] else f"at {peak['op']}" if peak else "state alone"
     if pipeline:
-        even = f"{pipeline['bubble_if_balanced']:.1%} if all stages were equal"
+        even = f"{pipeline['bubble_if_balanced']:.1%} with even stages"
         bubble = tile("Pipeline bubble", (f"{pipeline['bubble'] * 100:.1f}", "%"), even, "")
     else:
         bubble = tile("Pipeline bubble", ("\N{EN DASH}", ""), "no pipeline", "")
@@ -53,7 +54,7 @@ def _tiles(data: Data) -> Html:
 def _overview(data: Data) -> Iterator[Html]:
     mesh, ranks, traffic = data["mesh"], data["ranks"], data["totals"]["traffic"]
     sent = tables.traffic_table(traffic, mesh) if traffic else tag("p.quiet", "No collectives are counted.")
-    others = ("other", "other stages" if data["pipeline"] else "other ranks") if len(ranks) > 1 else None
+    others = ("other", "lightest stage" if data["pipeline"] else "lightest rank") if len(ranks) > 1 else None
     legend = _legend(("parameters", "parameters"), ("state", "other state"), ("activations", "temporaries"), others)
     yield tag(
         "div.pair",
@@ -101,8 +102,8 @@ def _packed_values(values: Sequence[Data]) -> Html:
         return texts.setdefault(text, len(texts))
 
     def row(value: Data) -> list[int | str]:
-        file, _, line = value["place"].rpartition(" ")
-        found: list[int | str] = [*(code(value[key]) for key in _VALUE_TEXTS), code(file), line]
+        file = value["place"].rstrip("0123456789:")
+        found: list[int | str] = [*(code(value[key]) for key in _VALUE_TEXTS), code(file), value["place"][len(file) :]]
         for axis, origin in value["from"].items():
             found += [
                 code(axis),
@@ -125,7 +126,7 @@ def page(data: Data) -> str:
     head = [
         Html(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'),
         Html('<meta name="viewport" content="width=device-width, initial-scale=1">'),
-        tag("title", f"What the plan costs: {data['program']}"),
+        tag("title", ": ".join(filter(None, ["What the plan costs", data["program"]]))),
         tag("style", Html(style)),
     ]
     total = f"{sum(step['seconds'] for step in passes):.2f} s in all"

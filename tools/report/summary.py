@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
+from ...dialects.bodies import data_uses
 from ...dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ...dialects.definition import pd
 from ...dialects.dist.jobs import JobOp, holders
@@ -48,12 +49,21 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
+def _matters(value: SSAValue) -> bool:
+    """Batch norm's scratch space has a dynamic size in Paddle's files, and is empty."""
+    op = value.owner
+    is_scratch = (
+        isinstance(op, DefinedOp) and value is op.results[-1] and op.DEFINITION.results[-1].name == "reserve_space"
+    )
+    return not is_scratch and data_uses(value) > 0
+
+
 def _unknowns(function: func.FuncOp, costs: Sequence[RankCost], open_inputs: Sequence[str]) -> Iterator[str]:
     """What the figures leave out, which makes them lower bounds."""
     ops = list(ops_in(function.body.block))
     if open_inputs:
         yield f"The size of {_listed(open_inputs)} is dynamic and counts as 1. Give --inputs for the true figures."
-    elif unsized := list(dict.fromkeys(value for cost in costs for value in cost.unsized if value.first_use)):
+    elif unsized := list(dict.fromkeys(value for cost in costs for value in cost.unsized if _matters(value))):
         first = describe(unsized[0].owner if isinstance(unsized[0].owner, Operation) else function)
         yield f"Sizes that depend on data count as 1. There are {len(unsized)} such values; the first is at {first}."
     if names := sorted({op_name(op) for op in ops if not isinstance(op, _UNDERSTOOD)}):
@@ -129,7 +139,7 @@ def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape
     each = [costs.of(coordinates) for coordinates in chosen]
     ranks, explainer = [_rank(costs, cost, names) for cost in each], Explainer(names, lineage, recorder.makers)
     collectives = [
-        {"rank": rank["rank"], **explainer.row(message)}
+        {"rank": rank["rank"], **explainer.row(message, cost.coordinates)}
         for rank, cost in zip(ranks, each)
         for message in cost.trace.messages
     ]
@@ -166,7 +176,8 @@ def summarise(
 ) -> dict[str, Any]:
     """Without a program that is one function, there are only the passes."""
     function = recorder and main_of(recorder.module)
-    data: dict[str, Any] = {"version": VERSION, "program": place(function or recorder.module) if recorder else ""}
+    file = place(function or recorder.module) if recorder else ""
+    data: dict[str, Any] = {"version": VERSION, "program": "" if file == "<program>" else file}
     data |= {"mesh": {}, "ops": None, "unknown": [], "notes": [], "totals": None, "ranks": [], "pipeline": None}
     data |= {"collectives": [], "parameters": [], "values": []}
     if recorder and function:

@@ -9,7 +9,8 @@ from .markup import Html, counted, flops, joined, size, tag
 
 Row = Mapping[str, Any]
 _T = TypeVar("_T")
-_NUMBER = re.compile(r"(\d+)")
+_NUMBER, _LAYER_NUMBER = re.compile(r"(\d+)"), re.compile(r"_\d+")
+_IDLE = "nothing to do"
 _SHOWN, _MOST_MISSES, _COLOURS = 12, 100, 6
 
 
@@ -21,6 +22,18 @@ def _merged(names: Iterable[str]) -> str:
     """Names of one pattern, with a `*` for each number in which they differ."""
     columns = zip(*map(_NUMBER.split, set(names)))
     return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+
+def _merged_layers(layers: Sequence[str]) -> str:
+    """Paddle numbers all but the first of like layers: `Block`, `Block_1`."""
+    if len(set(map(_pattern, layers))) == 1:
+        return _merged(layers)
+    if len({_LAYER_NUMBER.sub("", layer) for layer in layers}) > 1:
+        most = max(_grouped(layers, lambda layer: _pattern(_LAYER_NUMBER.sub("", layer))), key=len)
+        shown = _merged(most) if len(set(map(_pattern, most))) == 1 else most[0]
+        return f"{shown} \N{HORIZONTAL ELLIPSIS}"
+    columns = zip(*(layer.split("/") for layer in layers))
+    return "/".join(parts[0] if len(set(parts)) == 1 else f"{_LAYER_NUMBER.sub('', parts[0])}*" for parts in columns)
 
 
 def _grouped(rows: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
@@ -119,9 +132,7 @@ def _layer_cell(group: Sequence[Row]) -> Html:
         [_link(row["layer"] or row["place"], row["reasons"][0]["value"]), tag("span.quiet", f" rank {row['rank']}")]
         for row in group
     )
-    layers = {row["layer"] for row in group}
-    shown = _merged(layers) if len(set(map(_pattern, layers))) == 1 else f"{layer} \N{HORIZONTAL ELLIPSIS}"
-    return _opening(shown or counted(len(group), "place"), lines)
+    return _opening(_merged_layers([row["layer"] for row in group]) or counted(len(group), "place"), lines)
 
 
 def collectives_table(collectives: Sequence[Row], mesh: Mapping[str, int], shown: int = _SHOWN) -> Html:
@@ -180,17 +191,22 @@ def _remarks(texts: Sequence[str], noun: str) -> Html | None:
 
 
 def passes_table(passes: Sequence[Row]) -> Html:
-    longest = max(step["seconds"] for step in passes) or 1
+    """Passes that had nothing to do, and missed nothing, share the last row."""
 
-    def cells(step: Row) -> list[Any]:
+    def is_idle(step: Row) -> bool:
+        return step["notes"] == [_IDLE] and not step["near_misses"]
+
+    def cells(name: Any, seconds: float, did: Any) -> list[Any]:
+        return [tag("span.whole", name), f"{seconds * 1000:,.1f} ms", _bar(seconds / total), did]
+
+    def work(step: Row) -> list[Any]:
         applied = ", ".join(f"{what}: {count:,}" for what, count in step["applied"].items())
-        notes = [note for note in step["notes"] if note != "nothing to do"]
-        did = applied or tag("span.quiet", "nothing to do" if len(notes) < len(step["notes"]) else "")
-        time = [f"{step['seconds'] * 1000:,.1f}\N{NO-BREAK SPACE}ms", _bar(step["seconds"] / longest)]
-        return [
-            tag("span.whole", step["name"]),
-            *time,
-            [did, _remarks(notes, "note"), _remarks(step["near_misses"], "near miss")],
-        ]
+        notes = [note for note in step["notes"] if note != _IDLE]
+        return [applied, _remarks(notes, "note"), _remarks(step["near_misses"], "near miss")]
 
-    return table(["Pass", ">Time", "", "What it did"], list(map(cells, passes)), len(passes))
+    total, idle = sum(step["seconds"] for step in passes) or 1, list(filter(is_idle, passes))
+    rows = [cells(step["name"], step["seconds"], work(step)) for step in passes if not is_idle(step)]
+    if idle:
+        names = tag("span.quiet", f"{_IDLE}: ", ", ".join(dict.fromkeys(step["name"] for step in idle)))
+        rows.append(cells(counted(len(idle), "other"), sum(step["seconds"] for step in idle), names))
+    return table(["Pass", ">Time", "", "What it did"], rows, len(rows))
