@@ -20,8 +20,10 @@ from ..drr.language import Pattern, Source
 from ..drr.rewriter import Outcome, apply_patterns
 from .drr_calls import Graph, Match, OpCall
 from .drr_result import ResultGraph, as_tensors, check_result
-from .drr_source import Slot, SourceGraph, TooShort, check_source, computing_calls, open_lists
+from .drr_source import SourceGraph, TooShort, check_source, computing_calls, open_lists
 from .index import Index
+
+Lengths = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,11 @@ class Rule:
 
     def apply(self, root: func.FuncOp, explain: bool = False) -> Outcome:
         """A pattern has lists of known lengths, so there is one for each choice among those in the program."""
-        lists, tried, total = open_lists(self.source), set[tuple[int, ...]](), Outcome()
+        lists, tried, total = open_lists(self.source), set[Lengths](), Outcome()
         keys = _fresh_keys(root)
-        while not tried.issuperset(choices := list(itertools.product(*_lengths(root, list(lists.values()))))):
+        while (choices := _lengths(root, lists)) - tried:
             tried.update(choices)
-            patterns = [self.pattern(dict(zip(lists, choice)), keys) for choice in choices]
+            patterns = [self.pattern(dict(choice), keys) for choice in sorted(choices)]
             outcome = apply_patterns(root, filter(None, patterns), explain=explain)
             total.applied += outcome.applied
             total.with_backward += outcome.with_backward
@@ -148,14 +150,16 @@ def _in_matching_order(graph: SourceGraph, olds: Sequence[Value]) -> list[Value]
     return list(dict.fromkeys([*roots, *olds]))
 
 
-def _lengths(root: Operation, slots: Sequence[Slot]) -> list[list[int]]:
-    found: dict[Slot, set[int]] = {slot: set() for slot in slots}
-    for op in root.walk() if slots else ():
-        if isinstance(op, DefinedOp) and any(op.DEFINITION is definition for definition, _ in found):
-            definition = op.DEFINITION
-            for spec, size in (*zip(definition.operands, op.call.sizes), *zip(definition.results, op.result_sizes)):
-                found.get((definition, spec.name), set()).add(size)
-    return [sorted(found[slot]) for slot in slots]
+def _lengths(root: Operation, lists: Mapping[str, tuple[OpCall, str]]) -> set[Lengths]:
+    """Each way to give the lists lengths that the program's ops have."""
+    ways: dict[OpCall, set[Lengths]] = {call: set() for call, _ in lists.values()}
+    for op in root.walk() if lists else ():
+        for call in ways:
+            if isinstance(op, DefinedOp) and (definition := op.DEFINITION) is call.definition:
+                pairs = (*zip(definition.operands, op.call.sizes), *zip(definition.results, op.result_sizes))
+                sizes = {spec.name: size for spec, size in pairs}
+                ways[call].add(tuple((name, sizes[slot]) for name, (own, slot) in lists.items() if own is call))
+    return {tuple(itertools.chain(*choice)) for choice in itertools.product(*ways.values())}
 
 
 def _fresh_keys(root: func.FuncOp) -> Iterator[int]:

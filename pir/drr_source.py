@@ -29,9 +29,6 @@ from .drr_calls import (
     key_names,
 )
 
-Slot = tuple[Op, str]
-"""An op's operand or result that is a list."""
-
 
 class TooShort(Exception):
     """The rule takes an item that a list of this length lacks."""
@@ -51,14 +48,14 @@ def _items(graph: Graph, name: str | None) -> Sequence[str | None] | None:
     return next((call.outputs for call in graph.readers.get(name or "", ()) if call.name == SPLIT), None)
 
 
-def open_lists(graph: Graph) -> dict[str, Slot]:
-    """The lists whose length the rule leaves to the program."""
-    found: dict[str, Slot] = {}
+def open_lists(graph: Graph) -> dict[str, tuple[OpCall, str]]:
+    """The lists whose length the rule leaves to the program, each with a call and its operand or result that it is."""
+    found: dict[str, tuple[OpCall, str]] = {}
     for call in computing_calls(graph):
         assert call.definition is not None
         for spec, name in (*zip(call.definition.operands, call.inputs), *zip(call.definition.results, call.outputs)):
             if spec.is_list and name is not None and _items(graph, name) is None:
-                found[name] = (call.definition, spec.name)
+                found[name] = (call, spec.name)
     return found
 
 

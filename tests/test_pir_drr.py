@@ -10,6 +10,7 @@ from paddle_rules import CASES, B, W, X, Y, add, sides, silu, two_reshapes
 from pirkit import pir
 from pirkit.dialects import PirkitError, PirkitWarning
 from pirkit.drr import PatternError
+from pirkit.passes import FuseAdamWPass
 from pirkit.pir import ops
 from pirkit.runtime import Checker, run
 from support import ROOT, Model, assert_close, assert_same, count, floats, from_paddle, in_paddle
@@ -141,6 +142,31 @@ def test_an_in_place_op_hands_over_the_state_that_it_updates():
     rewrite(program, context)
     assert (count(program, "adam"), count(program, "adamw")) == (0, before) and before
     model.verify(program)
+
+
+def test_an_op_with_many_lists_is_matched_at_each_of_its_sizes():
+    lists = "p g rate m1 m2 m2max pow1 pow2 master"
+    outputs = " ".join(f"new_{name}" for name in lists.split() if name not in ("g", "rate"))
+    context, src, res = sides(pir)
+    add(
+        src,
+        "fused_adam_",
+        f"{lists} skip",
+        outputs,
+        use_adamw=True,
+        beta1="b1",
+        beta2="b2",
+        epsilon="eps",
+        weight_decay=0,
+    )
+    add(res, "fused_adam_", f"{lists} skip", "", use_adamw=res.BoolAttr(False), beta1="b1", beta2="b2", epsilon="eps")
+    with pir.program_guard(pir.Program()) as program:
+        for size in range(2, 6):
+            weights = [pir.parameter(None, [3]) for _ in range(size)]
+            pir.optimizer.AdamW(0.1, 1 / size, weight_decay=0, parameters=weights).minimize(ops.add_n(weights).sin())
+    FuseAdamWPass().apply(program)
+    checked_rewrite(program, context)
+    assert [op.attrs()["use_adamw"] for op in program.global_block() if "adam" in op.name()] == [False] * 4
 
 
 def test_a_result_op_that_only_paddle_knows_runs_there():

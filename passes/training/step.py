@@ -96,8 +96,8 @@ def _optimizers_own_writes(above: dict[Operation, list[Operation]], fed: dict[Op
     for op in reversed(above) if writes else ():
         is_result = not op.results and not is_op(op, pd.write_back)
         role = fed.get(op, Role.FORWARD if is_result else earliest.get(op))
-        for producer in above[op] if role is not None else ():
-            earliest[producer] = min(earliest.get(producer, role), role)
+        if role is not None:
+            earliest.update((producer, min(earliest.get(producer, role), role)) for producer in above[op])
     ports = (op for op, role in earliest.items() if role is Role.OPTIMIZE and is_op(op, pd.data, pd.parameter))
     return [writes[op["name"]] for op in ports if isinstance(op, DefinedOp) and op["name"] in writes]
 
