@@ -86,11 +86,12 @@ class Adam(Optimizer):
         weight_decay: Decay = None,
         grad_clip: Clip = None,
         *,
+        lazy_mode: bool = False,
         multi_precision: bool = False,
         amsgrad: bool = False,
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision)
-        self.settings = {**_betas(beta1, beta2, epsilon), "amsgrad": amsgrad}
+        self.settings = {**_betas(beta1, beta2, epsilon), "lazy_mode": lazy_mode, "amsgrad": amsgrad}
         largest = {"moment2_max": Accumulator("moment2_max")} if amsgrad else {}
         self.accumulators = _MOMENTS | largest | _powers(beta1=beta1, beta2=beta2)
 
@@ -112,10 +113,11 @@ class AdamW(Adam):
         lr_ratio: Callable[[Value], float] | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         grad_clip: Clip = None,
+        lazy_mode: bool = False,
         multi_precision: bool = False,
         amsgrad: bool = False,
     ) -> None:
-        options = {"multi_precision": multi_precision, "amsgrad": amsgrad}
+        options = {"lazy_mode": lazy_mode, "multi_precision": multi_precision, "amsgrad": amsgrad}
         super().__init__(learning_rate, beta1, beta2, epsilon, parameters, None, grad_clip, **options)
         self.settings["coeff"] = require("weight_decay", weight_decay, 0)
         self._ratio, self._decays = lr_ratio or (lambda _: 1.0), apply_decay_param_fun or (lambda _: True)
