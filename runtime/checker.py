@@ -80,8 +80,9 @@ def sample(port: Port, is_state: bool, seed: int) -> np.ndarray:
 
 
 class Checker:
-    """Tensors that are not given are drawn from the seed. A program that writes state runs for two steps.
+    """Runs a program, and compares the results of each later form of it with those before.
 
+    Tensors that are not given are drawn from the seed. A program that writes state runs for two steps.
     A `pir.Program` brings its own weights, which `params` override.
     """
 

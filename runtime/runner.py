@@ -88,7 +88,9 @@ def run(
     engine: str = "sim",
     load: Sequence[str] = (),
 ) -> Result:
-    """With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
+    """Run a program, on all of its ranks, with whole tensors in and out.
+
+    With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
 
     `engine` is "sim", "mpi" or "paddle". MPI's ranks first import the Python files in `load`, for their ops.
     A `pir.Program` brings its own weights, which `params` override. The run does not change them.
