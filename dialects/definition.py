@@ -245,3 +245,4 @@ class Namespace:
 
 
 pd, dist = Namespace("pd_op"), Namespace("dist")
+"""A dialect's ops by name, as `pd.matmul`. A call adds the op to the active `Builder`, or else computes on arrays."""

@@ -32,8 +32,11 @@ class OperandKind:
 Tensor = Annotated[Any, OperandKind()]
 """An operand: an array in a kernel, and an array or a `Symbol` in a body."""
 Float = Annotated[Any, OperandKind(is_float, "a floating-point tensor")]
+"""An operand of a floating-point dtype."""
 Index = Annotated[Any, OperandKind(lambda dtype: dtype.kind in "iu", "an integer tensor")]
+"""An operand of an integer dtype."""
 Mask = Annotated[Any, OperandKind(lambda dtype: dtype.kind == "b", "a boolean tensor")]
+"""A boolean operand."""
 Like = Annotated[Any, OperandKind(shape_only=True)]
 """An operand of which only the shape and dtype are read. It is never sent, and its data may be freed."""
 
@@ -222,8 +225,10 @@ StrictDouble = Annotated[float, STRICT_FLOAT64]
 Precise = Annotated[float, FloatKind(64, "0.a_f32")]
 """A float32 in Paddle's files, but exact here, so that a float64 model keeps its results."""
 DType = Annotated[str, DTYPE]
+"""An attribute that names a dtype."""
 Place = Annotated[str, PLACE]
 Ints = Annotated[Sequence[int], INTS]
+"""An attribute that is a list of 32-bit integers."""
 Longs = Annotated[Sequence[int], LONGS]
 IntArray = Annotated[Sequence[int], ListKind(INT64, "1.a_intarray")]
 Floats = Annotated[Sequence[float], ListKind(FLOAT32)]

@@ -14,6 +14,8 @@ _FIRST_PORT = 6170
 
 @dataclass
 class Trainer:
+    """One rank of a node."""
+
     rank: int
     endpoint: str
     gpus: list[Any]
@@ -33,6 +35,8 @@ class Pod:
 
 @dataclass
 class Cluster:
+    """The nodes of a job."""
+
     pods: list[Pod]
 
     def trainers_endpoints(self) -> list[str]:

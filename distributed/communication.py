@@ -15,6 +15,7 @@ from .tasks import Task
 
 
 def all_reduce(tensor: Any, op: int = ReduceOp.SUM, group: Group | None = None, sync_op: bool = True) -> Task | None:
+    """Every member's tensor becomes the reduction of them all."""
     return stream.all_reduce(tensor, op, group, sync_op)
 
 
@@ -26,6 +27,7 @@ def reduce(
 
 
 def broadcast(tensor: Any, src: int, group: Group | None = None, sync_op: bool = True) -> Task | None:
+    """Every member's tensor becomes that of the global rank `src`."""
     return stream.broadcast(tensor, src, group, sync_op)
 
 
@@ -47,18 +49,21 @@ def scatter(
     group: Group | None = None,
     sync_op: bool = True,
 ) -> Task | None:
+    """Member i's tensor becomes the i-th of the list of the global rank `src`."""
     return stream.scatter(tensor, tensor_list, src, group, sync_op)
 
 
 def reduce_scatter(
     tensor: Any, tensor_list: Sequence[Any], op: int = ReduceOp.SUM, group: Group | None = None, sync_op: bool = True
 ) -> Task | None:
+    """Member i's tensor becomes the reduction of every member's i-th tensor."""
     return stream.reduce_scatter(tensor, tensor_list, op, group, sync_op)
 
 
 def alltoall(
     out_tensor_list: list[Any], in_tensor_list: Sequence[Any], group: Group | None = None, sync_op: bool = True
 ) -> Task | None:
+    """Each member sends its i-th tensor to member i, and receives one from each."""
     return stream.alltoall(out_tensor_list, in_tensor_list, group, sync_op)
 
 
@@ -75,6 +80,7 @@ def alltoall_single(
 
 
 def barrier(group: Group | None = None) -> None:
+    """Wait until every member has called this."""
     if channel := group_for("barrier", group).channel:
         arrays.barrier(channel)
 
@@ -88,18 +94,22 @@ def wait(tensor: Any, group: Group | None = None, use_calc_stream: bool = True) 
 
 
 def send(tensor: Any, dst: int = 0, group: Group | None = None, sync_op: bool = True) -> Task | None:
+    """Send the tensor to the global rank `dst`."""
     return stream.send(tensor, dst, group, sync_op)
 
 
 def recv(tensor: Any, src: int = 0, group: Group | None = None, sync_op: bool = True) -> Task | None:
+    """Receive into the tensor from the global rank `src`."""
     return stream.recv(tensor, src, group, sync_op)
 
 
 def isend(tensor: Any, dst: int, group: Group | None = None) -> Task | None:
+    """Start to send, and give a task with `wait()`."""
     return stream.send(tensor, dst, group, sync_op=False)
 
 
 def irecv(tensor: Any, src: int | None = None, group: Group | None = None) -> Task | None:
+    """Start to receive, and give a task with `wait()`."""
     if src is None:
         raise CommunicationError("irecv: src must name the rank that sends")
     return stream.recv(tensor, src, group, sync_op=False)

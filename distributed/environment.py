@@ -9,6 +9,8 @@ _SIZE_SETTINGS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
 class ParallelMode:
+    """Paddle's numbers for the kinds of parallelism."""
+
     DATA_PARALLEL = 0
     TENSOR_PARALLEL = 1
     PIPELINE_PARALLEL = 2

@@ -83,11 +83,13 @@ def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) ->
 
 
 def gloo_barrier() -> None:
+    """Wait for all the ranks that called `gloo_init_parallel_env`."""
     if not _open:
         raise CommunicationError("gloo_barrier: call gloo_init_parallel_env() first")
     _open[0][0]()
 
 
 def gloo_release() -> None:
+    """End what `gloo_init_parallel_env` began."""
     if _open:
         _open.pop()[1]()

@@ -54,6 +54,7 @@ _ids = itertools.count(1)
 
 
 def is_initialized() -> bool:
+    """Whether this rank has joined its job."""
     return 0 in _groups
 
 
@@ -76,12 +77,14 @@ def init_parallel_env() -> Group:
 
 
 def get_rank(group: Group | None = None) -> int:
+    """This rank's place in the group, by default in the whole job."""
     if group is not None:
         return group.rank
     return _groups[0].rank if is_initialized() else ParallelEnv().rank
 
 
 def get_world_size(group: Group | None = None) -> int:
+    """The number of ranks in the group, by default in the whole job."""
     if group is not None:
         return group.world_size
     return _groups[0].nranks if is_initialized() else ParallelEnv().world_size
@@ -150,12 +153,14 @@ def mesh_group(members: list[int], grid: Grid, over: Mesh) -> Group:
 
 
 def get_group(id: int = 0) -> Group | None:
+    """The group with this id; 0 is the whole job."""
     if id not in _groups:
         warnings.warn(f"there is no group {id}", PirkitWarning, stacklevel=2)
     return _groups.get(id)
 
 
 def get_backend(group: Group | None = None) -> str:
+    """The name of what carries the group's messages."""
     return group_for("get_backend", group).backend
 
 

@@ -6,6 +6,8 @@ from .errors import CommunicationError
 
 
 class ReduceOp(IntEnum):
+    """How a collective combines the members' tensors."""
+
     SUM = 0
     MAX = 1
     MIN = 2

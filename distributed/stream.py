@@ -37,6 +37,7 @@ def _channel(caller: str, group: Group | None, sync_op: bool, use_calc_stream: b
 def all_reduce(
     tensor: Any, op: int = ReduceOp.SUM, group: Group | None = None, sync_op: bool = True, use_calc_stream: bool = False
 ) -> Task | None:
+    """As `distributed.all_reduce`."""
     kind = kind_of("all_reduce", op)
     if values.is_value(tensor):
         return values.all_reduce(group, tensor, kind, sync_op)
@@ -52,6 +53,7 @@ def reduce(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> Task | None:
+    """As `distributed.reduce`."""
     kind = kind_of("reduce", op)
     if values.is_value(tensor):
         return values.reduce(group, tensor, dst, kind)
@@ -62,6 +64,7 @@ def reduce(
 def broadcast(
     tensor: Any, src: int, group: Group | None = None, sync_op: bool = True, use_calc_stream: bool = False
 ) -> Task | None:
+    """As `distributed.broadcast`."""
     if values.is_value(tensor):
         return values.broadcast(group, tensor, src)
     channel = _channel("broadcast", group, sync_op, use_calc_stream)
@@ -75,6 +78,7 @@ def all_gather(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> Task | None:
+    """As `distributed.all_gather`."""
     if values.is_value(tensor):
         return values.all_gather(group, tensor_or_tensor_list, tensor)
     channel = _channel("all_gather", group, sync_op, use_calc_stream)
@@ -89,6 +93,7 @@ def scatter(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> Task | None:
+    """As `distributed.scatter`."""
     if values.is_value(tensor):
         return values.scatter(group, tensor, tensor_or_tensor_list, src)
     channel = _channel("scatter", group, sync_op, use_calc_stream)
@@ -103,6 +108,7 @@ def reduce_scatter(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> Task | None:
+    """As `distributed.reduce_scatter`."""
     kind = kind_of("reduce_scatter", op)
     if values.is_value(tensor):
         return values.reduce_scatter(group, tensor, tensor_or_tensor_list, kind)
@@ -117,6 +123,7 @@ def alltoall(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> Task | None:
+    """As `distributed.alltoall`."""
     out, given = out_tensor_or_tensor_list, in_tensor_or_tensor_list
     if values.is_value(given[0] if isinstance(given, list | tuple) and given else given):
         return values.alltoall(group, "alltoall", out, given)
@@ -144,6 +151,7 @@ def alltoall_single(
 def send(
     tensor: Any, dst: int = 0, group: Group | None = None, sync_op: bool = True, use_calc_stream: bool = False
 ) -> Task | None:
+    """As `distributed.send`."""
     values.refuse_transfer("send", tensor)
     if channel := _channel("send", group, sync_op, use_calc_stream):
         return _begun(Sending(channel, arrays.readable("send", tensor), arrays.place_of("send", channel, dst)), sync_op)
@@ -153,6 +161,7 @@ def send(
 def recv(
     tensor: Any, src: int = 0, group: Group | None = None, sync_op: bool = True, use_calc_stream: bool = False
 ) -> Task | None:
+    """As `distributed.recv`."""
     values.refuse_transfer("recv", tensor)
     if channel := _channel("recv", group, sync_op, use_calc_stream):
         room = arrays.writable("recv", tensor)

@@ -221,6 +221,8 @@ class Destination:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pattern:
+    """A rewrite, as `@pattern` leaves it: a source graph, and what replaces its results."""
+
     name: str
     source: Source
     inputs: tuple[Input, ...]

@@ -20,6 +20,8 @@ _NOT_SPLIT = ("_", "None", "", -1)
 
 @dataclass(frozen=True)
 class Plan:
+    """A mesh, the placements of named tensors, and passes. `Plan.of(sections)` makes one from a dict."""
+
     mesh: Mesh = Mesh()
     shard: Mapping[str, Placement] = field(default_factory=dict)
     """By a glob over the names of inputs, parameters and fetches."""
@@ -141,6 +143,7 @@ def _odd_space(text: str) -> str:
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """A plan from its TOML file."""
     file = os.fspath(path)
     text = decode(read_bytes(path), file)
     try:

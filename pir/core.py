@@ -21,6 +21,7 @@ def create_parameter(
     trainable: bool = True,
     need_clip: bool = True,
 ) -> Value:
+    """As `pir.parameter`. Clipping leaves its gradient alone unless `need_clip` is true."""
     made = ports.parameter(name or None, tuple(shape), dtype, initializer, trainable=trainable)
     if not need_clip and (op := made.get_defining_op()):
         op.set_attr("need_clip", False)
@@ -30,6 +31,7 @@ def create_parameter(
 def create_persistable_value(
     dtype: DTypeLike, shape: Sequence[int], name: str | None = None, *, initializer: Initializer | ArrayLike
 ) -> Value:
+    """As `pir.state`."""
     return ports.state(name or None, tuple(shape), dtype, initializer)
 
 

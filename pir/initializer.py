@@ -32,6 +32,8 @@ def _fans(shape: Shape) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Constant:
+    """One number everywhere."""
+
     value: float = 0.0
 
     def __call__(self, shape: Shape, generator: np.random.Generator) -> ArrayLike:
@@ -40,6 +42,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Assign:
+    """A given array."""
+
     value: ArrayLike
 
     def __call__(self, shape: Shape, generator: np.random.Generator) -> ArrayLike:
@@ -48,6 +52,8 @@ class Assign:
 
 @dataclass(frozen=True)
 class Normal:
+    """Normally distributed numbers."""
+
     mean: float = 0.0
     std: float = 1.0
 
@@ -57,6 +63,8 @@ class Normal:
 
 @dataclass(frozen=True)
 class Uniform:
+    """Numbers drawn evenly from a range."""
+
     low: float = -1.0
     high: float = 1.0
 
@@ -65,20 +73,28 @@ class Uniform:
 
 
 class XavierNormal:
+    """Normal, with variance 2 / (fan in + fan out)."""
+
     def __call__(self, shape: Shape, generator: np.random.Generator) -> ArrayLike:
         return generator.normal(0, math.sqrt(2 / sum(_fans(shape))), shape)
 
 
 class XavierUniform:
+    """Uniform, with variance 2 / (fan in + fan out)."""
+
     def __call__(self, shape: Shape, generator: np.random.Generator) -> ArrayLike:
         return generator.uniform(-1, 1, shape) * math.sqrt(6 / sum(_fans(shape)))
 
 
 class KaimingNormal:
+    """Normal, with variance 2 / fan in."""
+
     def __call__(self, shape: Shape, generator: np.random.Generator) -> ArrayLike:
         return generator.normal(0, math.sqrt(2 / _fans(shape)[0]), shape)
 
 
 class KaimingUniform:
+    """Uniform, with variance 2 / fan in."""
+
     def __call__(self, shape: Shape, generator: np.random.Generator) -> ArrayLike:
         return generator.uniform(-1, 1, shape) * math.sqrt(6 / _fans(shape)[0])

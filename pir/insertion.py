@@ -47,6 +47,7 @@ _marks: ContextVar[dict[str, ir.Attribute] | None] = ContextVar("marks", default
 
 
 def get_current_insertion_point() -> InsertionPoint:
+    """Where this thread's next op goes. `set_insertion_point` goes back to it."""
     if not (points := _points.get()):
         _points.set(points := (InsertionPoint(program.Program()),))
     return points[-1]
@@ -116,19 +117,23 @@ def set_insertion_point(point: InsertionPoint | Operation) -> None:
 
 
 def set_insertion_point_after(op: Operation) -> None:
+    """Build just after an op."""
     set_insertion_point(_before(op.op.next_op, op.get_parent_block().block))
 
 
 def set_insertion_point_to_block_end(block: Block) -> None:
+    """Build at the end of a block, before its terminator."""
     set_insertion_point(end_of(block.block))
 
 
 def reset_insertion_point_to_start() -> None:
+    """Build at the start of the current program."""
     block = default_main_program().global_block().block
     set_insertion_point(_before(block.first_op, block))
 
 
 def reset_insertion_point_to_end() -> None:
+    """Build at the end of the current program."""
     set_insertion_point(InsertionPoint(default_main_program()))
 
 
@@ -143,6 +148,7 @@ def _set_mark(name: str, kind: Kind, given: Any, unset: Any) -> None:
 
 
 def get_op_role() -> int:
+    """The role that new ops are marked with, or -1."""
     return python_value(marks().get("op_role", -1))
 
 
@@ -152,6 +158,7 @@ def set_op_role(role: int) -> None:
 
 
 def get_chunk_id() -> int:
+    """The chunk that new ops are marked with, or -1."""
     return python_value(marks().get("chunk_id", -1))
 
 
@@ -161,6 +168,7 @@ def set_chunk_id(chunk_id: int) -> None:
 
 
 def get_comp_op_name() -> str:
+    """The composite op that new ops are marked with, or "" if none is."""
     return python_value(marks().get("comp_op_name", ""))
 
 

@@ -224,12 +224,15 @@ def fake_value() -> Value:
 
 
 def is_fake_value(value: Value) -> bool:
+    """Whether the value stands for an absent tensor."""
     return not value.initialized()
 
 
 def get_fake_value_name() -> str:
+    """Paddle's name for a fake value."""
     return "Fake_var"
 
 
 def value_is_persistable(value: Value) -> bool:
+    """Whether the value outlives a run: it is state, or is stored as state."""
     return value.persistable
