@@ -12,7 +12,7 @@ from .handles import users_line
 
 
 class GradientClip:
-    def clipped(self, gradients: list[Symbol]) -> list[Symbol]:
+    def _clipped(self, gradients: list[Symbol]) -> list[Symbol]:
         raise NotImplementedError
 
 
@@ -28,7 +28,7 @@ class _ByNorm(GradientClip):
 class ClipGradByGlobalNorm(_ByNorm):
     """Scale all the gradients by one factor, so that their joint norm is at most `clip_norm`."""
 
-    def clipped(self, gradients: list[Symbol]) -> list[Symbol]:
+    def _clipped(self, gradients: list[Symbol]) -> list[Symbol]:
         squares = [pd.squared_l2_norm(widen(gradient)) for gradient in gradients]
         dtype = np.result_type(*{square.dtype for square in squares})
         norm = pd.sqrt(pd.sum(pd.stack([as_dtype(square, dtype) for square in squares])))
@@ -41,7 +41,7 @@ class ClipGradByGlobalNorm(_ByNorm):
 class ClipGradByNorm(_ByNorm):
     """Scale each gradient so that its own norm is at most `clip_norm`."""
 
-    def clipped(self, gradients: list[Symbol]) -> list[Symbol]:
+    def _clipped(self, gradients: list[Symbol]) -> list[Symbol]:
         return [pd.clip_by_norm(gradient, max_norm=self.clip_norm) for gradient in gradients]
 
 
@@ -53,7 +53,7 @@ class ClipGradByValue(GradientClip):
         if not self.min <= self.max:
             raise PirkitError(f"{users_line()}: the range from {self.min} to {self.max} is empty")
 
-    def clipped(self, gradients: list[Symbol]) -> list[Symbol]:
+    def _clipped(self, gradients: list[Symbol]) -> list[Symbol]:
         return [pd.clip(gradient, min=self.min, max=self.max) for gradient in gradients]
 
 
@@ -63,7 +63,7 @@ class L2Decay:
 
     coeff: float = 0.0
 
-    def term(self, parameter: Symbol) -> Symbol:
+    def _term(self, parameter: Symbol) -> Symbol:
         return pd.scale(parameter, scale=self.coeff)
 
 
@@ -73,5 +73,5 @@ class L1Decay:
 
     coeff: float = 0.0
 
-    def term(self, parameter: Symbol) -> Symbol:
+    def _term(self, parameter: Symbol) -> Symbol:
         return pd.scale(pd.sign(parameter), scale=self.coeff)

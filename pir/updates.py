@@ -139,7 +139,7 @@ class Optimizer:
                     raise ShapeError(f"{users_line()}: {own.name!r} {kinds}")
             chosen = [i for i, own in enumerate(trained) if own.source.call.attributes.get("need_clip", True)]
             if self._clip is not None and chosen:
-                for index, gradient in zip(chosen, self._clip.clipped([gradients[index] for index in chosen])):
+                for index, gradient in zip(chosen, self._clip._clipped([gradients[index] for index in chosen])):
                     gradients[index] = gradient
             rates = self._rates(builder, list(dict.fromkeys(wide(own.value.dtype) for own in trained)))
             for own, gradient in zip(trained, gradients):
@@ -169,7 +169,7 @@ class Optimizer:
             stem, attributes["multi_precision"] = f"{own.name}_fp32_master", True
             state["master_param"] = _new_state(builder, stem, parameter.shape, dtype, initial_from=own.name)
         if self._decay is not None and self._decay.coeff:
-            gradient = pd.add_n([gradient, self._decay.term(parameter)])
+            gradient = pd.add_n([gradient, self._decay._term(parameter)])
         operands = {operand: value for operand, (_, value) in state.items()}
         made = self.op(**operands, grad=gradient, learning_rate=rate, **attributes)
         new = {self.op.overwrites[spec.name]: result for spec, result in zip(self.op.results, made)}
