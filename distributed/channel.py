@@ -21,6 +21,7 @@ from .errors import CollectiveTimeout, CommunicationError
 from .tasks import Task, Worker, seconds_of
 
 COLLECTIVE, NEW_GROUP, _LABEL, _DATA = 1, 2, 3, 4
+"""The tags of messages. The runtime's collectives use 0."""
 _NOTES = (COLLECTIVE, NEW_GROUP, _LABEL)
 _LABEL_BYTES = 1024
 _DONE = Task()
@@ -104,6 +105,8 @@ class Channel:
         self._sending.append(self.comm.isend(note, peer, kind))
 
     def wait(self, is_done: Callable[[], Any], call: Call, missing: Sequence[int] = ()) -> None:
+        if is_done():
+            return
         deadline = time.monotonic() + self.seconds
         wait_until(lambda: is_done() or (time.monotonic() > deadline and self._give_up(call, missing)))
 
@@ -225,7 +228,7 @@ class Receiving(Transfer):
                 request.Cancel()
                 request.Wait()
             raise channel.abandoned(self.call, peer)
-        if has_come and label != self.label:
+        if label is not None and label != self.label:
             with contextlib.suppress(RuntimeError):  # MPI's own error, if the tensor is too long
                 channel.wait(self._request.Test, self.call)
             sent = f"rank {channel.ranks[peer]} sent {label[1]} {label[0]} elements"

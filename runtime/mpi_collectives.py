@@ -6,8 +6,8 @@ simulator's result to the bit.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ..formats.rank_facts import permute_source
 from .mpi_meetings import wait_until
 
 Shape = tuple[int, ...]
+_UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 
 
 def raw(x: np.ndarray) -> np.ndarray:
@@ -32,8 +33,7 @@ def _room(shapes: Sequence[Shape], dtype: np.dtype) -> tuple[list[Any], list[np.
     return [raw(flat), [count * dtype.itemsize for count in counts]], pieces
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """A communicator whose ranks are in the order of `over`, and the shape that each of them hands in."""
 
     comm: Any
@@ -53,6 +53,15 @@ class Group:
         self.wait(self.comm.Ialltoallv([packed, [x.nbytes for x in outgoing]], message).Test)
         return pieces
 
+    def swap(self, outgoing: Sequence[np.ndarray], rooms: Sequence[np.ndarray]) -> None:
+        """Send each other member its flat tensor, and fill its flat room with what it sends."""
+        comm, requests = self.comm, list[Any]()
+        for peer in range(len(rooms)):
+            if peer != comm.rank:
+                requests += comm.Irecv(rooms[peer].view("B"), peer, 0), comm.Isend(outgoing[peer].view("B"), peer, 0)
+        if requests:
+            self.wait(partial(requests[0].Testall, requests))
+
     def parts(self, x: np.ndarray, dim: int) -> list[np.ndarray]:
         return [part(x, dim, self.over, self.over.coordinates(i)) for i in range(self.over.size)]
 
@@ -63,26 +72,35 @@ class Group:
         return self.exchange(self.parts(x, dim), shapes)
 
 
+def _combine_into(own: np.ndarray, terms: Sequence[np.ndarray], kind: str) -> None:
+    """As `combine`, without new memory. `own` is one of the terms, and the first is overwritten."""
+    if kind not in _UFUNCS or own.dtype.kind not in "biufc" or own.dtype.char == "e":
+        own[...] = combine(terms, kind)
+        return
+    for term in terms[1:]:
+        _UFUNCS[kind](terms[0], term, out=own if term is terms[-1] else terms[0])
+
+
+@np.errstate(all="ignore")
+def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
+    """Each member reduces one part and hands it round. The parts travel from and to where they lie."""
+    comm, buffer = group.comm, x if x.flags.c_contiguous else np.array(x, order="C")
+    rank, count, flat = comm.rank, comm.size, buffer.reshape(-1)
+    parts = [flat[len(flat) * i // count : len(flat) * (i + 1) // count] for i in range(count)]
+    own = parts[rank]
+    terms = [own if i == rank else np.empty_like(own) for i in range(count)]
+    group.swap(parts, terms)
+    _combine_into(own, terms, kind)
+    group.swap([own] * count, parts)
+    if buffer is not x:
+        x[...] = buffer
+
+
 def _all_reduce(x: np.ndarray, group: Group, kind: str) -> np.ndarray:
     if len(set(group.shapes)) > 1:
         raise ValueError(f"the ranks hand in different shapes: {list(group.shapes)}")
-    parts = group.parts(x.reshape(-1), 0)
-    own = combine(group.exchange(parts, [parts[group.comm.rank].shape] * len(parts)), kind)
-    return np.concatenate(group.gather(own, [piece.shape for piece in parts])).reshape(x.shape)
-
-
-def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
-    """MPI's own reduction where it has one that means the same. It needs no copies, but picks its own order."""
-    from mpi4py import MPI
-
-    is_number = x.dtype.char in ("bBhHiIlLqQfd" if kind in ("sum", "prod") else "bhilq")  # MPI's max may drop a NaN
-    if not (is_number and x.dtype.isnative):
-        x[...] = _all_reduce(x, group, kind)
-        return
-    buffer = x if x.flags.carray else np.array(x, order="C")
-    group.wait(group.comm.Iallreduce(MPI.IN_PLACE, buffer, getattr(MPI, kind.upper())).Test)
-    if buffer is not x:
-        x[...] = buffer
+    all_reduce_in_place(result := np.array(x, order="C"), group, kind)
+    return result
 
 
 def _all_gather(x: np.ndarray, group: Group, dim: int) -> np.ndarray:

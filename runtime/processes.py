@@ -85,7 +85,7 @@ class Job:
         if os.name != "posix":
             raise PirkitError("ranks run as processes only on Linux and macOS; use --engine sim")
         self.count = count
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._processes: dict[str, subprocess.Popen[Any]] = {}
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="pirkit-"))
