@@ -1,5 +1,9 @@
-"""Each pass on a Llama AdamW step of 80 layers against one of 8, and the memory of a whole job on large programs."""
+"""Each pass on a Llama AdamW step of 80 layers against one of 8, and the memory of a whole job on large programs.
 
+With --calls, a pass's work is counted in millions of function calls, which the processor's caches do not affect.
+"""
+
+import cProfile
 import gc
 import sys
 import tempfile
@@ -33,19 +37,22 @@ NOTICEABLE = 0.02
 """A pass that takes less on the large program is not worth a ratio."""
 
 
-def by_pass(layers, plan):
-    program, seconds = llama_step(layers), Counter()
+def by_pass(layers, plan, counts_calls):
+    program, seconds, profile = llama_step(layers), Counter(), cProfile.Profile()
     gc.disable()  # as the commands do
     time.perf_counter = time.process_time  # the manager's clock
+    if counts_calls:
+        time.perf_counter = lambda: sum(entry.callcount for entry in profile.getstats()) / 1e6
+        profile.enable()
     for report in apply_plan(program, Plan.of(plan)):
         seconds[canonical(report.name)] += report.seconds
     return seconds
 
 
-def passes(runs):
+def passes(runs, counts_calls):
     rows = {}
     for plan in PLANS:
-        series = [[in_child(by_pass, layers, plan) for layers in (8, 80)] for _ in range(runs)]
+        series = [[in_child(by_pass, layers, plan, counts_calls) for layers in (8, 80)] for _ in range(runs)]
         for name in series[0][0]:
             rows.setdefault(name, [min(run[size][name] for run in series) for size in (0, 1)])
     print(f"{'pass':50}{'8 layers':>10}{'80 layers':>10}{'ratio':>7}")
@@ -71,6 +78,9 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    passes(int(sys.argv[1]) if sys.argv[1:] else 3)
+    if "--calls" in sys.argv:
+        passes(runs=1, counts_calls=True)
+        sys.exit()
+    passes(runs=2, counts_calls=False)
     with tempfile.TemporaryDirectory() as scratch:
         memory(Path(scratch))

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue, SSAValues
@@ -32,15 +33,22 @@ class Outcome:
 class _BlockRewriter:
     def __init__(self, block: Block, outcome: Outcome, explain: bool) -> None:
         self.block, self.outcome, self.explain = block, outcome, explain
-        self.order = Order(block)
-        self.has_gradients = any(isinstance(op, DefinedOp) and op.DEFINITION.forward for op in block.ops)
-        self.budget = 100 + 10 * len(self.order.position)
+        self.ops = list(block.ops)
+        self.budget = 100 + 10 * len(self.ops)
         self.recent: deque[str] = deque(maxlen=16)
         self.misses: dict[tuple[Pattern, Operation], NearMiss | None] = {}
 
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.block)
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        return any(isinstance(op, DefinedOp) and op.DEFINITION.forward for op in self.ops)
+
     def run(self, patterns: Sequence[Pattern]) -> None:
         levels = sorted({pattern.benefit for pattern in patterns}, reverse=True)
-        fresh = list(self.block.ops)
+        fresh = self.ops
         while fresh:
             pending, fresh = fresh, []
             for benefit in levels:
@@ -56,6 +64,8 @@ class _BlockRewriter:
             for definition, _ in pattern.root_ops:
                 by_root.setdefault(definition, {})[pattern] = None
         roots = {op for op in ops if isinstance(op, DefinedOp) and op.DEFINITION in by_root and op.parent is self.block}
+        if not roots:
+            return []
         groups: dict[tuple[Any, ...], list[Bindings]] = {}
         touched: list[Operation] = []
         for op in sorted(roots, key=self.order.position.__getitem__, reverse=True):
@@ -240,6 +250,8 @@ def apply_patterns(root: Operation, patterns: Iterable[Pattern], *, explain: boo
     outcome, patterns = Outcome(), list(patterns)
     blocks = [block for region in root.regions for block in region.blocks]
     for block in blocks:
-        _BlockRewriter(block, outcome, explain).run(patterns)
-        blocks += [inner for op in block.ops for region in op.regions for inner in region.blocks]
+        rewriter = _BlockRewriter(block, outcome, explain)
+        rewriter.run(patterns)
+        # A pattern neither matches nor makes an op with regions.
+        blocks += [inner for op in rewriter.ops for region in op.regions for inner in region.blocks]
     return outcome
