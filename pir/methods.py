@@ -86,12 +86,17 @@ class TensorMethods:
     __rshift__, __rrshift__ = _binary(pd.bitwise_right_shift), _binary(pd.bitwise_right_shift, True)
     __lt__, __le__ = _binary(pd.less_than), _binary(pd.less_equal)
     __gt__, __ge__ = _binary(pd.greater_than), _binary(pd.greater_equal)
-    __eq__, __ne__ = _binary(pd.equal), _binary(pd.not_equal)  # pyright: ignore[reportAssignmentType]
     __abs__, __invert__ = _unary(pd.abs), _unary(pd.bitwise_not)
 
     abs, exp, log, square = _unary(pd.abs), _unary(pd.exp), _unary(pd.log), _unary(pd.square)
     sqrt, rsqrt, sin, cos = _unary(pd.sqrt), _unary(pd.rsqrt), _unary(pd.sin), _unary(pd.cos)
     tanh, sigmoid, clone, numel = _unary(pd.tanh), _unary(pd.sigmoid), _unary(pd.assign), _unary(pd.numel)
+
+    def __eq__(self, other: Value | ArrayLike) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return _binary(pd.equal)(self, other)
+
+    def __ne__(self, other: Value | ArrayLike) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return _binary(pd.not_equal)(self, other)
 
     def __neg__(self) -> Value:
         return _build(operators.negative, self)

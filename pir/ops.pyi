@@ -661,3 +661,27 @@ def warprnnt_grad(input: Value, input_lengths: Value, warprnntgrad: Value, loss_
 def where(condition: Value, x: Value, y: Value) -> Value: ...
 def where_grad(condition: Value, x: Value, y: Value, out_grad: Value) -> tuple[Value, Value]: ...
 def write_back(x: Value, name: str, is_parameter: bool = False) -> None: ...
+
+adadelta_ = adadelta
+adagrad_ = adagrad
+adam_ = adam
+adamax_ = adamax
+adamw_ = adamw
+asgd_ = asgd
+batch_norm_ = batch_norm
+check_finite_and_unscale_ = check_finite_and_unscale
+exponential_ = exponential
+fused_adam_ = fused_adam
+fused_batch_norm_act_ = fused_batch_norm_act
+fused_bn_add_activation_ = fused_bn_add_activation
+lamb_ = lamb
+merged_adam_ = merged_adam
+merged_momentum_ = merged_momentum
+momentum_ = momentum
+nadam_ = nadam
+radam_ = radam
+random_ = random
+rmsprop_ = rmsprop
+rprop_ = rprop
+sgd_ = sgd
+update_loss_scaling_ = update_loss_scaling

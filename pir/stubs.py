@@ -70,9 +70,11 @@ def signature(op: Op) -> inspect.Signature:
 
 
 def stub() -> str:
-    ours = (op for name, op in sorted(OPS.items()) if name.startswith("pd_op."))
-    lines = (f"def {op.short_name}{signature(op)}: ...\n" for op in ours if op.kernel.__module__.startswith("pirkit."))
-    return _HEADER + "".join(lines)
+    ops = (op for name, op in sorted(OPS.items()) if name.startswith("pd_op."))
+    ours = [op for op in ops if op.kernel.__module__.startswith("pirkit.")]
+    functions = "".join(f"def {op.short_name}{signature(op)}: ...\n" for op in ours)
+    aliases = "".join(f"{op.short_name}_ = {op.short_name}\n" for op in ours if op.in_place)
+    return f"{_HEADER}{functions}\n{aliases}"
 
 
 if __name__ == "__main__":

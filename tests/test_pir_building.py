@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -227,3 +228,12 @@ def test_threads_infer_shapes_at_the_same_time():
             assert list(shapes) == [[1], [2]]
     finally:
         del OPS["pd_op.meet_and_double"]
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert_close(names["y"].sum(1), np.ones(3, "float32"))
+    assert "pd_op.gelu" in str(names["program"]) and "pd_op.relu" not in str(names["program"])

@@ -109,7 +109,7 @@ def test_insertion_points():
         ops.tan(hidden)
         pir.set_insertion_point_to_block_end(program.global_block())
         ops.log(hidden)
-    assert names(program) == "full data builtin.parameter matmul sin cos tan relu add fetch exp log".split()
+    assert " ".join(names(program)) == "full data builtin.parameter matmul sin cos tan relu add fetch exp log"
     program.global_block().move_op(find(program, "log"), 4)
     find(program, "exp").move_before(find(program, "sin"))
     assert names(program)[4:7] == ["log", "exp", "sin"] and pir.default_main_program() is not program
