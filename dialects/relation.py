@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .dims import Dim, Dims, Shaped, flatten
 from .types import Meta, meta
 
 
-@dataclass(frozen=True)
-class Factor:
+class Factor(NamedTuple):
     """What splitting a set of joined dimensions takes; `Dims` explains the words."""
 
     whole: bool

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -99,7 +99,10 @@ class Meta:
     shape: tuple[int, ...]
     dtype: np.dtype
     type: Attribute
-    text: str
+
+    @cached_property
+    def text(self) -> str:
+        return str(self.type)
 
     @property
     def ndim(self) -> int:
@@ -130,8 +133,8 @@ def meta(shape: Iterable[int], dtype: Any) -> Meta:
             raise ShapeError(f"{list(sizes)} is not a shape")
         if (found := _METAS.get((sizes, element))) is None:
             dims = [builtin.DYNAMIC_INDEX if size == DYNAMIC else size for size in sizes]
-            tensor = builtin.TensorType(_ELEMENTS[element.name], dims)
-            found = _METAS.setdefault((sizes, element), Meta(sizes, element, tensor, str(tensor)))
+            tensor = builtin.TensorType(_ELEMENTS[_name(element)], dims)
+            found = _METAS.setdefault((sizes, element), Meta(sizes, element, tensor))
             object.__setattr__(tensor, "meta", found)
         _METAS[key] = found
     return found
