@@ -91,6 +91,8 @@ def pin(port: Port, placement: Placement) -> SSAValue:
             port.op.operands = [dist.shard_tensor(port.op.operands[0], placement=placement).value]
         return port.op.operands[0]
     while earlier := annotation_of(port.value):
+        if ON in earlier.attributes:  # only the split is replaced, not the ranks that hold it
+            port.op.attributes[ON] = earlier.attributes[ON]
         earlier.results[0].replace_all_uses_with(port.value)
         earlier.detach()
         earlier.erase()
