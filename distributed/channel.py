@@ -6,6 +6,7 @@ belong together are an error, and a time-out knows who is missing. A rank's last
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -52,7 +53,8 @@ class Channel:
         self.left: set[tuple[int, int]] = set()
         """The peers whose last note of a kind has come, with the kind."""
         self.is_closed = False
-        self._sending: list[Any] = []
+        self._sending = {kind: deque[Any]() for kind in _NOTES}
+        """By kind, since the worker posts notes while the rank itself posts labels."""
         self._timed_out = ""
 
     def run(self, call: Call, note: Any, move: Callable[[mpi_collectives.Group], None], sync: bool) -> Task:
@@ -100,9 +102,10 @@ class Channel:
             raise CommunicationError(f"{self.describe(call)}: the group is out of step since {self._timed_out}")
 
     def post(self, note: Any, peer: int, kind: int) -> None:
-        while self._sending and self._sending[0].Test():
-            del self._sending[0]
-        self._sending.append(self.comm.isend(note, peer, kind))
+        sending = self._sending[kind]
+        while sending and sending[0].Test():
+            sending.popleft()
+        sending.append(self.comm.isend(note, peer, kind))
 
     def wait(self, is_done: Callable[[], Any], call: Call, missing: Sequence[int] = ()) -> None:
         if is_done():
@@ -148,7 +151,7 @@ class Channel:
                 elif kind == _LABEL:
                     sent = f"rank {self.ranks[peer]} sent {note[1]} {note[0]} elements"
                     raise CommunicationError(f"{sent} that rank {self.ranks[self.rank]} never received")
-        if awaited or self.transfers or not all(request.Test() for request in self._sending):
+        if awaited or self.transfers or not all(request.Test() for own in self._sending.values() for request in own):
             return False
         self.comm.Free()
         return True

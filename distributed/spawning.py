@@ -103,7 +103,7 @@ def spawn(
 def _parent_settings() -> dict[str, Any]:
     """What `multiprocessing` would tell a child. Its own function for this also fixes the start method."""
     script, settings = sys.modules["__main__"], dict[str, Any](sys_path=sys.path, sys_argv=sys.argv)
-    if name := getattr(script.__spec__, "name", None):
+    if name := getattr(getattr(script, "__spec__", None), "name", None):
         settings["init_main_from_name"] = name
     elif os.path.isfile(path := getattr(script, "__file__", "")):
         settings["init_main_from_path"] = os.path.abspath(path)

@@ -169,6 +169,17 @@ def large_transfers_keep_their_order(rank):
 
 
 @check
+def transfers_beside_started_collectives(rank):
+    totals, got = np.ones((50, 2)), np.zeros((50, 1))
+    for i in range(50):
+        dist.all_reduce(totals[i], sync_op=False)
+        dist.isend(np.array([1.0 * i]), (rank + 1) % 3)
+        dist.irecv(got[i], (rank - 1) % 3)
+    dist.wait(got)
+    assert (totals == 3).all() and got[:, 0].tolist() == list(range(50))
+
+
+@check
 def calls_that_differ_are_errors(rank):
     x = own(rank)
     assert "calls all_reduce(sum) of" in error_of(dist.all_reduce, own(0, (3, 2) if rank else (2, 3)))

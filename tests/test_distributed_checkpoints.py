@@ -48,6 +48,21 @@ def test_each_level_slices_its_state(level, copies):
     assert [rank["state_bytes"] for rank in result.ranks] == [copies * 4 * 12 * (8 + 4) + 4 * 6] * 4
 
 
+def test_state_is_sliced_within_each_layers_own_mesh():
+    grid = dist.ProcessMesh([[0, 1], [2, 3]], ["pp", "dp"])
+    with pir.program_guard(pir.Program()) as program:
+        h = dist.shard_tensor(pir.data("x", [6, 8]), grid[0], [dist.Shard(0)])
+        for mesh in (grid[0], grid[1]):
+            w = dist.shard_tensor(pir.parameter(None, [8, 8]), mesh, [dist.Replicate()])
+            h = pir.ops.tanh(dist.reshard(h, mesh, [dist.Shard(0)]) @ w)
+        pir.optimizer.Adam(0.1).minimize(pir.ops.mean(h))
+    want = run(program, INPUTS, steps=2).outputs
+    dist.group_sharded_parallel(program, None, "p_g_os")
+    result = run(compile_program(program).program, INPUTS, steps=2)
+    assert_same(result.outputs, want)
+    assert all(0 <= rank["state_bytes"] - 3 * 4 * 64 // 2 <= 20 for rank in result.ranks)
+
+
 def test_training_continues_unchanged_on_another_mesh(tmp_path):
     want = train(training()[0], 5).outputs
     first, optimizer = sharded("p_g_os", 3)

@@ -118,7 +118,8 @@ def _follow(job: Job, options: argparse.Namespace, master: Line) -> None:
         raise CollectiveTimeout(f"timed out after {options.elastic_timeout} s: {master.name} has not begun the job")
     _start_proxy(job, options, orders["proxy"], orders["hosts"])
     while not master.hear(0.1):
-        if job.process(_PROXY).poll() and not master.hear(5):
+        if job.process(_PROXY).poll():
+            master.hear(5)  # the master may know the cause
             raise RankFailed(f"this node's MPI proxy failed: {job.log(_PROXY).strip()}")
 
 
