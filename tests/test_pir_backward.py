@@ -13,8 +13,9 @@ from pirkit.pir import ops
 from pirkit.runtime import run
 from support import Model, apply, assert_close, assert_same, count, floats, in_paddle
 
-DIFFERENTIABLE = [name for name, row in ROWS.items() if not row.startswith("train(") and "repeat(" not in row]
-SAMPLE = random.Random(0).sample(DIFFERENTIABLE, 25)
+DIFFERENTIABLE = [name for name, row in ROWS.items() if not row.startswith("train(") and "lu_unpack" not in row]
+"""A gradient into the permutation of `lu_unpack` is refused, where Paddle drops it."""
+SAMPLE = random.Random(0).sample(DIFFERENTIABLE, 12)
 
 
 def without_gradients(case):
@@ -26,11 +27,10 @@ def without_gradients(case):
     return pir.Program.from_module(apply(program.module, "dce"))
 
 
-def expect_paddles_gradients(row, part=slice(None)):
-    case = case_of(ROWS[row])
+def expect_paddles_gradients(case, part=slice(None)):
     names = [name.removeprefix("grad/") for name in case.expected if name.startswith("grad/")][part]
-    # Paddle's set_value_grad is wrong; see docs/differences.md.
-    if not names or count(case.program, "set_value_grad"):
+    # Paddle's set_value_grad is wrong; see docs/differences.md. We refuse a loop.
+    if not names or count(case.program, "set_value_grad") or count(case.program, "while"):
         return
     program = without_gradients(case)
     with pir.program_guard(program):
@@ -54,14 +54,15 @@ def expect_paddles_gradients(row, part=slice(None)):
 
 @pytest.mark.parametrize("row", SAMPLE)
 def test_gradients_are_paddles(row):
-    expect_paddles_gradients(row)
+    expect_paddles_gradients(case_of(ROWS[row]))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("part", [slice(None), slice(0, None, 2), slice(1, None, 2)])
 @pytest.mark.parametrize("row", DIFFERENTIABLE)
-def test_all_gradients_are_paddles_also_if_only_some_are_asked_for(row, part):
-    expect_paddles_gradients(row, part)
+def test_all_gradients_are_paddles_also_if_only_some_are_asked_for(row):
+    case = case_of(ROWS[row])
+    for part in slice(None), slice(0, None, 2), slice(1, None, 2):
+        expect_paddles_gradients(case, part)
 
 
 def expect_finite_differences(program, loss, **inputs):

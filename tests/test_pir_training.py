@@ -77,7 +77,11 @@ def test_optimizer_takes_paddles_steps_and_has_its_state(text):
     assert_same(in_paddle(program.module, {"x": X}, program.state_dict(), 8), expected, 3e-4)
 
 
-@pytest.mark.parametrize("text", OPTIMIZERS)
+def quick_if(words, cases):
+    return [pytest.param(case, marks=[] if case.startswith(words) else pytest.mark.sweep) for case in cases]
+
+
+@pytest.mark.parametrize("text", quick_if(("Momentum", "AdamW", "Adamax", "Lamb"), OPTIMIZERS))
 def test_every_optimizer_can_be_sharded_merged_and_pipelined(text):
     program = step_with(eval(text, vars(ours)))
     passes = {"fuse": {}, "auto_parallel_sharding": {"stage": 2}, "auto_parallel_gradient_merge_pass": {"k_steps": 2}}
@@ -135,7 +139,7 @@ def kinds(program):
     return Counter(op.name for op in program.walk() if op.name.endswith("_grad") or "fused" in op.name)
 
 
-@pytest.mark.parametrize("name", RETRAINED)
+@pytest.mark.parametrize("name", quick_if(("mlp", "ctr", "llama"), RETRAINED))
 def test_a_step_is_paddles_in_its_grad_ops_fusions_and_results(name):
     model, program = Model(name), retrained(name)
     assert kinds(program) == kinds(model.load())
