@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -133,7 +133,7 @@ class SourceSide(_Side):
         return self._result
 
     def AddConstraint(self, function: Callable[[MatchContext], object]) -> None:
-        self._constraints.append(lambda match: function(MatchContext(match)))
+        self._constraints.append(wraps(function)(lambda match: function(MatchContext(match))))
 
     def AddPostProcess(self, function: Callable[[MatchContext], object]) -> None:
         """Call the function for each match that is rewritten, while the matched ops are still there."""

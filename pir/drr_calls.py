@@ -178,10 +178,6 @@ def key_names(definition: Op) -> list[str]:
     return [name for name in index.key_names(definition.forward or definition) if name in definition.attribute]
 
 
-def keys_of(op: DefinedOp) -> dict[str, int]:
-    return {name: op[name] for name in key_names(op.DEFINITION)}
-
-
 @dataclass
 class Match:
     """By the rule's names. A tensor is a Symbol, a Constant, a list of those, or None if it is absent."""
@@ -189,3 +185,5 @@ class Match:
     tensors: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, Typed] = field(default_factory=dict)
     ops: list[DefinedOp] = field(default_factory=list)
+    spare_keys: list[int] = field(default_factory=list)
+    """The random streams of the ops that go."""

@@ -30,7 +30,6 @@ from .drr_calls import (
     OpCall,
     Typed,
     key_names,
-    keys_of,
 )
 from .run_time_shapes import run_time_types
 
@@ -76,7 +75,7 @@ class ResultGraph:
         self.made: dict[OpCall, Sequence[Any]] = {}
         self.updated: dict[SSAValue, Symbol] = {}
         """What the ops that Paddle has only in place leave in their operands."""
-        self.spare_keys = [key for op in match.ops if not op.DEFINITION.forward for key in keys_of(op).values()]
+        self.spare_keys = list(match.spare_keys)
 
     def build(self) -> None:
         for call in self.graph.calls:

@@ -14,6 +14,7 @@ from ..dialects.dims import flatten
 from ..dialects.errors import PirkitWarning, ShapeError
 from ..dialects.operation import DefinedOp
 from ..dialects.program import describe
+from ..dialects.types import meta_of_type
 from ..drr.errors import PatternError
 from ..drr.graph import Computed, Value, reachable
 from ..drr.language import Pattern, Source
@@ -114,6 +115,9 @@ class Rule:
                 if isinstance(old, list) != isinstance(new, list) or len([*flatten([old])]) != len([*flatten([new])]):
                     raise ShapeError(f"tensor {name!r} is not as many tensors as in the source")
                 made.update((a.value, b) for a, b in zip(flatten([old]), flatten([new])) if a and b)
+            for old, new in made.items():
+                if old.first_use and (tensor := meta_of_type(old.type)) and not tensor.admits(new.shape, new.dtype):
+                    raise ShapeError(f"a {new.value.type} cannot replace a {tensor}")
         except ShapeError as error:
             cause = f"rule {self.name} matches, but its result cannot be built: {error}"
             warnings.warn(f"{describe(match.ops[-1])}: {cause}", PirkitWarning, stacklevel=2)

@@ -152,6 +152,8 @@ class SourceGraph:
             if not isinstance(op, DefinedOp) or not self.fits(call, op, made, read, match):
                 return None
             match.ops.append(op)
+            if not self.ops[call].is_kept and not op.DEFINITION.forward:
+                match.spare_keys += (op[name] for name in key_names(op.DEFINITION))
         return match
 
     def fits(self, call: OpCall, op: DefinedOp, made: Sequence[Any], read: Sequence[Any], match: Match) -> bool:

@@ -283,13 +283,14 @@ def test_an_inner_name_that_the_result_uses_again_does_not_reach_outside_readers
     assert count(program.module, "reciprocal") == 1
 
 
-def test_a_result_that_does_not_fit_is_a_warning_and_changes_nothing():
+@pytest.mark.parametrize(("op", "says"), [("matmul", "pd_op.matmul"), ("equal", "a tensor<4x6xi1> cannot replace")])
+def test_a_result_that_does_not_fit_is_a_warning_and_changes_nothing(op, says):
     context, src, res = sides(pir)
     add(src, "add", "x y", "out")
-    add(res, "matmul", "x y", "out")
+    add(res, op, "x y", "out")
     program = built(lambda x, y: x + y, x=X, y=Y)
     before = str(program)
-    with pytest.warns(PirkitWarning, match="matches, but its result cannot be built: pd_op.matmul"):
+    with pytest.warns(PirkitWarning, match=f"matches, but its result cannot be built: {says}"):
         rewrite(program, context)
     assert str(program) == before
 
