@@ -106,6 +106,8 @@ def compile_program(
     chosen, pipeline = _plan(plan), _passes(passes)
     source = os.fspath(inputs) if isinstance(inputs, str | os.PathLike) else "inputs"
     given: Any = read_tensors(Path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs
+    if not isinstance(given, Mapping | None) or not isinstance(params, Mapping | str | os.PathLike | None):
+        raise PirkitError("params and inputs are a dict of arrays by name, or a file")
     shapes = None if given is None else {name: _shape(name, value) for name, value in given.items()}
     if check and given and any(isinstance(value, tuple) for value in given.values()):
         raise PirkitError("inputs: the check needs arrays, not only their shapes")
@@ -113,10 +115,11 @@ def compile_program(
         if isinstance(program, str | os.PathLike):
             copy, params = load(program), weights_beside(program) if check and params is None else params
         else:
-            verify(module_of(program))
+            module_of(program)  # refuses anything else
             copy = program.clone()
         module = module_of(copy)
         weights = read_weights(Path(params), module) if isinstance(params, str | os.PathLike) else params
         job = Compilation(module, chosen, pipeline, is_reported=True)
+        verify(module)  # only now: its annotations may name axes of the plan's mesh
         job.run(Checker(copy, given, weights).check_pass if check else None)
         return Compiled(copy, report_on([job], shapes, source))

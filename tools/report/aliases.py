@@ -40,5 +40,6 @@ def _through_body(call: Call) -> Mapping[int, int]:
             if source.type == op.results[result].type:
                 roots[op.results[result]] = roots.get(source, source)
     count, first = len(body.block.args), dict[SSAValue, int]((v, i) for i, v in enumerate(body.block.args))
-    found = {i: first.setdefault(roots.get(v, v), count + i) for i, v in enumerate(flatten(body.results)) if v}
+    results: list[SSAValue | None] = list(flatten(body.results))
+    found = {i: first.setdefault(roots.get(v, v), count + i) for i, v in enumerate(results) if v is not None}
     return {result: index for result, index in found.items() if index != count + result}

@@ -38,7 +38,7 @@ def _purpose(reader: Operation, lineage: Lineage) -> str:
 
 def _explained(reason: Reason, lineage: Lineage, gathers: bool) -> dict[str, Any]:
     value, reader, names = _outer_value(reason, lineage), reason.op, lineage.names
-    if value.owner is reader:
+    if value.owner is reader and not is_op(reader, dist.reshard):  # a sum, finished where it is made
         reader = lineage.first_reader(value, reason.target) or reader
     is_own, subject = value in lineage.ids, names.subjects.get(value)
     is_asked = is_op(reader, dist.reshard, dist.shard_tensor, pd.write_back)

@@ -33,7 +33,8 @@ class RankCost:
 class Costs:
     def __init__(self, function: func.FuncOp, inputs: Mapping[str, Shape]) -> None:
         self.block, self.ports = function.body.block, interface(function)
-        self.mesh = mesh = mesh_of(function) if is_local(function) else Mesh()
+        mesh = mesh_of(function)
+        self.mesh = mesh if is_local(function) else Mesh()
         self.pipeline = Pipeline.of(function) if is_pipelined(function) else None
         if self.pipeline:
             mesh = Mesh((*mesh.names, MICRO), (*mesh.sizes, self.pipeline.micro_batches))
@@ -66,7 +67,7 @@ class Costs:
         state = {
             port.name: bytes_of(self.shapes.of(port.value, coordinates).tensor)
             for port in ports
-            if not coordinates or sub_mesh_of(port.op).holds(coordinates)
+            if sub_mesh_of(port.op).holds(coordinates)
         }
         if self._stages:
             return RankCost(coordinates, state, *self._stages.trace(coordinates))

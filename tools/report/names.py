@@ -26,6 +26,8 @@ class Subject(NamedTuple):
 
 
 WEIGHT, GRADIENT, INPUT = "weight", "gradient of", "input"
+_MOST_JOINED = 4
+"""An op that joins more layers than this, such as a global norm, belongs to none."""
 
 
 def op_name(op: Operation) -> str:
@@ -95,7 +97,8 @@ class Names:
         forward = definition and definition.forward
         twins = (self._forward.get((forward, value)) for value in (operands[::-1] if forward else ()))
         homes = (self._weight_layers.get(name) or name.rpartition(".")[0] for name in weights)
-        _, latest = max((self._spreading[value] for value in operands if value in self._spreading), default=(0, ""))
+        above = [self._spreading[value] for value in operands if value in self._spreading]
+        latest = max(above)[1] if 0 < len({layer for _, layer in above}) <= _MOST_JOINED else ""
         layer = next(filter(None, twins), None) or next(homes, None) or latest
         if layer:
             self.layers[op] = layer

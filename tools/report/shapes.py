@@ -37,6 +37,7 @@ class Shapes:
         self.ranks, self._given, self._top = Ranks(mesh), given, block
         self._facts: dict[SSAValue, Spread] = {}
         self._results, self._piece = cache(self._infer), cache(self._piece_of)
+        self._declare(block.args)
         self._follow(block)
 
     def of(self, value: SSAValue, coordinates: Mapping[str, int]) -> Fact:
@@ -77,9 +78,8 @@ class Shapes:
                 self._join(carried, carried, yielded(op.body)[1:])
             self._join(op.results, carried, carried)
             return
-        for inner in (inner for region in op.regions for inner in region.blocks):
-            self._declare(inner.args)
-            self._follow(inner)
+        for region in op.regions if isinstance(op, IfOp | JobOp | GroupOp) else ():
+            self._follow(region.block)
         if isinstance(op, IfOp):
             self._join(op.results, *map(yielded, op.regions))
         elif isinstance(op, JobOp | GroupOp):

@@ -42,7 +42,7 @@ class Ranks:
 
     def _class_of(self, layout: Layout, coordinates: Mapping[str, int]) -> int:
         sizes = zip(self.mesh.names, layout.classes.shape)
-        return layout.classes[tuple(coordinates.get(axis, 0) % size for axis, size in sizes)]
+        return layout.classes.item(tuple(coordinates.get(axis, 0) % size for axis, size in sizes))
 
     def at(self, spread: Spread, coordinates: Mapping[str, int]) -> Any:
         """An axis that is left out is at position 0."""

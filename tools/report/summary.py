@@ -1,11 +1,11 @@
 """The report's data: what the JSON holds, and the page shows."""
 
-import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.bodies import data_uses
@@ -16,6 +16,7 @@ from ...dialects.errors import PirkitError, suggest
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.pd_op.collectives import RING_OPS
 from ...dialects.program import Port, describe, interface, is_local, mesh_of, ops_in, place
+from ...dialects.ps import PS
 from ...dialects.types import show_shape
 from ...passes.base import Report
 from .collectives import Explainer
@@ -28,7 +29,6 @@ from .stages import CURVE_POINTS, thinned
 from .walk import bytes_of
 
 VERSION = 1
-_MOST_RANKS = 256
 _UNDERSTOOD = DefinedOp | IfOp | WhileOp | GroupOp | JobOp | YieldOp | func.ReturnOp
 
 
@@ -77,7 +77,7 @@ def _notes(function: func.FuncOp, lineage: Lineage | None) -> Iterator[str]:
     ops = list(ops_in(function.body.block))
     if not is_local(function) and mesh_of(function).size > 1:
         yield "The program is not lowered, so the figures are for all of it on one rank."
-    if is_local(function) and lineage is None:
+    if is_local(function) and lineage is None and PS not in function.attributes:
         yield "The program came already lowered, so the reasons for its collectives and placements are not known."
     if any(isinstance(op, WhileOp) for op in ops):
         yield "A loop counts as one iteration; how many it runs depends on the data."
@@ -89,7 +89,7 @@ def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
     trace, state, ports = cost.trace, sum(cost.state.values()), costs.ports.state
     read = sum(size for name, size in cost.state.items() if name in ports)
     weights = sum(size for name, size in cost.state.items() if name in ports and is_op(ports[name].op, pd.parameter))
-    sent, handed, count = Counter[Any](), Counter[Any](), Counter[Any]()
+    sent, handed, count = defaultdict[Any, float](float), Counter[Any](), Counter[Any]()
     for message in (message for message in trace.messages if message.times and message.kind != "recv"):
         key = (message.axes, message.kind)
         sent[key] += message.sent * message.times
@@ -107,7 +107,7 @@ def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
         "sent": round(sum(sent.values())),
         "traffic": [
             {"axes": list(key[0]), "kind": key[1], "messages": count[key], "bytes": handed[key], "sent": round(size)}
-            for key, size in sent.most_common()
+            for key, size in sorted(sent.items(), key=lambda item: -item[1])
         ],
         "loops": [{"place": place(loop.op), "flops": loop.flops, "sent": round(loop.sent)} for loop in trace.loops],
         "memory_curve": [read + live for live in thinned(trace.curve, CURVE_POINTS)],
@@ -134,9 +134,7 @@ def _port(costs: Costs, port: Port, lineage: Lineage | None) -> dict[str, Any]:
 
 def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape] | None) -> dict[str, Any]:
     costs, names, lineage = Costs(function, inputs or {}), Names(function.body.block), recorder.lineage
-    chosen = list(itertools.islice(costs.representatives(), _MOST_RANKS + 1))
-    chosen = list(costs.representatives()) if costs.pipeline else chosen
-    each = [costs.of(coordinates) for coordinates in chosen]
+    each = [costs.of(coordinates) for coordinates in costs.representatives()]
     ranks, explainer = [_rank(costs, cost, names) for cost in each], Explainer(names, lineage, recorder.makers)
     collectives = [
         {"rank": rank["rank"], **explainer.row(message, cost.coordinates)}
@@ -150,14 +148,11 @@ def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape
     for entry in traffic:
         busiest.setdefault((*entry["axes"], entry["kind"]), entry)
     open_inputs = [name for name, port in costs.ports.inputs.items() if not port.meta.is_static and inputs is None]
-    notes = list(_notes(function, lineage))
-    if len(chosen) > _MOST_RANKS and not pipeline:
-        notes.append(f"Only the first {len(chosen)} sub-meshes are counted.")
     return {
         "mesh": dict(zip(*mesh_of(function))),
         "ops": sum(1 for _ in ops_in(function.body.block)) - 1,
         "unknown": list(_unknowns(function, each, open_inputs)),
-        "notes": notes,
+        "notes": list(_notes(function, lineage)),
         "totals": {
             **{key: max(rank[key] for rank in ranks) for key in ("sent", "state_bytes", "peak_bytes", "flops")},
             "bubble": pipeline and pipeline["bubble"],
@@ -169,6 +164,21 @@ def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape
         "parameters": [_port(costs, port, lineage) for port in (costs.ports.inputs | costs.ports.state).values()],
         "values": lineage.values if lineage else [],
     }
+
+
+def _add_servers(data: dict[str, Any], function: func.FuncOp, module: ModuleOp) -> None:
+    from ...dialects.ps.job import Job
+
+    data["unknown"].append(
+        "This is a parameter-server job, and the figures are for one trainer's own ops. What it exchanges with the "
+        "servers depends on the ids in each batch and is not counted; nor is the work of the other roles."
+    )
+    if (server := Job(module).server) is not None and server is not function:
+        costs = Costs(server, {})
+        ports = [_port(costs, port, None) for port in costs.ports.state.values()]
+        data["parameters"] += ports
+        held = sum(port["bytes"] or 0 for port in ports)
+        data["notes"].append(f"A server holds up to {held:,} bytes of state, which the tables below list.")
 
 
 def summarise(
@@ -183,6 +193,8 @@ def summarise(
     if recorder and function:
         sizes = None if inputs is None else _dynamic_shapes(interface(function).inputs, inputs, source)
         data |= _costs(function, recorder, sizes)
+        if PS in function.attributes:
+            _add_servers(data, function, recorder.module)
     else:
         data["unknown"].append("Costs are worked out for one program of one function, so only the passes are reported.")
     if recorder:

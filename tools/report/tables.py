@@ -125,14 +125,14 @@ def _reasons_cell(group: Sequence[Row]) -> Html:
 
 
 def _layer_cell(group: Sequence[Row]) -> Html:
-    layer = group[0]["layer"]
+    layer = _merged_layers([reason["layer"] for row in group for reason in row["reasons"]])
     if len(group) == 1:
         return tag("span", layer or "\N{EN DASH}", title=group[0]["place"])
     lines = (
         [_link(row["layer"] or row["place"], row["reasons"][0]["value"]), tag("span.quiet", f" rank {row['rank']}")]
         for row in group
     )
-    return _opening(_merged_layers([row["layer"] for row in group]) or counted(len(group), "place"), lines)
+    return _opening(layer or counted(len(group), "place"), lines)
 
 
 def collectives_table(collectives: Sequence[Row], mesh: Mapping[str, int], shown: int = _SHOWN) -> Html:

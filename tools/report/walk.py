@@ -142,6 +142,8 @@ class Walk:
         definition = op.DEFINITION
         if definition is pd.parameter or definition is pd.data:
             return [self.new_buffer(op.results[0], definition is pd.parameter or op["persistable"])]
+        if op.name == "ps.fake_init":  # a table that the servers hold
+            return [Buffer(None)]
         if is_transfer(op):
             return [self._transfer(op)]
         operands, results = [self.buffers[value] for value in op.operands], list(map(self.new_buffer, op.results))
