@@ -1,5 +1,6 @@
 """Look-ups and their gradients become the ops that speak to the servers."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects.builder import Builder
 from ...dialects.definition import pd
-from ...dialects.errors import ShapeError, require, suggest
+from ...dialects.errors import PirkitWarning, ShapeError, require, suggest
 from ...dialects.operation import DefinedOp, is_op
 from ...dialects.program import describe, interface, is_local
 from ...dialects.ps import ops as ps
@@ -155,5 +156,8 @@ class DistributedOpsPass(PsPass):
             hint = suggest(glob, known) or f"; the tables are {', '.join(sorted(known)) or 'none'}"
             require(matching(glob, known), f"tables: {glob!r} matches no table{hint}")
         report.notes += kept.values()
+        marked = {op["weight"] for op in ops_of(job.main, pd.embedding) if op["sparse"]}
+        for name in (name for name in kept if ports.state[name].value in marked):
+            warnings.warn(kept[name], PirkitWarning, stacklevel=2)
         for name, table in tables.items():
             _distribute(job, table, name, report)

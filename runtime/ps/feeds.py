@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Reader:
             if not shape or (mesh.size > 1 and not port.placement.dims[0]):
                 raise PirkitError(f"a dataset gives each trainer its own samples, but the input {name!r} is not split")
             size = shape[0] if shape[0] == DYNAMIC else len(range(*mesh.span(shape[0], mesh.coordinates(index))))
-            self.own[name] = replace(port, meta=meta((size, *shape[1:]), port.meta.dtype))
+            self.own[name] = port._replace(meta=meta((size, *shape[1:]), port.meta.dtype))
         self.size = max((port.meta.shape[0] for port in self.own.values()), default=DYNAMIC)
         if self.size == 0:
             raise PirkitError("the program's batch has fewer samples than there are trainers")

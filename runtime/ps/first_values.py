@@ -92,12 +92,16 @@ class FirstValues:
     def _maker(self, layout: Layout, name: str) -> Maker:
         if name in self.recipes:
             return _recipe(self.recipes[name], layout.width, self.seed)
+        if isinstance(first := layout.added.get(name), float):
+            return lambda ids: np.full((len(ids), layout.width), first)
+        if isinstance(first, str):
+            return self._new_rows(layout, first)
         spread, key = layout.initial_range * (name == layout.name), zlib.crc32(name.encode())
         return lambda ids: spread * (2 * draw_rows(ids, layout.width, key, self.seed) - 1) + 0.0
 
     def _own_rows(self, layout: Layout, name: str) -> np.ndarray | None:
         """This server's rows of a whole table, if there is one."""
-        if name in self.given and not (layout.on_first_use and layout.name + IDS in self.given):
+        if name in self.given and layout.name + IDS not in self.given:
             return self.given[name]
         return self.made[name][self.index :: self.mesh.size] if name in self.writes else None
 
@@ -113,22 +117,21 @@ class FirstValues:
 
         return make
 
-    def table(self, layout: Layout) -> Table:
-        if (saved := self.given.get(layout.name + IDS)) is not None:
-            for name in layout.state:
-                if (shape := self.given[name].shape if name in self.given else None) != (len(saved), layout.width):
-                    found = "missing" if shape is None else show_shape(shape)
-                    raise PirkitError(
-                        f"the saved {name!r} is {found}, but it needs {len(saved)} rows of {layout.width}"
-                    )
+    def table(self, layout: Layout, resumed: Tensors) -> Table:
+        """Rows that come with their ids, from a checkpoint or as given, are the table."""
+        saved = next((each for each in (resumed, self.given) if layout.name + IDS in each), {})
+        for name in layout.state if saved else ():
+            wanted = (len(saved[layout.name + IDS]), layout.width)
+            if name not in saved or saved[name].shape != wanted:
+                found = show_shape(saved[name].shape) if name in saved else "missing"
+                raise PirkitError(f"its share of the saved {name!r} is {found}, but should be {show_shape(wanted)}")
         if layout.on_first_use:
-            makers = {name: self._new_rows(layout, name) for name in layout.state}
-            return GrowingTable(layout, makers, {} if saved is None else self.given)
+            return GrowingTable(layout, {name: self._new_rows(layout, name) for name in layout.state}, saved)
         ids, columns = np.arange(self.index, layout.rows, self.mesh.size), Tensors()
-        if saved is not None and not np.array_equal(saved, ids):
+        if saved and not np.array_equal(saved[layout.name + IDS], ids):
             raise PirkitError(f"the saved rows of {layout.name!r} are not the {layout.rows} of the program's table")
         for name, dtype in layout.state.items():
-            known, maker = self._own_rows(layout, name), self._maker(layout, name)
+            known, maker = saved[name] if saved else self._own_rows(layout, name), self._maker(layout, name)
             columns[name] = np.empty((len(ids), layout.width), dtype)
             for part in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(ids), _ROWS_AT_ONCE)):
                 columns[name][part] = maker(ids[part]) if known is None else known[part]

@@ -70,17 +70,17 @@ class Run:
     def conformed_state(self, given: Mapping[str, np.ndarray], source: str, saved: Sequence[str] = ()) -> Tensors:
         """As `conformed`, but the ranks may make a tensor themselves, have it `saved`, or take a table by ids."""
         job = self.job
-        made, found = made_by(job.function(STARTUP)) | made_by(job.function(SERVER_STARTUP)), Tensors()
+        made, found = made_by(job.function(STARTUP)) | made_by(job.function(SERVER_STARTUP)) | {*saved}, Tensors()
         for layout in layouts_of(job.server).values():
-            made |= set(layout.state) if layout.on_first_use else set()
-            if (ids := given.get(layout.name + IDS)) is not None and layout.name not in saved:
+            made |= set(layout.state if layout.on_first_use else layout.added)
+            if (ids := given.get(layout.name + IDS)) is not None:
                 if ids.ndim != 1 or ids.dtype.kind != "i" or len(np.unique(ids)) != len(ids):
                     raise PirkitError(f"{source}: {layout.name + IDS!r} must be a list of distinct integers")
                 for key, names in contents_of(job)._replace(tables={layout.name: list(layout.state)}).keyed():
                     found |= {name: np.asarray(given[name]) for name in names if name in given}
                     if odd := [x for x in names if x in found and found[x].shape[:1] != np.shape(given.get(key))]:
                         raise PirkitError(f"{source}: {odd[0]!r} must have a row for each id in {key!r}")
-        ports = {name: port for name, port in job.interface().state.items() if name not in found and name not in saved}
+        ports = {name: port for name, port in job.interface().state.items() if name not in found}
         made |= {
             name for name, port in ports.items() if port.is_added and port.op["initial_from"] in made - given.keys()
         }
@@ -111,8 +111,11 @@ class Run:
             raise PirkitError(f"a job runs on the engine sim or mpi, not {engine!r}{suggest(engine, ('sim', 'mpi'))}")
         source, saved = "params", list[str]()
         if task.resumed:
-            source, params = str(task.resumed.folder), {**params, **task.resumed.dense()}
+            source, dense = str(task.resumed.folder), task.resumed.dense()
             saved = [name for x in contents_of(self.job).tables for name in task.resumed.contents.tables.get(x, ())]
+            params = {**params, **dense}
+            if missing := sorted(self.job.interface().writes.keys() - dense.keys() - {*saved}):
+                raise PirkitError(f"{source}: it has no {missing[0]!r}, which the job trains; is it another job's?")
         tasks = self._tasks(task, self.conformed_state(params, source, saved))
         try:
             with np.errstate(all="ignore"):

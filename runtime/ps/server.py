@@ -42,11 +42,13 @@ class Server:
         self.adds, self.has_rounds = job.settings.is_synchronous, mode not in ("async", "geo")
         self.most_merged = max(listening["max_merge_var_num"], 1) if listening and mode == "async" else 1
         self.most_queued = max(listening["send_queue_size"], 1) if listening else 1
-        given = task.state | (task.resumed.rows(line.index, self.mesh.size) if task.resumed else {})
+        resumed = task.resumed.rows(line.index, self.mesh.size) if task.resumed else {}
         startup = job.function(SERVER_STARTUP) or job.function(STARTUP)
-        first, rows = FirstValues(given, startup, self.mesh, line.index, task.seed), self.contents.row_names
+        first, rows = FirstValues(task.state, startup, self.mesh, line.index, task.seed), self.contents.row_names
         dense = first.dense({name: port for name, port in interface(function).state.items() if name not in rows})
-        self.updater = Updater(function, dense, {x: first.table(layout) for x, layout in layouts_of(function).items()})
+        self.updater = Updater(
+            function, dense, {x: first.table(layout, resumed) for x, layout in layouts_of(function).items()}
+        )
 
         self.queues = [{role.ranks[t]: deque[Push]() for role in cast.clients} for t in range(cast.trainers)]
         """For each trainer, the pushes of each rank that has a part of its step."""

@@ -26,8 +26,9 @@ class Remote:
     def __init__(self, job: Job, line: Line) -> None:
         self.line, self.servers, self.layouts = line, line.cast.servers, layouts_of(job.server)
         state = interface(job.server).state if job.server else {}
-        self.is_split = {name: not port.placement.is_replicated for name, port in state.items()}
-        self.is_split |= inputs_of(job.server) if job.server else {}
+        rows = {name for layout in self.layouts.values() for name in layout.state}
+        self.is_split = {name: not port.placement.is_replicated for name, port in state.items() if name not in rows}
+        self.takes_part = inputs_of(job.server) if job.server else {}
         self.pushes = self.awaited = 0
 
     def _ask(self, pulls: Sequence[Pull], waiting_at: str) -> Step:
@@ -68,7 +69,7 @@ class Remote:
                 return Rows(rows.ids[chosen], rows.values[chosen])
 
             here = mesh.coordinates(index)
-            dense = {name: part(x, 0, mesh, here) if self.is_split.get(name) else x for name, x in push.dense.items()}
+            dense = {name: part(x, 0, mesh, here) if self.takes_part.get(name) else x for name, x in push.dense.items()}
             sparse = {name: own(rows) for name, rows in push.sparse.items()}
             counts = [(name, own(rows)) for name, rows in push.counts]
             yield from self.line.send(server, Push(push.step, dense, sparse, counts, {} if index else push.held))
@@ -86,9 +87,9 @@ class LocalCopy(Remote):
         if (function := job.function(LOCAL_OPTIMIZER)) is None:
             raise PirkitError(f"{describe(sending)}: the job has no function @{LOCAL_OPTIMIZER}")
         self.sending, self.updater = sending, Updater(function, {}, {})
-        rows = {name for layout in self.layouts.values() for name in layout.state}
-        self.dense_names = [name for name in interface(function).state if name not in rows]
-        self.local_layouts = layouts_of(function)
+        self.dense_names, self.local_layouts = list(self.is_split), layouts_of(function)
+        if self.local_layouts.keys() != self.layouts.keys():
+            raise PirkitError(f"{describe(function)}: its tables must be those of the servers")
         self._drop()
 
     def _drop(self) -> None:

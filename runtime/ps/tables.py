@@ -33,6 +33,8 @@ class Layout:
     on_first_use: bool
     entry: Entry
     initial_range: float
+    added: Mapping[str, float | str]
+    """State that carries its first value: a number, or the name of the state that it copies."""
 
 
 def layouts_of(function: func.FuncOp | None) -> dict[str, Layout]:
@@ -43,7 +45,9 @@ def layouts_of(function: func.FuncOp | None) -> dict[str, Layout]:
             raise PirkitError(f"{describe(op)}: its state must be matrices of the function's state")
         state, width = {key: ports[key].meta.dtype for key in op["state"]}, ports[name].meta.shape[1]
         options = (op["lazy"], op["on_first_use"], Entry.parse(op["entry"]), op["initial_range"])
-        found[name] = Layout(name, op["rows"], width, state, op["inputs"], *options)
+        carriers = {key: ports[key].op for key in state if ports[key].is_added}
+        added = {key: port["initial"][0] if port["initial"] else port["initial_from"] for key, port in carriers.items()}
+        found[name] = Layout(name, op["rows"], width, state, op["inputs"], *options, added)
     return found
 
 

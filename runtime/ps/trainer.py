@@ -75,12 +75,12 @@ class Trainer:
             yield from self.line.send(follower, False)
         yield from self.store.flush()
         for server in self.line.cast.servers[:1]:
-            yield from self.line.send(server, Done(self._held() if self.task.save_to else {}))
+            yield from self.line.send(server, Done(self._held() if self.task.save_to and not self.line.index else {}))
         position.op, self.outcome.written = None, self.state
         return self.outcome
 
     def _held(self) -> Tensors:
-        return {} if self.line.index else {x: value for x, value in self.state.items() if x not in self.store.layouts}
+        return {x: value for x, value in self.state.items() if x not in self.store.layouts}
 
     def _epoch(self, reader: Reader, batches: Iterator[Tensors]) -> Step:
         """Trainers that keep pace make a step while any has samples; with a static batch, while all have."""
@@ -108,7 +108,8 @@ class Trainer:
         interpreter.served, self.push, self.staleness = self.served, Push(self.steps + 1), None
         yield from self.line.relay(interpreter.run(self.function.body.block))
         self.state, self.steps = self.state | interpreter.written, self.steps + 1
-        if self.task.is_saving_due(self.steps - 1, self.steps):
+        # Any trainer may be the first to reach a checkpoint's step, unless all keep pace.
+        if self.task.is_saving_due(self.steps - 1, self.steps) and not (self.keeps_pace and self.line.index):
             self.push.held = self._held()
         copied = self.store.nbytes
         yield from self.store.push(self.push, site)
