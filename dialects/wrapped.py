@@ -27,5 +27,11 @@ def module_of(program: object) -> ModuleOp:
     return module
 
 
+def module_to_edit(program: object) -> ModuleOp:
+    """The wrapper forgets what it knows of the module, and looks again when it is next built upon."""
+    getattr(program, "_forget_index", lambda: None)()
+    return module_of(program)
+
+
 def weights_of(program: AnyProgram) -> Mapping[str, np.ndarray]:
     return {} if isinstance(program, ModuleOp) else program.weights

@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
 from ..dialects.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
-from ..dialects.wrapped import AnyProgram, module_of
+from ..dialects.wrapped import AnyProgram, module_of, module_to_edit
 from ..formats.mlir import new_context
 from ..formats.plan import Plan
 from ..spmd.annotation import annotate
@@ -92,7 +92,7 @@ class PassManager:
     ) -> PassContext:
         """Startup programs are left alone: state that a pass adds carries its own value, and a parameter-server job
         takes a copy."""
-        modules = list(map(module_of, main_programs if isinstance(main_programs, Sequence) else [main_programs]))
+        modules = list(map(module_to_edit, main_programs if isinstance(main_programs, Sequence) else [main_programs]))
         context = new_context()
         startups = startup_programs if isinstance(startup_programs, Sequence) else [startup_programs]
         for step in self.passes:
@@ -142,7 +142,7 @@ def apply_plan(
     program: AnyProgram, plan: Plan, *, after_each: Callable[[ModulePass, ModuleOp], None] | None = None
 ) -> list[Report]:
     """Annotate a program as the plan says, and run the plan's passes, propagation and lowering on it."""
-    program = module_of(program)
+    program = module_to_edit(program)
     for function in functions(program):
         annotate(function, plan)
     manager = PassManager(passes_of(plan, program), auto_solve_conflict=False)

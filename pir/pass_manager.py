@@ -20,7 +20,6 @@ from ..passes.registry import new_pass
 from .drr import DrrPatternContext
 from .drr_rule import Rule
 from .handles import users_line
-from .program import Program
 
 _PIR_NAMES = {
     "build_cinn_pass": "build_cinn",
@@ -101,11 +100,7 @@ class PassManager:
 
         if self._prints_ir:
             sys.stderr.write(f"// Before any pass\n{print_mlir(module)}\n")
-        try:
-            return passes.apply(module, after_each=show, explain=self._prints_statistics).reports
-        finally:
-            if isinstance(program, Program):
-                program._forget_index()
+        return passes.apply(program, after_each=show, explain=self._prints_statistics).reports
 
 
 def _write_statistics(name: str, report: Report, stream: TextIO) -> None:

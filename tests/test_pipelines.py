@@ -257,3 +257,14 @@ def test_any_combination_trains_as_one_rank_does(plan):
     got = run(apply(program, plan=plan | {"shard": shard}), checker.inputs, checker.params, steps=2 * merged).outputs
     for name, want in checker.expected.items():
         assert_close(got[name][::merged] if name == "loss" else got[name], want, 2e-4, name)
+
+
+def test_a_step_that_fetches_nothing_is_cut_too():
+    inputs, weights = {"x": floats(4, 3)}, {"a": floats(3, 5), "b": floats(5, 2)}
+    program = sgd_step(lambda x, a, b: pd.mean(pd.tanh(pd.tanh(x @ a) @ b)), inputs, weights)
+    fetch = interface(main_function(program)).fetches["loss"].op
+    fetch.parent.erase_op(fetch)
+    result = run(apply(program, plan=pipeline("1F1B", 2, 2)), inputs, weights)
+    assert [rank["jobs"] for rank in result.ranks] == [["F0", "F1", "B0", "B1"], ["F0", "B0", "F1", "B1"]]
+    for name, want in run(program, inputs, weights).outputs.items():
+        assert_close(result.outputs[name], want)

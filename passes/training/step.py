@@ -119,6 +119,10 @@ def _roles(block: Block, seeds: list[DefinedOp]) -> dict[Operation, Role]:
         roles[op] = Role.BACKWARD if is_backward else Role.OPTIMIZE
     roles |= dict.fromkeys(_optimizers_own_writes(above, roles), Role.OPTIMIZE)
     asked: dict[Operation, Role] = {}
+    if not any(is_op(op, pd.fetch) for op in ops):
+        # Nothing keeps the loss, so the forward pass is known only by what it saves for the grad ops.
+        saved = (producer for op in ops if is_grad_op(op) for producer in above[op])
+        asked = {op: Role.FORWARD for op in saved if "bwd_recompute_id" not in op.attributes}
     for op in reversed(ops):
         role = roles.setdefault(op, asked.get(op, Role.FORWARD))
         for producer in above[op]:
