@@ -98,7 +98,8 @@ class _Rewriter:
                 self.carry(pushed["%"], popped, *places)
         if asks:
             # Every push counts, even one of which nothing is used.
-            marks = self.store(*push.add("1.full", [], _LENGTH, **_ZERO), _LENGTH, start, push, pop)
+            (mark,) = push.add("1.full", [], _LENGTH, **_ZERO)
+            marks = self.store(mark, _LENGTH, start, push, pop)
             for ask in map(self.replacing, asks):
                 operands = ask.add("1.array_length", [marks], _LENGTH) + ask.add("1.full", [], _LENGTH, **_ZERO)
                 ask.add("1.greater_than", operands, *ask.raw["O"])
