@@ -170,7 +170,14 @@ def initial_state(startup):
 
 
 def case_of(row, any_batch=False):
+    import paddle
+
     main, startup, inputs = built(row, any_batch)
     state, steps = initial_state(startup), TRAINING_STEPS if row.startswith("train(") else None
-    expected = _execute(main, inputs, state, steps)
+    # Paddle's executor may overwrite `x.detach()` in place while another op still reads x.
+    paddle.set_flags({"FLAGS_pir_apply_inplace_pass": False})
+    try:
+        expected = _execute(main, inputs, state, steps)
+    finally:
+        paddle.set_flags({"FLAGS_pir_apply_inplace_pass": True})
     return Case(*read(main), inputs, state, steps, expected)
