@@ -1,5 +1,6 @@
 """An all-reduce of 1 MB between two ranks through `pirkit.distributed`, as a ratio to bare mpi4py's."""
 
+import os
 import sys
 import time
 
@@ -28,6 +29,9 @@ def measure(size):
 
 
 def work():
+    if hasattr(os, "sched_setaffinity"):  # a core for each rank, as MPI jobs are run
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[dist.get_rank() % len(cores)]])
     return {name: measure(size) for name, size in SIZES.items()}
 
 
