@@ -9,7 +9,7 @@ from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.placement import MICRO, Mesh, Placement
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import MESH, Port, describe, interface, mesh_of, place
+from ...dialects.program import MESH, Port, describe, interface, mesh_of, ops_in, place
 from ...dialects.types import DYNAMIC, meta_of, product
 from ...spmd.annotation import insert_after, pin
 from ...spmd.choice import rule_for
@@ -77,8 +77,10 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
 
 def _refuse_batch_statistics(function: func.FuncOp) -> None:
     """After lowering, such an op has dissolved into others and could no longer be named."""
-    for op, placement in solve(function).items():
-        if isinstance(op, DefinedOp) and any(spec.name == "saved_mean" for spec in op.DEFINITION.results):
+    defined = (op for op in ops_in(function.body.block) if isinstance(op, DefinedOp))
+    norms = {op for op in defined if any(spec.name == "saved_mean" for spec in op.DEFINITION.results)}
+    for op, placement in solve(function).items() if norms else ():
+        if isinstance(op, DefinedOp) and op in norms:
             rule = rule_for(op.call)
             split = rule.assignment_of(placement).items() if rule else ()
             if rule and any(MICRO in axes and rule.relation.factors[factor].cooperative for factor, axes in split):

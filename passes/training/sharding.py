@@ -63,8 +63,8 @@ class ShardingPass(Pass):
     """Over how many ranks of that axis each tensor is sliced; by default all."""
 
     def choose_axis(self, function: func.FuncOp) -> str:
-        mesh, placements = mesh_of(function), solve(function)
-        inputs = [placements[port.op].results[0] for port in interface(function).inputs.values()]
+        mesh, placements = mesh_of(function), {} if self.axis else solve(function)
+        inputs = (placements[port.op].results[0] for port in interface(function).inputs.values())
         axis = self.axis or next((at.dims[0][0] for at in inputs if at and at.dims and at.dims[0]), "dp")
         if axis not in mesh.names:
             raise PirkitError(f"{self.name}: the mesh {mesh} has no axis {axis!r}{suggest(axis, mesh.names)}")
