@@ -144,7 +144,7 @@ def _run_rank(module: ModuleOp, start: Start, task: Any, on_note: Callable[[Any]
 def main() -> None:
     """A rank that `run_ranks` started."""
     with np.errstate(all="ignore"):
-        serve(lambda: launched_rank() or 0, lambda task: _run_rank(task[0].module(), *task[1:], _leave_note))
+        serve(lambda: launched_rank() or 0, lambda task: _run_rank(task[0].module(), task[1], task[2], _leave_note))
 
 
 def _join_ranks(module: ModuleOp, start: Start, tasks: Sequence[Any], on_note: Callable[[Any], None]) -> list[Any]:

@@ -1,12 +1,17 @@
 """Small click models, and their jobs, for the tests of parameter servers."""
 
 import numpy as np
+import pytest
 from pirkit import pir
 from pirkit.pir import ops, optimizer
 from pirkit.runtime import run
 from support import apply
 
 ROWS, WIDTH = 41, 4
+
+
+def slow(*cases):
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.sweep) for case in cases]
 
 
 def click_model(make_optimizer=lambda: optimizer.SGD(0.1), batch=-1, rows=ROWS, hidden=None):
@@ -31,9 +36,9 @@ def clicks(size, seed=0, rows=ROWS):
     return {"ids": ids, "more": more, "label": (ids[:, :1] % 2).astype("float32")}
 
 
-def job(program, passes={}, **settings):
+def job(program, passes=None, **settings):
     """It has been through its text form."""
-    plan = {"ps": {"trainers": 2, "servers": 2, **settings}, "passes": passes}
+    plan = {"ps": {"trainers": 2, "servers": 2, **settings}, "passes": passes or {}}
     return apply(getattr(program, "module", program), plan=plan)
 
 

@@ -14,7 +14,7 @@ from pirkit.passes import PassManager, new_pass
 from pirkit.passes.registry import BUILT_IN
 from pirkit.pir import ops, optimizer
 from pirkit.runtime import run
-from ps_models import click_model, clicks, in_one_process, job
+from ps_models import click_model, clicks, in_one_process, job, slow
 from support import Model, apply, assert_close, assert_same, command, count
 from xdsl.ir import Block
 
@@ -22,9 +22,9 @@ CTR = Model("ctr_adam")
 PASSES = [name for name, place in BUILT_IN.items() if place.startswith("ps.")]
 BY_NORM = optimizer.ClipGradByGlobalNorm(0.05)
 OPTIMIZERS = {
-    "sgd": lambda: optimizer.SGD(0.1),
+    "sgd": lambda: optimizer.SGD(0.1, grad_clip=optimizer.ClipGradByValue(0.01)),
     "sgd with decay": lambda: optimizer.SGD(0.1, weight_decay=0.1, grad_clip=optimizer.ClipGradByNorm(0.05)),
-    "momentum": lambda: optimizer.Momentum(0.1, grad_clip=optimizer.ClipGradByValue(0.01)),
+    "momentum": lambda: optimizer.Momentum(0.1),
     "adagrad": lambda: optimizer.Adagrad(0.1, epsilon=1e-3, grad_clip=BY_NORM),
     "adam": lambda: optimizer.Adam(0.05, epsilon=1e-4, grad_clip=BY_NORM),
     "adamw": lambda: optimizer.AdamW(0.05, epsilon=1e-4),
@@ -45,7 +45,7 @@ def roles(ranks):
     return [rank["role"] for rank in ranks]
 
 
-@pytest.mark.parametrize(("trainers", "servers"), [(2, 2), (3, 1), (1, 3)])
+@pytest.mark.parametrize(("trainers", "servers"), [(3, 2), *slow((2, 1), (1, 3))])
 def test_sync_gives_paddles_results(trainers, servers):
     ranks = CTR.verify(job(CTR.load(), trainers=trainers, servers=servers))
     assert roles(ranks) == ["trainer"] * trainers + ["server"] * servers
@@ -70,10 +70,11 @@ def test_any_optimizer_on_batches_of_any_size(name):
     model = click_model(OPTIMIZERS[name])
     trained = job(model, trainers=3, servers=2 + len(name) % 2)
     assert count(trained, "ps.distributed_lookup_table") == count(trained, "ps.distributed_push_sparse") == 1
+    assert [op["lazy"] for op in trained.walk() if op.name == "ps.sparse_table"] == [name in ("sgd", "adagrad")]
     assert_equals_one_process(model, trained, [clicks(size, size) for size in (7, 2, 1, 6)])
 
 
-@pytest.mark.parametrize("name", ["mlp_adam", "gpt_adamw", pytest.param("resnet_momentum", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", ["mlp_adam", *slow("gpt_adamw", "resnet_momentum")])
 def test_other_models(name):
     assert roles(Model(name).verify(job(Model(name).load(), trainers=3))) == ["trainer"] * 3 + ["server"] * 2
 
@@ -113,7 +114,7 @@ def test_dropout_draws_as_in_one_process():
     assert np.isfinite(run(job(model, mode="async"), clicks(7), model.weights, steps=3).outputs["loss"]).all()
 
 
-@pytest.mark.parametrize("passes", [{"fuse": {}}, {"auto_parallel_recompute": {}}])
+@pytest.mark.parametrize("passes", slow({"fuse": {}}, {"auto_parallel_recompute": {}}, {"build_cinn": {}}))
 def test_other_passes_join_the_plan(passes):
     CTR.verify(job(CTR.load(), passes))
 
@@ -224,6 +225,7 @@ def test_the_workers_regions_run_in_one_process_until_the_trainer_is_split():
         ({"devices": {"nothing": "gpu:0"}}, "'nothing' matches no layer path and no parameter"),
         ({"devices": {"up.*": "npu"}, "mode": "fl"}, "its device is 'npu'"),
         ({"whole_inputs": ["lable"]}, "'lable' matches no input"),
+        ({"passes": {"add_geo_optimizer_pass": {}}}, "it is for mode geo, not sync"),
         ({"startup": "absent.json"}, "absent.json"),
         ({"passes": {"add_lr_decay_table_pass": {"scheduler": "CosineDecay"}}}, "no scheduler 'CosineDecay'"),
         ({"passes": {"auto_parallel_gradient_merge_pass": {"k_steps": 2}}}, "gradient merge"),
@@ -233,6 +235,11 @@ def test_the_workers_regions_run_in_one_process_until_the_trainer_is_split():
 def test_bad_settings(settings, cause):
     with pytest.raises(PirkitError, match=cause):
         job(click_model(), **settings)
+
+
+def test_without_devices_the_federated_split_has_nothing_to_do():
+    (report,) = PassManager([new_pass("split_fl_ops_pass")]).apply(click_model()).reports
+    assert report.notes == ["no op is on gpu:1 or gpu:3, so party B has nothing", "nothing to do"]
 
 
 def test_a_plan_has_a_job_or_a_mesh():

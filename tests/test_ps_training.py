@@ -23,8 +23,8 @@ from pirkit.passes import new_pass
 from pirkit.pir import optimizer
 from pirkit.runtime import Checker, NotChecked, run
 from pirkit.runtime.ps import checkpoints
-from ps_models import ROWS, WIDTH, click_model, clicks, in_one_process, job, write_slots
-from support import ROOT, assert_close, assert_same
+from ps_models import ROWS, WIDTH, click_model, clicks, in_one_process, job, slow, write_slots
+from support import ROOT, assert_close, assert_same, count
 
 BATCHES = [clicks(6, seed) for seed in range(6)]
 sweep = pytest.mark.sweep
@@ -34,8 +34,8 @@ def adam(**options):
     return lambda: optimizer.Adam(0.05, epsilon=1e-4, **options)
 
 
-def train(model, batches=BATCHES, settings={}, **options):
-    return train_from_dataset(job(model, **settings), batches, model.weights, **options)
+def train(model, batches=BATCHES, settings=None, **options):
+    return train_from_dataset(job(model, **settings or {}), batches, model.weights, **options)
 
 
 def dataset_of(folder, samples, batch_size, **settings):
@@ -54,11 +54,13 @@ def cut(samples, *ends):
     "settings",
     [
         {"mode": "async"},
-        {"mode": "async", "passes": {"add_rpc_global_flags_pass": {"max_merge_var_num": 3, "send_queue_size": 3}}},
-        {"mode": "async", "devices": {"up.*": "gpu:0"}},
         {"mode": "half_async", "staleness": 2},
         {"mode": "geo", "geo_steps": 3},
-        {"mode": "async", "use_ps_gpu": True},
+        *slow(
+            {"mode": "async", "passes": {"add_rpc_global_flags_pass": {"max_merge_var_num": 3, "send_queue_size": 3}}},
+            {"mode": "async", "devices": {"up.*": "gpu:0"}},
+            {"mode": "async", "use_ps_gpu": True},
+        ),
     ],
 )
 def test_the_other_modes_learn_and_repeat_from_a_seed(settings):
@@ -89,6 +91,15 @@ def test_a_trainer_that_waits_for_no_other_takes_the_mean_over_its_own_samples()
     result = train(model, [clicks(7)], {"mode": "half_async"})
     assert_close(result.history["loss"], (shares[0][0] + shares[1][0]) / 2)
     assert_same(result.state, {name: (x + shares[1][1][name]) / 2 for name, x in shares[0][1].items()})
+
+
+def test_trainers_that_keep_dense_parameters_outside_sync_average_them():
+    model = click_model()
+    halves = [in_one_process(model, [half])[1] for half in cut(BATCHES[0], 3, 6)]
+    trained = job(model, mode="half_async", use_ps_gpu=True)
+    assert count(trained, "dist.all_reduce") == 4
+    want = {name: (x + halves[1][name]) / 2 for name, x in halves[0].items()}
+    assert_same(run(trained, BATCHES[0], model.weights).state, want)
 
 
 def test_geo_adds_each_delta_over_the_number_of_trainers():
@@ -224,7 +235,7 @@ def test_trainers_may_have_unequal_shares(tmp_path, mode):
 
 
 @pytest.mark.parametrize("tables", [{}, {"table": {"entry": "count_filter_entry:2"}}])
-@pytest.mark.parametrize("use_ps_gpu", [False, True])
+@pytest.mark.parametrize("use_ps_gpu", [False, *slow(True)])
 def test_a_checkpoint_resumes_on_another_number_of_servers(tmp_path, tables, use_ps_gpu):
     model, settings = click_model(adam()), {"tables": tables, "use_ps_gpu": use_ps_gpu}
     if tables:
@@ -274,7 +285,7 @@ def test_damaged_and_foreign_checkpoints(tmp_path):
             load_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("engine", ["sim", pytest.param("mpi", marks=sweep)])
+@pytest.mark.parametrize("engine", ["sim", *slow("mpi")])
 def test_a_job_whose_ranks_wait_for_each_other_is_a_deadlock(engine):
     model = click_model()
     text = print_mlir(job(model, trainers=1, servers=1)).replace("ps.send_barrier()", "ps.send_barrier(staleness = -1)")
@@ -282,6 +293,7 @@ def test_a_job_whose_ranks_wait_for_each_other_is_a_deadlock(engine):
         train_from_dataset(parse(text), BATCHES, model.weights, engine=engine)
 
 
+@sweep
 def test_mpi_gives_the_simulators_results_with_progress_and_a_checkpoint(tmp_path):
     model, seen = click_model(adam(grad_clip=optimizer.ClipGradByGlobalNorm(0.1))), []
     dataset = dataset_of(tmp_path, clicks(19), 4)
@@ -317,7 +329,7 @@ DEATHS = {
 }
 
 
-@pytest.mark.parametrize("victim", ["server 0", pytest.param("trainer 0", marks=sweep)])
+@pytest.mark.parametrize("victim", ["server 0", *slow("trainer 0")])
 def test_a_dead_rank_ends_the_job_and_the_last_checkpoint_stays_whole(tmp_path, victim):
     (fault := tmp_path / "fault.py").write_text(DYING + DEATHS[victim])
     model, saving = click_model(), {"checkpoint": tmp_path / "saved", "save_every": 2}

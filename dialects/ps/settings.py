@@ -94,8 +94,9 @@ class Settings:
     @staticmethod
     def of(table: Mapping[str, Any]) -> "Settings":
         """From a plan's section. An entry may be an object of `pirkit.distributed`."""
-        given = {"servers": 0} if table.get("mode") == "fl" else {}
-        values = _checked(Settings, given | {key: value for key, value in table.items() if value is not None})
+        values = _checked(Settings, {key: value for key, value in table.items() if value is not None})
+        values["mode"] = values.get("mode", "sync").lower()  # Paddle writes SYNC
+        values.setdefault("servers", int(values["mode"] != "fl"))
         require(all(isinstance(glob, str) for glob in values.get("whole_inputs", ())), "whole_inputs must list globs")
         for glob, label in values.get("devices", {}).items():
             is_label = isinstance(label, str) and label
@@ -109,7 +110,8 @@ class Settings:
                 tables[glob] = TableSettings(**_checked(TableSettings, {**options, "entry": entry}))
             except ShapeError as error:
                 raise ShapeError(f"tables: {glob!r}: {error}") from None
-        return Settings(**values | {"tables": tables})
+        values["tables"] = tables
+        return Settings(**values)
 
     def store(self, function: Operation) -> None:
         always = {"version": VERSION, "trainers": self.trainers, "servers": self.servers, "mode": self.mode}

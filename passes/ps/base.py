@@ -64,7 +64,7 @@ class PsPass(Pass):
         job = Job(module)
         if not is_local(job.main):
             return None
-        if not (settings := job.settings).is_synchronous and (settings.trainers > 1 or settings.mode == "geo"):
+        if not (settings := job.settings).is_synchronous:
             return f'mode {settings.mode!r} does not promise the results of one process; check with mode = "sync"'
         for table in ops_of(job.server, ps.sparse_table):
             if table["on_first_use"]:

@@ -61,7 +61,7 @@ class _Link:
                 op.attributes[_PARTIAL] = UnitAttr()
         lower(self.main)
         self.report.count("trainers", self.settings.trainers)
-        if not self.settings.is_synchronous and self.settings.trainers > 1:
+        if self.job.server and not self.settings.is_synchronous and self.settings.trainers > 1:
             self.estimates = Estimates(self.main, batch)
 
     def _term(self, whole: SSAValue) -> SSAValue:

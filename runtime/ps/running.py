@@ -78,7 +78,7 @@ class Run:
                     raise PirkitError(f"{source}: {layout.name + IDS!r} must be a list of distinct integers")
                 for key, names in contents_of(job)._replace(tables={layout.name: list(layout.state)}).keyed():
                     found |= {name: np.asarray(given[name]) for name in names if name in given}
-                    if odd := [x for x in names if x in found and found[x].shape[:1] != np.shape(given.get(key))]:
+                    if odd := [x for x in names if x in found and found[x].shape[:1] != np.shape(given.get(key, 0))]:
                         raise PirkitError(f"{source}: {odd[0]!r} must have a row for each id in {key!r}")
         ports = {name: port for name, port in job.interface().state.items() if name not in found}
         made |= {

@@ -40,8 +40,6 @@ class Remote:
         return replies
 
     def dense(self, names: Sequence[str], waiting_at: str) -> Step:
-        if unknown := [name for name in names if name not in self.is_split]:
-            raise PirkitError(f"{waiting_at}: no server holds {unknown[0]!r}")
         split = [name for name in names if self.is_split[name]]
         pulls = [Pull(split if index else names, self.awaited) for index in range(len(self.servers))]
         replies = yield from self._ask(pulls, waiting_at)
@@ -90,6 +88,8 @@ class LocalCopy(Remote):
         self.dense_names, self.local_layouts = list(self.is_split), layouts_of(function)
         if self.local_layouts.keys() != self.layouts.keys():
             raise PirkitError(f"{describe(function)}: its tables must be those of the servers")
+        if unknown := sorted({*sending["deltas"], *sending["values"]} - interface(function).state.keys()):
+            raise PirkitError(f"{describe(sending)}: @{LOCAL_OPTIMIZER} has no state {unknown[0]!r}")
         self._drop()
 
     def _drop(self) -> None:

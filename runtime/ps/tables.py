@@ -11,6 +11,7 @@ from ...dialects.program import describe, interface
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
 from ...dialects.ps.settings import Entry
+from ...dialects.types import DYNAMIC
 from ..rank import Tensors
 from .messages import Rows
 
@@ -39,10 +40,11 @@ class Layout:
 
 def layouts_of(function: func.FuncOp | None) -> dict[str, Layout]:
     found: dict[str, Layout] = {}
-    for op in ops_of(function, ps.sparse_table) if function else ():
-        ports, name = interface(function).state, op["table"]
-        if any(key not in ports or ports[key].meta.ndim != 2 for key in op["state"]):
-            raise PirkitError(f"{describe(op)}: its state must be matrices of the function's state")
+    ports = interface(function).state if function else {}
+    for op in ops_of(function, ps.sparse_table):
+        name, shapes = op["table"], [ports[key].meta.shape if key in ports else () for key in op["state"]]
+        if any(len(shape) != 2 or shape[0] not in (op["rows"], DYNAMIC) for shape in shapes):
+            raise PirkitError(f"{describe(op)}: its state must be the function's, and have {op['rows']} rows")
         state, width = {key: ports[key].meta.dtype for key in op["state"]}, ports[name].meta.shape[1]
         options = (op["lazy"], op["on_first_use"], Entry.parse(op["entry"]), op["initial_range"])
         carriers = {key: ports[key].op for key in state if ports[key].is_added}

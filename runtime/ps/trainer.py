@@ -161,6 +161,8 @@ class Trainer:
         return [None]
 
     def _recv(self, op: DefinedOp, operands: Sequence[np.ndarray]) -> Step:
+        if unknown := [name for name in op["names"] if name not in self.store.is_split]:
+            raise PirkitError(f"{describe(op)}: no server holds {unknown[0]!r}")
         found = yield from self.store.dense(op["names"], describe(op))
         return [found[name] for name in op["names"]]
 

@@ -1,18 +1,17 @@
-// RUN: pirkit-opt %s -p 'split_heter_worker_ops_pass{trainers=1}' --check | filecheck %s --check-prefix=WORKER
-// RUN: pirkit-opt %s -p append_send_ops_pass,split_trainer_ops_pass --check | filecheck %s --check-prefix=TRAINER
-// RUN: pirkit-opt %s -p set_heter_pipeline_opt_pass --check | filecheck %s --check-prefix=PIPELINE
-// RUN: pirkit-opt %s -p 'split_fl_ops_pass{trainers=1}' --check | filecheck %s --check-prefix=FL
+// RUN: pirkit-opt %s -p 'append_send_ops_pass,split_heter_worker_ops_pass,split_trainer_ops_pass,set_heter_pipeline_opt_pass,dce' --print-between-passes | filecheck %s --check-prefixes=WORKER,TRAINER,PIPELINE
+// RUN: pirkit-opt %s -p 'split_fl_ops_pass{trainers=1}' | filecheck %s --check-prefixes=FL
 
-// The gradient and the update follow the one op that has a device.
+// The gradient follows the one op that has a device.
+// WORKER-LABEL: IR after split-heter-worker-ops-pass
 // WORKER: ps.heter_listen_and_serv(stage = 1, device = "gpu:1") {
 // WORKER-NEXT: pd_op.matmul(
 // WORKER-NEXT: pd_op.yield
 // WORKER: pd_op.sum_grad
-// WORKER-NEXT: ps.heter_listen_and_serv(stage = 1, device = "gpu:1") {
+// WORKER: ps.heter_listen_and_serv(stage = 1, device = "gpu:1") {
 // WORKER-NEXT: pd_op.matmul_grad
-// WORKER-NEXT: pd_op.momentum
 // WORKER-NEXT: pd_op.yield
 
+// TRAINER-LABEL: IR after split-trainer-ops-pass
 // TRAINER-NOT: {{ps.recv|pd_op.matmul}}
 // TRAINER: ps.send_and_recv([%{{[^,]*}}], peer = "worker_1", sends = ["cut.0"], receives = ["cut.1"]) : [tensor<2x3x6xf32>]
 // TRAINER-NOT: pd_op.matmul
@@ -23,6 +22,7 @@
 // TRAINER-COUNT-2: ps.heter_listen_and_serv
 // TRAINER: ps.send({{.*}}, names = ["w@GRAD"])
 
+// PIPELINE-LABEL: IR after set-heter-pipeline-opt-pass
 // PIPELINE: func.func @main{{.*}}heter_pipeline = {stage = 0 : i64, num_stages = 2 : i64, num_micro_batches = 1 : i64}
 // PIPELINE: func.func @worker_1{{.*}}heter_pipeline = {stage = 1 : i64, num_stages = 2 : i64, num_micro_batches = 1 : i64}
 

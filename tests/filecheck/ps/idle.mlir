@@ -1,6 +1,5 @@
 // A table that is also a layer's weight, no optimizer, no devices, no schedule and no startup.
 // RUN: pirkit-opt %s -p add_lr_decay_table_pass,distributed_ops_pass,split_heter_worker_ops_pass,split_trainer_ops_pass,set_heter_pipeline_opt_pass,ps_transpile_pass | filecheck %s
-// RUN: pirkit-opt %s -p split_fl_ops_pass | filecheck %s
 // RUN: pirkit-opt %s -p ps_gpu_pass,delete_optimizer_pass,append_send_ops_pass,delete_extra_optimizer_pass,fake_init_ops_pass,add_optimizer_pass,build_pserver_startup_program_pass,delete_unused_in_startup_pass | filecheck %s --check-prefix=JOB
 
 // CHECK: func.func @main

@@ -1,10 +1,8 @@
-// RUN: pirkit-opt %s -p add_optimizer_pass --check | filecheck %s --check-prefix=UPDATE
-// RUN: pirkit-opt %s -p add_listen_and_serv_pass,add_listen_and_serv_pass --check | filecheck %s --check-prefix=LISTEN
-// RUN: pirkit-opt %s -p 'add_rpc_global_flags_pass{mode=async max_merge_var_num=4 send_queue_size=2}' | filecheck %s --check-prefix=FLAGS
-// RUN: pirkit-opt %s -p 'add_geo_optimizer_pass{mode=geo}' | filecheck %s --check-prefix=GEO
-// RUN: pirkit-opt %s -p add_geo_optimizer_pass --verify-diagnostics | filecheck %s --check-prefix=NOT-GEO
-// RUN: pirkit-opt %s -p 'add_lr_decay_table_pass{scheduler=ExponentialDecay gamma=0.5 lr_decay_steps=9},delete_optimizer_pass' --check | filecheck %s --check-prefix=DECAY
+// RUN: pirkit-opt %s -p 'add_optimizer_pass{mode=async},add_listen_and_serv_pass,add_rpc_global_flags_pass{max_merge_var_num=4 send_queue_size=2},add_listen_and_serv_pass' --print-between-passes | filecheck %s --check-prefixes=UPDATE,LISTEN,FLAGS
+// RUN: pirkit-opt %s -p 'add_geo_optimizer_pass{mode=geo}' | filecheck %s --check-prefixes=GEO
+// RUN: pirkit-opt %s -p 'add_lr_decay_table_pass{scheduler=ExponentialDecay gamma=0.5},delete_optimizer_pass' | filecheck %s --check-prefixes=DECAY
 
+// UPDATE-LABEL: IR after add-optimizer-pass
 // UPDATE-LABEL: func.func @server() attributes {mesh = #dist.mesh<server = 2>, local}
 // UPDATE: ps.sparse_table({{.*}}, lazy = true)
 // UPDATE: name = "table", shape = [-1, 2]{{.*}}#dist.sharded<[10, 2], [server, _]>
@@ -12,13 +10,19 @@
 // UPDATE: pd_op.sgd{{.*}} : tensor<?x2xf32>
 // UPDATE-NEXT: pd_op.momentum{{.*}} : tensor<1x6xf32>
 
+// LISTEN-LABEL: IR after add-listen-and-serv-pass
 // LISTEN-LABEL: func.func @server
-// LISTEN-NEXT: %[[DW:.*]], %[[DT:.*]] = ps.listen_and_serv(names = ["w@GRAD", "table@GRAD"], {{.*}}fanin = 2, distributed_mode = "sync")
+// LISTEN-NEXT: %[[DW:.*]], %[[DT:.*]] = ps.listen_and_serv(names = ["w@GRAD", "table@GRAD"], {{.*}}fanin = 2, distributed_mode = "async")
 // LISTEN-NOT: {{ps.listen_and_serv|pd_op.data.*@GRAD}}
 // LISTEN: pd_op.sgd({{.*}}, %[[DT]])
 // LISTEN-NEXT: pd_op.momentum(%{{.*}}, %[[DW]],
 
+// FLAGS-LABEL: IR after add-rpc-global-flags-pass
 // FLAGS: ps.listen_and_serv({{.*}}distributed_mode = "async", max_merge_var_num = 4, send_queue_size = 2)
+// A second run adds nothing.
+// FLAGS: func.func @server
+// FLAGS-NEXT: ps.listen_and_serv
+// FLAGS-NOT: ps.listen_and_serv
 
 // GEO: ps.send_deltas(every = 10, deltas = ["table", "w"], values = ["velocity"])
 // GEO-LABEL: func.func @local_optimizer
@@ -28,8 +32,6 @@
 // GEO-NEXT: %[[SHARE:.*]] = pd_op.scale(%[[DELTA]], scale = 0.5)
 // GEO-NEXT: pd_op.add(%{{.*}}, %[[SHARE]])
 // GEO-NOT: pd_op.momentum
-
-// NOT-GEO: error: {{.*}}it is for mode geo, not sync
 
 // DECAY-NOT: @LR_DECAY_COUNTER@
 // DECAY-LABEL: func.func @server

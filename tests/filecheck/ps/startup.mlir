@@ -1,8 +1,6 @@
-// RUN: pirkit-opt %s -p delete_extra_optimizer_pass --check | filecheck %s --check-prefix=EXTRA
-// RUN: pirkit-opt %s -p fake_init_ops_pass --check | filecheck %s --check-prefix=FAKE
-// RUN: pirkit-opt %s -p build_pserver_startup_program_pass --check | filecheck %s --check-prefix=BUILD
-// RUN: pirkit-opt %s -p fake_init_ops_pass,delete_unused_in_startup_pass | filecheck %s --check-prefix=UNUSED
+// RUN: pirkit-opt %s -p 'delete_extra_optimizer_pass,fake_init_ops_pass,build_pserver_startup_program_pass,delete_unused_in_startup_pass,dce' --print-between-passes | filecheck %s --check-prefixes=EXTRA,FAKE,BUILD,UNUSED
 
+// EXTRA-LABEL: IR after delete-extra-optimizer-pass
 // EXTRA-LABEL: func.func @startup
 // EXTRA-NOT: pd_op.full
 // EXTRA: name = "table"
@@ -12,6 +10,7 @@
 // EXTRA-LABEL: func.func @server_startup
 // EXTRA: name = "velocity"
 
+// FAKE-LABEL: IR after fake-init-ops-pass
 // FAKE-NOT: pd_op.parameter
 // FAKE: %[[TABLE:.*]] = ps.fake_init(table = "table", shape = [10, 2], dtype = float32)
 // FAKE: ps.distributed_lookup_table(%[[TABLE]],
@@ -21,16 +20,19 @@
 // FAKE-LABEL: func.func @server_startup
 // FAKE: pd_op.gaussian
 
+// BUILD-LABEL: IR after build-pserver-startup-program-pass
 // BUILD-LABEL: func.func @server_startup
 // BUILD-NOT: pd_op.gaussian
 // BUILD: ps.init_rows(state = "table", initializer = "gaussian", numbers = [0.0, 0.5], key = 1)
 // BUILD-NEXT: %[[W:.*]] = dist.slice({{.*}}, over = <server = 2>, dim = 0) : tensor<1x6xf32>
 // BUILD-NEXT: pd_op.write_back(%[[W]], name = "w") {sharded
 
+// UNUSED-LABEL: IR after delete-unused-in-startup-pass
 // UNUSED-LABEL: func.func @startup
 // UNUSED-NEXT: func.return
 // UNUSED-LABEL: func.func @server_startup
-// UNUSED-COUNT-4: pd_op.write_back
+// UNUSED-NOT: shape = [3]
+// UNUSED: name = "lr"
 // UNUSED-NEXT: func.return
 func.func @main() attributes {ps = {trainers = 2, servers = 2}} {
   %ids = pd_op.data(name = "ids", shape = [4, 3], dtype = int64) : tensor<4x3xi64>

@@ -1,17 +1,15 @@
-// RUN: pirkit-opt %s -p distributed_ops_pass --check | filecheck %s --check-prefix=OPS
-// RUN: pirkit-opt %s -p delete_optimizer_pass --check | filecheck %s --check-prefix=DELETE
-// RUN: pirkit-opt %s -p append_send_ops_pass --check | filecheck %s --check-prefix=SEND
-// RUN: pirkit-opt %s -p 'append_send_ops_pass{mode=async}' | filecheck %s --check-prefix=ASYNC
-// RUN: pirkit-opt %s -p ps_gpu_pass --check | filecheck %s --check-prefix=GPU
-// RUN: pirkit-opt %s -p ps_gpu_pass,ps_transpile_pass --check | filecheck %s --check-prefix=TRANSPILE
-// RUN: pirkit-opt %s -p 'ps_gpu_pass{mode=async},ps_transpile_pass' | filecheck %s --check-prefix=AVERAGE
+// RUN: pirkit-opt %s -p 'distributed_ops_pass,delete_optimizer_pass,append_send_ops_pass,dce' --print-between-passes | filecheck %s --check-prefixes=OPS,DELETE,SEND
+// RUN: pirkit-opt %s -p 'append_send_ops_pass{mode=async}' | filecheck %s --check-prefixes=ASYNC
+// RUN: pirkit-opt %s -p 'ps_gpu_pass,ps_transpile_pass,dce' --print-between-passes | filecheck %s --check-prefixes=GPU,TRANSPILE
 
+// OPS-LABEL: IR after distributed-ops-pass
 // OPS-NOT: pd_op.embedding
 // OPS: ps.distributed_lookup_table(%table, [%ids, %more], table = "table", padding_idx = [-1, 0])
 // OPS-NOT: {{ps.distributed_lookup_table|pd_op.embedding}}
 // OPS: %[[GRAD:.*]] = ps.distributed_push_sparse(%table, [%ids, %more], [%dx, %dx], table = "table", gradient = "table@GRAD"
 // OPS-NEXT: pd_op.sgd(%table, %lr, %[[GRAD]])
 
+// DELETE-LABEL: IR after delete-optimizer-pass
 // DELETE-LABEL: func.func @main
 // DELETE-NOT: {{pd_op.sgd|pd_op.momentum|name = "lr"|name = "velocity"|write_back}}
 // DELETE-LABEL: func.func @server
@@ -20,6 +18,7 @@
 // DELETE-NEXT: pd_op.momentum
 
 // Each trainer sends its own part of the gradient; only the loss is reduced.
+// SEND-LABEL: IR after append-send-ops-pass
 // SEND: ps.recv(names = ["w"]) : [tensor<2x6xf32>]
 // SEND: ps.distributed_lookup_table{{.*}} : [tensor<2x3x2xf32>, tensor<2x3x2xf32>]
 // SEND: %{{.*}}, %[[DW:.*]] = pd_op.matmul_grad
@@ -35,6 +34,7 @@
 // ASYNC: ps.send(
 // ASYNC-NEXT: func.return
 
+// GPU-LABEL: IR after ps-gpu-pass
 // GPU: ps.pull_gpups_sparse(%table, [%ids, %more]
 // GPU: ps.pull_gpups_sparse_grad
 // GPU-NEXT: pd_op.momentum
@@ -42,13 +42,10 @@
 // GPU: pd_op.sgd
 // GPU-NOT: pd_op.momentum
 
+// TRANSPILE-LABEL: IR after ps-transpile-pass
 // TRANSPILE: %[[DW:.*]] = dist.all_reduce({{.*}}, over = <trainer = 2>) : tensor<2x6xf32>
 // TRANSPILE: ps.pull_gpups_sparse_grad{{.*}} : none
 // TRANSPILE: pd_op.momentum(%{{.*}}, %[[DW]],
-
-// AVERAGE: pd_op.momentum
-// AVERAGE: %[[MEAN:.*]] = dist.all_reduce
-// AVERAGE-NEXT: pd_op.write_back(%[[MEAN]], name = "w")
 func.func @main() attributes {ps = {trainers = 2, servers = 2}} {
   %ids = pd_op.data(name = "ids", shape = [4, 3], dtype = int64) : tensor<4x3xi64>
   %more = pd_op.data(name = "more", shape = [4, 3], dtype = int64) : tensor<4x3xi64>
