@@ -104,7 +104,8 @@ def _reason_key(reason: Row) -> Hashable:
 
 def _reason(alike: Sequence[Row]) -> Html:
     first, what, why = alike[0], *(_merged(reason[key] for reason in alike) for key in ("what", "why"))
-    change = first["from"] and [" ", tag("code", first["from"]), " \N{RIGHTWARDS ARROW} ", tag("code", first["to"])]
+    change = [" ", tag("code", first["from"]), " \N{RIGHTWARDS ARROW} ", tag("code", first["to"])]
+    change = change if first["from"] != first["to"] else None
     return joined([_link(what, first["value"]), change, " ", tag("span.quiet", why)])
 
 
