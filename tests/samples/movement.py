@@ -73,5 +73,6 @@ expect_equal_sizes"""
 EXEMPT = {
     **dict.fromkeys(["data", "parameter", "fetch", "write_back"], "a port, which holds whatever piece it is given"),
     **dict.fromkeys(["dist.shard_tensor", "dist.reshard"], "an annotation, which lowering removes"),
+    "dist.transfer": "made by lowering between sub-meshes, so never split again",
     **{f"dist.{name}": "made by lowering, so never split again" for name in _LOCAL.split()},
 }
