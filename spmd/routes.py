@@ -15,7 +15,7 @@ from ..dialects.types import DYNAMIC, Meta
 ASSUMED_SIZE = 64
 """What a dynamic size counts as, when costs are compared."""
 _MOST_PERMUTED = 5
-_IN_SEQUENCE = 1e9
+_IN_SEQUENCE = 1e7
 """Micro-batches do not exist together, so joining them is the last resort."""
 
 
@@ -75,7 +75,10 @@ def _moves(mesh: Mesh, at: Placement, target: Placement, axes: Axes, usable: lis
     for dim in usable:
         for cut in range(len(dims[dim])):
             names, rest = dims[dim][cut:], _with_dim(dims, dim, dims[dim][:cut])
-            n, weight = mesh.ways(names), _IN_SEQUENCE * (MICRO in names) * len(names)
+            if MICRO in names and len(names) > 1:
+                continue
+            # No smaller for a smaller piece, or it would pay to scatter first.
+            n, weight = mesh.ways(names), _IN_SEQUENCE * (MICRO in names) * mesh.ways(at.settled.axes)
             yield weight + n - 1, Move(dist.all_gather, names, (("dim", dim),), Placement(rest, partial))
             for other in (other for other in usable if other != dim):
                 result = Placement(_with_dim(rest, other, dims[other] + names), partial)

@@ -16,7 +16,7 @@ from pirkit.formats import parse
 from pirkit.formats.mlir import print_mlir
 from pirkit.passes import Action, PassManager, PipelinePass, new_pass
 from pirkit.runtime import run
-from support import ROOT, Model, apply, assert_close, command, floats, sent
+from support import ROOT, Model, apply, assert_close, build, command, floats, sent
 from xdsl.ir import Block
 
 SCHEDULERS = ["FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1"]
@@ -268,3 +268,32 @@ def test_a_step_that_fetches_nothing_is_cut_too():
     assert [rank["jobs"] for rank in result.ranks] == [["F0", "F1", "B0", "B1"], ["F0", "B0", "F1", "B1"]]
     for name, want in run(program, inputs, weights).outputs.items():
         assert_close(result.outputs[name], want)
+
+
+def test_a_loops_counter_is_fetched_once():
+    model = Model("control_flow")
+    model.verify(apply(model.load(), plan=pipeline("FThenB", 2, 2)))
+
+
+def test_a_fetch_that_is_a_partial_sum_is_finished_before_it_is_joined():
+    def forward(x):
+        up, down = (pd.parameter(name=name, shape=w.shape, dtype=w.dtype) for name, w in weights.items())
+        return pd.relu(x @ up) @ down
+
+    inputs, weights = {"x": floats(4, 8)}, {"up": floats(8, 16), "down": floats(16, 8)}
+    program = build(forward, **inputs)
+    plan = pipeline("FThenB", 2, 2) | {"mesh": {"pp": 2, "mp": 2}, "shard": {"up": ["_", "mp"]}}
+    got, want = (run(each, inputs, weights).outputs["out0"] for each in (apply(program, plan=plan), program))
+    assert_close(got, want)
+
+
+def test_a_residual_sums_gradient_crosses_a_stage_once():
+    def loss(x, a, b, c):
+        x = pd.tanh(x @ a)
+        return pd.mean(pd.tanh((x + pd.tanh(x @ b)) @ c))
+
+    inputs, weights = {"x": floats(4, 6)}, {name: floats(6, 6, seed=i) for i, name in enumerate("abc")}
+    program = sgd_step(loss, inputs, weights)
+    result = run(apply(program, plan=pipeline("1F1B", 2, 2, stages=[["a", "b"], ["c"]])), inputs, weights)
+    assert [sent(rank) for rank in result.ranks] == [inputs["x"].nbytes] * 2
+    assert_close(result.outputs["state/a"], run(program, inputs, weights).outputs["state/a"])

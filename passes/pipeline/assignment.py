@@ -12,7 +12,7 @@ from ...dialects.types import ABSENT, meta_of_type
 from ...spmd.routes import whole_bytes
 from ..training.step import Role, analyse, is_grad_op, producers
 from .balance import forward_chunks
-from .dataflow import Dataflow, is_source, is_state
+from .dataflow import Dataflow, is_source, is_state, needs_only_outline
 
 BEFORE, FORWARD, BACKWARD, WEIGHTS, AFTER = range(5)
 
@@ -77,7 +77,7 @@ class Assignment:
                 home[op] = max(saved, default=0)
         # Recomputed work runs with its first reader.
         for op in reversed(ops):
-            self.chunk[op] = carrying[op] if op in carrying else self.chunk.get(op, home[op])
+            self.chunk[op] = self.cheaper_side(op, carrying[op]) if op in carrying else self.chunk.get(op, home[op])
             self.jobs[op] = self.scheduled("B", self.chunk[op])
             for producer in producers(op):
                 if (
@@ -87,6 +87,15 @@ class Assignment:
                     and producer in self.flow.varying
                 ):
                     self.chunk[producer] = max(self.chunk.get(producer, 0), self.chunk[op])
+
+    def cheaper_side(self, op: Operation, chunk: int) -> int:
+        """An op that only hands a gradient on, as `add_grad` does twice over, runs after the transfer."""
+        readers = {self.chunk.get(use.operation) for result in op.results for use in result.uses}
+        if len(readers) != 1 or (earlier := readers.pop()) is None or earlier >= chunk or self.state_read_by(op):
+            return chunk
+        read = {value for index, value in enumerate(op.operands) if not needs_only_outline(op, index)}
+        made = (result for result in op.results if result.first_use)
+        return earlier if not op.regions and sum(map(_bytes, read)) < sum(map(_bytes, made)) else chunk
 
     def split_weights(self, ops: list[Operation]) -> None:
         """Move the gradients of weights to W jobs. A grad op that also gives an input's becomes two."""

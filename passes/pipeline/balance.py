@@ -66,7 +66,8 @@ def _inside_segments(ops: Sequence[Operation]) -> set[int]:
 
 def _balanced(ops: Sequence[Operation], chunks: int) -> dict[Operation, int]:
     if len(ops) < chunks:
-        raise PirkitError(f"the forward pass has {len(ops)} ops, too few for {chunks} pipeline chunks")
+        found = f"{len(ops)} ops that depend on both the batch and state"
+        raise PirkitError(f"the forward pass has {found}, too few for {chunks} pipeline chunks")
     before, crossing, barred = [0, *itertools.accumulate(map(work_of, ops))], _crossing(ops), _inside_segments(ops)
     share, cuts = before[-1] / chunks, [0]
     for chunk in range(1, chunks):

@@ -21,7 +21,7 @@ from ..outlining import enclose
 from ..training.guard import Guard, open_guard
 from ..training.step import is_fused_update
 from .assignment import AFTER, Assignment, Job
-from .dataflow import Dataflow, is_source, needs_only_outline, refuse_blocking, use_local_statistics
+from .dataflow import Dataflow, is_source, needs_only_outline, refuse_blocking, settle_ports, use_local_statistics
 
 
 def _job_op(job: Job, body: Block) -> JobOp:
@@ -145,6 +145,8 @@ def cut(function: func.FuncOp, stages: int, chunks: int, splits_backward: bool, 
     if guard is None:
         region_dce(function.body)
     flow = Dataflow.of(block)
+    if settle_ports(block, flow, mesh_of(function).along([MICRO])):
+        flow = Dataflow.of(block)
     if local_statistics:
         use_local_statistics(block, flow)
         flow = Dataflow.of(block)

@@ -97,6 +97,15 @@ class Dataflow:
         ]
 
 
+def settle_ports(block: Block, flow: Dataflow, micro: Mesh) -> bool:
+    """A loop's counter is made with each micro-batch, but is the same for all: a port gets their maximum."""
+    ports = [op for op in block.ops if op in flow.varying and is_op(op, pd.fetch, pd.write_back)]
+    for op in ports:
+        with Builder(op):
+            op.operands = [dist.all_reduce(op.operands[0], over=micro, kind="max").value]
+    return bool(ports)
+
+
 def refuse_blocking(flow: Dataflow) -> None:
     for op in flow.blocking():
         hint = "; set local_statistics = true to take it over each micro-batch" * (op.DEFINITION is dist.all_reduce)

@@ -47,6 +47,8 @@ def cheapest_cuts(crossing: Sequence[int], saved: Sequence[int]) -> list[int]:
             while window and cost[window[-1]] > cost[end]:
                 window.pop()
             window.append(end)
+        if cost[-1] >= best:  # smaller segments only keep more
+            break
         cuts = [count]
         while cuts[-1]:
             cuts.append(before[cuts[-1]])
