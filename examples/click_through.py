@@ -47,7 +47,7 @@ def build():
 
 def main(engine="sim", mode="sync"):
     program = build()
-    tables = {"table": {"entry": CountFilterEntry(2)}}
+    tables = {"table": {"entry": CountFilterEntry(5)}}
     apply_plan(program, Plan.of({"ps": {"trainers": 2, "servers": 2, "mode": mode, "tables": tables}}))
     with tempfile.TemporaryDirectory() as name:
         folder, dataset = Path(name), InMemoryDataset()
@@ -60,7 +60,7 @@ def main(engine="sim", mode="sync"):
         rows = len(load_checkpoint(folder / "checkpoint")["table@IDS"])
     loss = result.history["loss"]
     print(f"the loss fell from {loss[:5].mean():.3f} to {loss[-20:].mean():.3f} in {result.steps} steps")
-    print(f"the checkpoint held {rows} rows: one for each id that was seen twice")
+    print(f"the checkpoint held {rows} rows: one for each id that was seen five times")
 
 
 if __name__ == "__main__":

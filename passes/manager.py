@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from xdsl.context import Context
@@ -96,10 +97,9 @@ class PassManager:
         context = new_context()
         startups = startup_programs if isinstance(startup_programs, Sequence) else [startup_programs]
         for step in self.passes:
-            for module, startup in zip(modules, startups):
-                if startup is not None and (take := getattr(step, "take_startup", None)):
-                    take(module, module_of(startup))
-            for module in modules:
+            for module, startup in zip(modules, chain(startups, repeat(None))):
+                if take := getattr(step, "take_surroundings", None):
+                    take(module, None if startup is None else module_of(startup), self.context.get_attr("ps_mode"))
                 self.context.reports.append(run_pass(step, module, context, explain))
                 for key, value in step.published(module).items() if isinstance(step, Pass) else ():
                     self.context.set_attr(key, value)

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from pirkit import pir
 from pirkit.dialects import Builder, PirkitError, pd
-from pirkit.dialects.program import new_program
+from pirkit.dialects.program import main_function, new_program
 from pirkit.distributed import train_from_dataset
 from pirkit.formats import Plan, load_weights, save
-from pirkit.passes import PassManager, new_pass
+from pirkit.passes import PassContext, PassManager, new_pass
 from pirkit.passes.registry import BUILT_IN
 from pirkit.pir import ops, optimizer
 from pirkit.runtime import run
 from ps_models import click_model, clicks, in_one_process, job, slow
 from support import Model, apply, assert_close, assert_same, command, count
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block
 
 CTR = Model("ctr_adam")
@@ -65,7 +66,9 @@ def test_each_pass_alone_leaves_a_program_that_gives_the_same_results(name):
     assert_same(run(rewritten, batch, model.weights, steps=2).outputs, run(model, batch, steps=2).outputs, 1e-4)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", ["sgd", "adam", *slow("adagrad", "sgd with decay", "momentum", "adamw", "adamax", "lamb")]
+)
 def test_any_optimizer_on_batches_of_any_size(name):
     model = click_model(OPTIMIZERS[name])
     trained = job(model, trainers=3, servers=2 + len(name) % 2)
@@ -182,6 +185,30 @@ def test_the_pass_manager_takes_a_startup_program(name):
     assert_same(run(trained, clicks(6)).outputs, run(model, clicks(6), run(startup).state).outputs, 1e-4)
 
 
+def test_a_startup_program_alone_is_no_job():
+    with pytest.raises(PirkitError, match="give a startup program beside its step"):
+        apply(startup_of(click_model()), "fake_init_ops_pass")
+
+
+def test_the_context_may_give_the_mode():
+    model, context = click_model(), PassContext()
+    context.set_attr("ps_mode", 1)
+    PassManager([new_pass("add_listen_and_serv_pass")], context).apply(model)
+    assert [op["distributed_mode"] for op in model.module.walk() if op.name == "ps.listen_and_serv"] == ["async"]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 24))])
+def test_any_ops_on_any_devices_equal_the_unsplit_step(seed):
+    model, rng = click_model(OPTIMIZERS["adam"]), np.random.default_rng(seed)
+    labelled = model.module.clone()
+    for op in main_function(labelled).body.block.ops:
+        if op.results and op.operands and rng.random() < (0.3, 0.8)[seed % 3 == 2]:
+            op.attributes["op_device"] = StringAttr(f"gpu:{rng.integers(3)}")
+    settings = [{}, {"mode": "fl", "servers": 0}, {"mode": "fl"}, {"use_ps_gpu": True}][seed % 4]
+    result = assert_equals_one_process(model, job(labelled, **settings), [clicks(5), clicks(1, 1)])
+    assert len(result.ranks) > 2 + settings.get("servers", 2)
+
+
 DEEP = {"/CTR/Linear/": "gpu:1", "/CTR/Linear_1/": "gpu:1"}
 
 
@@ -189,13 +216,16 @@ DEEP = {"/CTR/Linear/": "gpu:1", "/CTR/Linear_1/": "gpu:1"}
     ("settings", "others"),
     [
         ({"devices": DEEP}, ["heter_worker"] * 2 + ["server"] * 2),
-        ({"devices": {"embed.*": "gpu:0", "up.*": "gpu:1"}, "servers": 1}, ["heter_worker"] * 4 + ["server"]),
         ({"devices": DEEP, "mode": "fl", "servers": 0}, ["trainer"] * 2),
-        ({"devices": {"history_embed.weight": "gpu:3"}, "mode": "fl"}, ["trainer"] * 2 + ["server"] * 2),
+        *slow(
+            ({"devices": {"embed.*": "gpu:0", "up.*": "gpu:1"}, "servers": 1}, ["heter_worker"] * 4 + ["server"]),
+            ({"devices": {"history_embed.weight": "gpu:3"}, "mode": "fl"}, ["trainer"] * 2 + ["server"] * 2),
+        ),
     ],
 )
-def test_split_steps_run_on_separate_ranks_and_give_paddles_results(settings, others):
-    assert roles(CTR.verify(job(CTR.load(), **settings))) == ["trainer"] * 2 + others
+@pytest.mark.parametrize("engine", ["sim", *slow("mpi")])
+def test_split_steps_run_on_separate_ranks_and_give_paddles_results(settings, others, engine):
+    assert roles(CTR.verify(job(CTR.load(), **settings), engine=engine)) == ["trainer"] * 2 + others
 
 
 def test_only_the_cuts_activations_and_their_gradients_cross_between_the_parties():
@@ -206,6 +236,7 @@ def test_only_the_cuts_activations_and_their_gradients_cross_between_the_parties
     assert b["state_bytes"] == sum(own)
 
 
+@pytest.mark.sweep
 def test_the_workers_regions_run_in_one_process_until_the_trainer_is_split():
     staged = apply(CTR.load(), "split-heter-worker-ops-pass", {"ps": {"devices": DEEP}})
     assert count(staged, "ps.heter_listen_and_serv") == 2 and len(CTR.verify(staged)) == 1

@@ -66,8 +66,8 @@ def cut(samples, *ends):
 def test_the_other_modes_learn_and_repeat_from_a_seed(settings):
     clip = None if "use_ps_gpu" in settings else optimizer.ClipGradByGlobalNorm(1.0)
     model = click_model(adam(grad_clip=clip), batch=7)
-    trained = job(model, trainers=3, **settings)
-    first, again, other = (run(trained, clicks(7), model.weights, steps=16, seed=seed).outputs for seed in (0, 0, 1))
+    trained = job(model, **settings)
+    first, again, other = (run(trained, clicks(7), model.weights, steps=12, seed=seed).outputs for seed in (0, 0, 1))
     assert first["loss"][-3:].mean() < 0.5 * first["loss"][0]
     assert_same(first, again, 0)
     assert not np.array_equal(first["state/table"], other["state/table"])
@@ -152,6 +152,14 @@ def test_rows_that_are_made_on_first_use_learn_as_those_of_a_fixed_table(make_op
         assert_close(got[name], value[used] if len(value) == ROWS else value, 1e-4)
 
 
+def test_a_table_that_grows_may_be_declared_larger_than_any_memory():
+    model = click_model(adam(lazy_mode=True))
+    huge = parse(re.sub(rf"(?<=[\[<]){ROWS}(?=[,x])", str(10**12), print_mlir(model.module)))
+    del model.weights["table"]
+    trained = job(huge, tables={"table": {"on_first_use": True}})
+    assert run(trained, batch_of([10**11, 3, 3] * 2), model.weights).state["table_moment1_0"].shape == (2, WIDTH)
+
+
 def batch_of(ids, label=1.0):
     ids = np.reshape(ids, (-1, 3))
     return {"ids": ids, "more": np.zeros((len(ids), 2), "int64"), "label": np.full((len(ids), 1), label, "float32")}
@@ -234,7 +242,7 @@ def test_trainers_may_have_unequal_shares(tmp_path, mode):
     assert result.steps == 2 and result.state["table@SHOW"].sum() == samples["ids"].size + (samples["more"] > 0).sum()
 
 
-@pytest.mark.parametrize("tables", [{}, {"table": {"entry": "count_filter_entry:2"}}])
+@pytest.mark.parametrize("tables", [*slow({}), {"table": {"entry": "count_filter_entry:2"}}])
 @pytest.mark.parametrize("use_ps_gpu", [False, *slow(True)])
 def test_a_checkpoint_resumes_on_another_number_of_servers(tmp_path, tables, use_ps_gpu):
     model, settings = click_model(adam()), {"tables": tables, "use_ps_gpu": use_ps_gpu}

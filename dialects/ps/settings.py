@@ -14,6 +14,7 @@ from . import PS
 
 VERSION = 1
 MODES = ("sync", "async", "half_async", "geo", "fl")
+"""In the order of Paddle's numbers."""
 _MOST_RANKS = 4096
 
 

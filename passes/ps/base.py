@@ -1,7 +1,7 @@
 """What the parameter-server passes share."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -10,7 +10,7 @@ from ...dialects.program import is_local, mesh_of, place
 from ...dialects.ps import PS
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import TRAINER, Job, ops_of
-from ...dialects.ps.settings import Settings
+from ...dialects.ps.settings import MODES, Settings
 from ..base import Pass, PassType, Phase, Report
 from .devices import label_devices
 from .rows import Idle, idle_rows
@@ -31,6 +31,14 @@ class PsPass(Pass):
     def rewrite(self, job: Job, report: Report) -> None:
         """Does nothing if it has been done."""
         raise NotImplementedError
+
+    def take_surroundings(self, module: ModuleOp, startup: ModuleOp | None, ps_mode: Any) -> None:
+        """From the pass manager: the startup program, and the mode if the context has Paddle's `ps_mode`."""
+        if ps_mode is not None and PS not in (main := Job(module).main).attributes:
+            try:
+                Settings.of({"mode": dict(enumerate(MODES)).get(ps_mode, ps_mode)}).store(main)
+            except ShapeError as error:
+                raise PirkitError(f"{self.name}: ps_mode {ps_mode!r}: {error}") from None
 
     def run_on(self, module: ModuleOp, report: Report) -> None:
         job = Job(module)

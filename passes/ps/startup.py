@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
@@ -65,9 +66,9 @@ def _held(functions: Collection[func.FuncOp | None]) -> set[str]:
 
 @dataclass(frozen=True)
 class StartupPass(PsPass):
-    def take_startup(self, module: ModuleOp, startup: ModuleOp) -> None:
-        """The pass manager hands over a startup program that it was given. The job keeps a copy."""
-        if interface(function := main_function(startup)).writes:
+    def take_surroundings(self, module: ModuleOp, startup: ModuleOp | None, ps_mode: Any) -> None:
+        super().take_surroundings(module, startup, ps_mode)
+        if startup is not None and interface(function := main_function(startup)).writes:
             add_startup(Job(module), function)
 
 

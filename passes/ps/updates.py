@@ -137,6 +137,8 @@ class _Cut:
 def _cut(job: Job, report: Report, tables_only: bool = False) -> None:
     require(not is_local(job.main) and not job.has_roles, "it must run before the trainer is split")
     require(job.settings.servers, "the job has no servers")
+    ports = interface(job.main)
+    require(ports.inputs or ports.state, "the program reads nothing; give a startup program beside its step, in [ps]")
     for op in job.main.walk():
         if is_update(op) and op.parent is not job.main.body.block:
             raise PirkitError(f"{describe(op)}: an update within a region, as after gradient merge, cannot be served")
