@@ -1,10 +1,13 @@
 """The CPU time and the traffic of a step of two trainers and two servers, for a small table and a large one.
 
-Each batch has new ids, all distinct, from anywhere in the table. The optimizer is Adam with `lazy_mode`.
+Each batch has new ids, all distinct, from anywhere in the table. The optimizer is Adam with `lazy_mode`. The jobs
+keep in step, each on a thread, so that other load on the machine weighs on both alike.
 """
 
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import numpy as np
 from pirkit import pir
@@ -14,7 +17,7 @@ from pirkit.passes import apply_plan
 from pirkit.pir import ops, optimizer
 from pirkit.runtime import bytes_sent
 
-BATCH, FIELDS, WIDTH, STEPS, ROUNDS = 128, 8, 8, 150, 2
+BATCH, FIELDS, WIDTH, STEPS = 128, 8, 8, 300
 
 
 def click_job(rows):
@@ -28,23 +31,29 @@ def click_job(rows):
     return program
 
 
-def measure(rows):
+def measure(program, rows, in_step):
     """The median seconds of a step, over all four simulated ranks, and the bytes that they send in one."""
     rng, times = np.random.default_rng(0), []
     batches = [
         {"ids": rng.choice(rows, (BATCH, FIELDS), replace=False), "label": rng.random((BATCH, 1)).round()}
         for _ in range(STEPS)
     ]
-    result = train_from_dataset(click_job(rows), batches, progress=lambda *_: times.append(time.process_time()))
+
+    def note_time(step, fetches):
+        times.append(time.thread_time())
+        in_step.wait(60)
+
+    result = train_from_dataset(program, batches, progress=note_time)
     return np.median(np.diff(times)), sum(bytes_sent(x) for rank in result.ranks for x in rank["collectives"])
 
 
 def main(heights):
-    rounds = [[measure(rows) for rows in heights] for _ in range(ROUNDS)]
-    best = [min(each) for each in zip(*rounds)]
+    programs, in_step = list(map(click_job, heights)), Barrier(len(heights))
+    with ThreadPoolExecutor(len(heights)) as threads:
+        found = list(threads.map(measure, programs, heights, [in_step] * len(heights)))
     print("      rows  ms a step  ratio  bytes a step  ratio")
-    for rows, (seconds, sent) in zip(heights, best):
-        print(f"{rows:10}  {1e3 * seconds:9.2f}  {seconds / best[0][0]:5.2f}  {sent:12.0f}  {sent / best[0][1]:5.2f}")
+    for rows, (seconds, sent) in zip(heights, found):
+        print(f"{rows:10}  {1e3 * seconds:9.2f}  {seconds / found[0][0]:5.2f}  {sent:12.0f}  {sent / found[0][1]:5.2f}")
 
 
 if __name__ == "__main__":
