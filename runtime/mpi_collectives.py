@@ -6,7 +6,6 @@ simulator's result to the bit.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,8 @@ from .mpi_meetings import wait_until
 
 Shape = tuple[int, ...]
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+_BURST = 32
+"""Polls between two pauses. Each poll moves a few pages through shared memory, so single ones would slow the data."""
 
 
 def raw(x: np.ndarray) -> np.ndarray:
@@ -60,7 +61,7 @@ class Group(NamedTuple):
             if peer != comm.rank:
                 requests += comm.Irecv(rooms[peer].view("B"), peer, 0), comm.Isend(outgoing[peer].view("B"), peer, 0)
         if requests:
-            self.wait(partial(requests[0].Testall, requests))
+            self.wait(lambda: any(map(requests[0].Testall, [requests] * _BURST)))
 
     def parts(self, x: np.ndarray, dim: int) -> list[np.ndarray]:
         return [part(x, dim, self.over, self.over.coordinates(i)) for i in range(self.over.size)]
