@@ -17,7 +17,7 @@ from ..dialects.kinds import DTYPE
 from ..dialects.operation import DefinedOp
 from ..dialects.program import new_program
 from ..dialects.signature import REQUIRED
-from ..dialects.types import is_float
+from ..dialects.types import is_float, to_dtype
 from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, terms_in
 from .language import Pattern
 from .shapes import ShapeSpec
@@ -44,7 +44,7 @@ class _Sampler:
         if positive:
             values = self.rng.uniform(0.2, 0.9, shape)
         else:
-            values = self.rng.standard_normal(shape) if is_float(np.dtype(dtype)) else self.rng.integers(2, size=shape)
+            values = self.rng.standard_normal(shape) if is_float(to_dtype(dtype)) else self.rng.integers(2, size=shape)
         self.inputs[name] = np.asarray(values).astype(dtype)
         return pd.data(name=name, shape=shape, dtype=dtype)
 

@@ -53,7 +53,7 @@ def _read_record(data: bytes, offset: int) -> tuple[np.ndarray, int]:
     fields = list(_varints(data[offset + 8 : offset + 8 + length])) if 0 < length < 1024 else []
     if fields[:1] != [8] or len(fields) % 2 or fields[1] not in _CODES:
         raise ValueError("its header is not that of a tensor")
-    dtype, shape, offset = np.dtype(_CODES[fields[1]]), fields[3::2], offset + 8 + length
+    dtype, shape, offset = to_dtype(_CODES[fields[1]]), fields[3::2], offset + 8 + length
     end = offset + math.prod(shape) * dtype.itemsize
     if end > len(data):
         raise ValueError(f"the file ends {end - len(data)} bytes too soon")
@@ -151,7 +151,7 @@ def read_safetensors(data: bytes, file: str) -> Tensors:
             (low, high), shape = entry["data_offsets"], entry["shape"]
             if entry["dtype"] not in _SAFETENSORS:
                 raise ValueError(f"its dtype {entry['dtype']!r:.40} is not supported")
-            dtype = np.dtype(_SAFETENSORS[entry["dtype"]])
+            dtype = to_dtype(_SAFETENSORS[entry["dtype"]])
             if min([low, *shape]) < 0 or high - low != math.prod(shape) * dtype.itemsize:
                 raise ValueError("its shape does not fit its bytes")
             if start + high > len(data):

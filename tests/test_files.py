@@ -18,7 +18,7 @@ from pirkit.dialects.program import interface, main_function, mesh_of
 from pirkit.dialects.types import to_dtype
 from pirkit.formats import load, load_weights, parse, save
 from pirkit.formats.mlir import print_mlir
-from pirkit.formats.weights import write_pdiparams
+from pirkit.formats.weights import write_npz, write_pdiparams
 from pirkit.runtime import run
 from support import ENV, Model, apply, assert_same, build, command, count, floats, from_paddle, in_paddle
 
@@ -357,3 +357,17 @@ def test_too_large_a_program_is_refused(tmp_path):
         file.truncate((1 << 30) + 1)
     with pytest.raises(PirkitError, match="big.json: the file is larger than the limit of 1.0 GiB"):
         load(tmp_path / "big.json")
+
+
+@pytest.mark.parametrize("name", ["w.pdiparams", "w.safetensors", "w.npz"])
+def test_bfloat16_weights_are_read_by_a_process_that_has_met_none(tmp_path, name):
+    tensors = {"w": np.array([1.5, -2], "bfloat16")}
+    writer = {"w.pdiparams": write_pdiparams, "w.safetensors": safetensors, "w.npz": write_npz}[name]
+    (tmp_path / name).write_bytes(writer(tensors))
+    save(build(lambda: pd.parameter(name="w", shape=[2], dtype="float32") * 2.0), tmp_path / "m.mlir")
+    arguments = ["pirkit-run", "m.mlir", "--params", name, "-o", "out.npz"]
+    done = subprocess.run(arguments, cwd=tmp_path, env=ENV, capture_output=True, text=True)
+    if name == "w.pdiparams":  # it has no names, so only its types show that it is the program's
+        assert done.stderr.startswith("pirkit-run: error:") and "bfloat16" in done.stderr
+    else:
+        assert np.load(tmp_path / "out.npz")["out0"].tolist() == [3, -4]
