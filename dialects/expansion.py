@@ -12,18 +12,22 @@ from .program import ops_in
 
 _WRONG_IN_PADDLE = {"pd_op.dequantize_linear", "pd_op.depend"}
 """Paddle 3.3.1 runs the first with the kernel of `quantize_linear`, and fails on the second."""
+_NEVER_BROADCAST = {"pd_op.where", "pd_op.where_grad"}
+"""Paddle's kernels take operands of one shape; its Python layer broadcasts them first."""
 
 
 def is_foreign(op: Operation) -> bool:
     """Whether Paddle lacks the op, or its op cannot say what this one does. Random keys only name a stream."""
     if not isinstance(op, DefinedOp) or op.DEFINITION.body_function is None:
         return type(op) is GroupOp
+    if op.name in _NEVER_BROADCAST:
+        return len({tuple(size == 1 for size in tensor.shape) for tensor in op.call.metas}) > 1
     own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.name.endswith("key"))
     return op.name in _WRONG_IN_PADDLE or any(op[spec.name] != spec.default for spec in own)
 
 
 def is_fused(op: Operation) -> bool:
-    if op.name in _WRONG_IN_PADDLE:
+    if op.name in _WRONG_IN_PADDLE or op.name in _NEVER_BROADCAST:
         return False
     return is_foreign(op) or (isinstance(op, DefinedOp) and op.DEFINITION.is_fused)
 

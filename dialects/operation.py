@@ -28,7 +28,7 @@ class _Result(OpResult):
     """xDSL's, but hashed without a call into Python: every table of every pass is keyed by values and ops."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
-    type, owner = property(attrgetter("_type")), property(attrgetter("op"))  # pyright: ignore[reportAssignmentType]
+    type, owner = property(attrgetter("_type")), property(attrgetter("op"))  # pyright: ignore
 
 
 class _Concrete(ABCMeta):

@@ -133,12 +133,12 @@ def route(
     axes = tuple(axis for axis in mesh.names if axis in source.axes or axis in target.axes)
     usable = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims)) if a or b]
     order = itertools.count()
-    frontier: list[Any] = [(0.0, 0, 0, next(order), source, start, ())]
+    frontier: list[Any] = [(0.0, 0, 0, next(order), 0.0, source, start, ())]
     reached: set[tuple[Placement, SubMesh]] = set()
     while True:
-        share, messages, steps, _, at, home, moves = heapq.heappop(frontier)
+        rounded, messages, steps, _, share, at, home, moves = heapq.heappop(frontier)
         if at == target and home == goal:
-            return Route(moves, share, messages)
+            return Route(moves, rounded, messages)
         if (at, home) in reached:
             continue
         reached.add((at, home))
@@ -147,6 +147,7 @@ def route(
         options = [(cost, move._replace(home=home) if home else move) for cost, move in within]
         for cost, move in (*options, *_crossings(mesh, at, home, goal, usable)):
             if (move.result, move.home) not in reached:
+                total = share + cost * local
                 # Rounded, so that equal totals tie however they were added up.
-                total, count = float(f"{share + cost * local:.12g}"), messages + (cost > 0)
-                heapq.heappush(frontier, (total, count, steps + 1, next(order), move.result, move.home, (*moves, move)))
+                rank = (float(f"{total:.12g}"), messages + (cost > 0), steps + 1, next(order))
+                heapq.heappush(frontier, (*rank, total, move.result, move.home, (*moves, move)))

@@ -371,3 +371,13 @@ def test_bfloat16_weights_are_read_by_a_process_that_has_met_none(tmp_path, name
         assert done.stderr.startswith("pirkit-run: error:") and "bfloat16" in done.stderr
     else:
         assert np.load(tmp_path / "out.npz")["out0"].tolist() == [3, -4]
+
+
+@pytest.mark.parametrize("dynamic", [(), ("x",)])
+def test_a_where_that_broadcasts_is_spelled_out_for_paddle(dynamic):
+    def step(mask, x, y):
+        return pd.where(mask, x, y), *pd.where_grad(mask, x, y, pd.where(mask, x, y))
+
+    inputs = {"mask": floats(4) > 0, "x": floats(2, 3, 1), "y": floats(1, 4)}
+    program = build(step, dynamic, **inputs)
+    assert_same(in_paddle(program, inputs), run(program, inputs).outputs)

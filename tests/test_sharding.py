@@ -369,3 +369,10 @@ def test_every_route_gives_the_right_pieces(case):
             pieces.append(context.run(kernel, x, over=over, **dict(move.attributes)))
         np.testing.assert_array_equal(assemble(pieces, at, mesh, shape), whole)
     assert at == target
+
+
+@pytest.mark.parametrize("ways", range(2, 13))
+def test_routes_of_equal_bytes_tie_on_any_mesh(ways):
+    source = Placement(((), ("b",)), (("a", "sum"),))
+    found = route(Mesh.of({"a": ways, "b": 7}), source, source.settled)
+    assert [move.op for move in found.moves] == [dist.all_reduce]

@@ -33,7 +33,7 @@ def main() -> str | None:
     for name in sorted(name for name in OPS if name.startswith("pd_op.")):
         if len(families.get(name, ())) != 1:
             return f"{name} must be wholly defined in one family, not in {sorted(families.get(name, ()))}"
-        members.setdefault(*families[name], []).append(name.removeprefix("pd_op."))
+        members.setdefault(min(families[name]), []).append(name.removeprefix("pd_op."))
     lines = ['"""The ops of each family. Written by `python -m pirkit.tools.op_index`."""', "", "FAMILIES = {"]
     for family, names in sorted(members.items()):
         wrapped = textwrap.wrap(" ".join(names), 110)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..definition import op
+from ..definition import op, pd
 from ..dims import Dims, Shaped, broadcast, same_dims, same_dtype
 from ..kinds import Like, Mask, Tensor
 from ..types import is_float
@@ -100,9 +100,25 @@ def _(condition: Shaped, x: Shaped, y: Shaped) -> Dims:
     return Dims(x.like(broadcast(condition.dims, x.dims, y.dims), same_dtype(x, y)), linear=[[x, y]])
 
 
+@where.body
+def _(condition: Mask, x: Tensor, y: Tensor) -> Tensor:
+    """On operands of one shape, as Paddle's kernel needs."""
+    for other in (x, y):
+        condition = pd.logical_or(condition, pd.full_like(other, value=0, dtype="bool"))
+    return where(condition, *(pd.expand_as(other, condition, target_shape=condition.shape) for other in (x, y)))
+
+
 @where.grad("x y")
-def _(condition: Mask, x: Like, y: Like, out_grad: Tensor) -> tuple[Tensor, Tensor]:
+def where_grad(condition: Mask, x: Like, y: Like, out_grad: Tensor) -> tuple[Tensor, Tensor]:
     return sum_to(np.where(condition, out_grad, 0), x), sum_to(np.where(condition, 0, out_grad), y)
+
+
+@where_grad.body
+def _(condition: Mask, x: Like, y: Like, out_grad: Tensor) -> list[Tensor]:
+    # Paddle frees an operand of which this op reads only the shape, even if another operand is the same tensor.
+    shape, outline = {"target_shape": out_grad.shape}, pd.full_like(out_grad, value=0)
+    parts = where_grad(pd.expand_as(condition, out_grad, **shape), outline, outline, out_grad)
+    return [pd.expand_as_grad(like, part, **shape) for like, part in zip((x, y), parts)]
 
 
 @op
