@@ -28,11 +28,17 @@ GROUPS = [
     "auto_parallel_sequence_parallel_optimization auto_parallel_fused_linear_promotion",
 ]
 OPTIONS = {"auto_parallel_sharding": {"stage": 2, "axis": "dp"}, "auto_parallel_gradient_merge_pass": {"k_steps": 2}}
+ALONG = {"1F1B": {"auto_parallel_sync_shared_params": {}}, "FThenB": {"auto_parallel_recompute_pir": {}}}
 PLANS = [MESH | {"passes": {name: OPTIONS.get(name, {}) for name in group.split()}} for group in GROUPS]
 PLANS += [
-    PIPELINE | {"passes": {f"pipeline_scheduler_{name}": {"num_micro_batches": 4}, **more}}
-    for name, more in (("1F1B", {"auto_parallel_sync_shared_params": {}}), ("VPP", {}), ("ZBH1", {}))
+    PIPELINE | {"passes": {f"pipeline_scheduler_{name}": {"num_micro_batches": 8}, **ALONG.get(name, {})}}
+    for name in ("1F1B", "FThenB", "Eager1F1B", "VPP", "ZBH1")
 ]
+PLANS += [
+    {"ps": {"trainers": 2, "servers": 2, **more}}
+    for more in ({"devices": {"layers.1.*": "gpu:1"}}, {"mode": "geo"}, {"use_ps_gpu": True})
+]
+PLANS += [{"ps": {"mode": "fl", "devices": {"layers.1.*": "gpu:1"}}}]
 NOTICEABLE = 0.02
 """A pass that takes less on the large program is not worth a ratio."""
 
