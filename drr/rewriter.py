@@ -33,7 +33,7 @@ class Outcome:
 class _BlockRewriter:
     def __init__(self, block: Block, outcome: Outcome, explain: bool) -> None:
         self.block, self.outcome, self.explain = block, outcome, explain
-        self.ops = list(block.ops)
+        self.ops = list(iter(block.ops))  # `list` would first ask for the length, which is a walk of its own
         self.budget = 100 + 10 * len(self.ops)
         self.recent: deque[str] = deque(maxlen=16)
         self.misses: dict[tuple[Pattern, Operation], NearMiss | None] = {}

@@ -67,4 +67,5 @@ def flops_of(call: Call, results: tuple[Meta | None, ...], used: tuple[bool, ...
     return sum(
         flops_of(op.call, tuple(meta_of_type(v.type) for v in op.results), tuple(v in read for v in op.results))
         for op in ops
+        if op.DEFINITION is not call.op  # a body may only prepare the operands for the op itself
     )
