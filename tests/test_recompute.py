@@ -136,3 +136,14 @@ def test_results_keep_their_bits():
     state = dict(np.load(model.weights))
     got, want = (run(p, model.inputs(), state, steps=2).outputs for p in (apply(model.load(), NAME), model.load()))
     assert_same(got, want, 0)
+
+
+def test_a_maximum_is_taken_again_of_a_recomputed_operand():
+    """Here the stem's batch norm is split, and its clone is not; the pool's gradient would find no winner."""
+    model = Model("resnet_momentum")
+    plan = {"mesh": {"p": 3}, "shard": {"stem.bn.weight": ["p"]}, "passes": {"auto_parallel_recompute": {}}}
+    plan["submesh"] = {"layers.0.c.conv.weight": {"p": 0}, "layers.0.b.bn._variance": {}}
+    lowered = apply(model.load(), plan=plan)
+    gradient = next(op for op in lowered.walk() if op.name == "pd_op.pool2d_grad" and op["pooling_type"] == "max")
+    assert gradient["out"].owner["x"] is gradient["x"]
+    model.verify(lowered)

@@ -18,9 +18,16 @@ from ..base import Form, Pass, PassType, Report
 from .segments import BACKWARD_ID, FORWARD_ID, Forward, Refinement, data_inputs
 from .step import Role, analyse, inputs_of, is_grad_op, source_of
 
+_EXTREMES = "max min amax amin pool2d pool3d lp_pool2d p_norm dist median nanmedian put_along_axis segment_pool"
+_COMPARING = {f"pd_op.{name}_grad" for name in _EXTREMES.split()}
+"""These find the elements that won by comparing the operand with the result."""
+
 
 class _Cloner:
-    """Clones each op as late as it can. Random ops are keyed and state is written once, so a clone is exact."""
+    """Clones each op as late as it can. Random ops are keyed and state is written once, so a clone is exact.
+
+    It may still be split otherwise than its original, and then differs in rounding.
+    """
 
     def __init__(self, roles: Mapping[Operation, Role], segments: Mapping[int, Sequence[Operation]]) -> None:
         self.roles, self.order = roles, {op: index for index, op in enumerate(roles)}
@@ -53,6 +60,19 @@ class _Cloner:
             for reader in op.walk():
                 if any(value in self.copies for value in reader.operands):
                     reader.operands = [self.copies.get(value, value) for value in reader.operands]
+            if op.name in _COMPARING:
+                self.renew_result(op)
+
+    def renew_result(self, gradient: Operation) -> None:
+        """A kept result need not equal any element of a recomputed operand, so it is computed again from that."""
+        assert isinstance(gradient, DefinedOp)
+        for kept in dict.fromkeys(value.owner for value in data_inputs(gradient)):
+            if isinstance(kept, DefinedOp) and kept.DEFINITION is gradient.DEFINITION.forward and kept in self.roles:
+                if any(self.copies.get(value) in gradient.operands for value in kept.operands):
+                    number = next(self.segment[v.owner] for v in kept.operands if v in self.copies)  # pyright: ignore
+                    made = self.copy(kept, number, gradient, [self.copies.get(v, v) for v in kept.operands])
+                    renewed = dict[SSAValue, SSAValue](zip(kept.results, made.results))
+                    gradient.operands = [renewed.get(value, value) for value in gradient.operands]
 
     def missing(self, reader: Operation) -> list[Operation]:
         found, waiting = set[Operation](), [reader]
@@ -65,22 +85,26 @@ class _Cloner:
                         waiting.append(owner)
         return sorted(found, key=self.order.__getitem__)
 
-    def clone(self, op: Operation, reader: Operation, incoming: list[SSAValue]) -> None:
-        assert isinstance(op, DefinedOp)
-        number, read = self.segment[op], data_inputs(op)
+    def copy(self, op: DefinedOp, number: int, reader: Operation, operands: Sequence[SSAValue]) -> Operation:
         attributes = {key: value for key, value in op.attributes.items() if key != FORWARD_ID}
         attributes[BACKWARD_ID] = INT32.encode(number)
         if "op_role" in attributes:
             attributes["op_role"] = INT32.encode(Role.BACKWARD.value)
-        with Builder(reader) as builder:
+        made = op.from_call(op.call, operands, op.result_types, op.result_sizes, attributes, op.location)
+        Builder(reader).insert(made)
+        self.clones += 1
+        return made
+
+    def clone(self, op: Operation, reader: Operation, incoming: list[SSAValue]) -> None:
+        assert isinstance(op, DefinedOp)
+        number, read = self.segment[op], data_inputs(op)
+        with Builder(reader):
             operands = [
                 self.copies.get(v) or (self.gated(v, number, incoming) if v in read else v) for v in op.operands
             ]
-            made = op.from_call(op.call, operands, op.result_types, op.result_sizes, attributes, op.location)
-            builder.insert(made)
+        made = self.copy(op, number, reader, operands)
         op.attributes[FORWARD_ID] = INT32.encode(number)
         self.copies.update((old, new) for old, new in zip(op.results, made.results) if old in self.dropped)
-        self.clones += 1
 
     def gated(self, value: SSAValue, number: int, incoming: list[SSAValue]) -> SSAValue:
         """A checkpoint waits for a gradient, so that no pass or executor merges the clones or runs them early."""
