@@ -14,7 +14,7 @@ from .dims import flatten
 from .errors import ShapeError
 from .operation import DefinedOp
 from .signature import call_by_name, parameter_names
-from .types import ABSENT, is_absent, is_float, meta_of
+from .types import is_absent, is_float, meta_of
 
 LAYER_PATH = "struct_name"
 ON = "on"
@@ -99,12 +99,18 @@ def named_symbols(op: DefinedOp) -> dict[str, Any]:
     return {**op.call.attributes, **op.call.fed(operands), **op.call.named(operands)}
 
 
+def insert_after(block: Block, op: Operation, earlier: Operation) -> None:
+    """As `Block.insert_op_after`, which climbs through all that holds the block, though only a region can hold it."""
+    if op.regions or op.parent is not None or earlier.parent is not block:
+        return block.insert_op_after(op, earlier)
+    op.parent = block
+    earlier._insert_next_op(op)
+    if op._next_op is None:
+        block._last_op = op
+
+
 def append(block: Block, op: Operation) -> None:
-    """As `Block.add_op`, which climbs through all that holds the block, though only an op with regions can hold it."""
-    last = block._last_op
-    if last is None or op.regions or op.parent is not None:
-        return block.add_op(op)
-    op.parent, op._prev_op, last._next_op, block._last_op = block, last, op, op
+    return block.add_op(op) if block._last_op is None else insert_after(block, op, block._last_op)
 
 
 class Builder:
@@ -152,18 +158,20 @@ class Builder:
             else:
                 supplied.append([])
         try:
-            values = map_tensors(value_of, operands)
-            call = Call.of(op, map_tensors(meta_of, values), attributes, map_tensors(meta_of, supplied))
+            flat, counts = list[SSAValue](), list[int]()
+            for entry in (*operands, *supplied):
+                tensors = entry if isinstance(entry, (list, tuple)) else () if entry is None else (entry,)
+                flat += map(value_of, tensors)
+                counts.append(len(tensors))
+            call = Call.flat(op, tuple(counts), tuple(map(meta_of, flat)), attributes)
             relation = call.relation
-            if types is None:
-                types = [ABSENT if m is None else m.type for m in flatten(call.nested_results())]
+            types = call.result_types if types is None else types
         except ShapeError as error:
             raise ShapeError(f"{op.name}: {error}") from None
         sizes = relation.result_sizes if relation else [len(types) if spec.is_list else 1 for spec in op.results]
-        flat = [value for value in flatten([*values, *supplied]) if value is not None]
         made = op.cls.from_call(call, flat, types, sizes, self.attributes, self.location)
         self.insert(made)
-        return symbols(nest_results(op, sizes, made.results))
+        return symbols(nest_results(op, sizes, tuple(made.results)))
 
     def _as_value(self, item: Any) -> SSAValue:
         if not isinstance(item, Symbol | SSAValue):

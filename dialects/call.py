@@ -15,7 +15,7 @@ from .inherit import gradient_dims
 from .kinds import INTS
 from .relation import Relation, freeze, keep_unexplained_whole
 from .signature import call_by_name, parameter_names
-from .types import Meta
+from .types import ABSENT, Meta
 
 if TYPE_CHECKING:
     from functools import cached_property
@@ -175,6 +175,10 @@ class Call:
         dims = call_by_name(op.dims_function, values)
         keep_unexplained_whole(operands, dims, (operands[i] for i in self.shape_only))
         return dims
+
+    @cached_property
+    def result_types(self) -> list[Attribute]:
+        return [ABSENT if tensor is None else tensor.type for tensor in flatten(self.nested_results())]
 
     def nested_results(self) -> list[Any]:
         relation = self.relation

@@ -250,6 +250,12 @@ class Pattern:
         return roots
 
     @cached_property
+    def arithmetic(self) -> list[tuple[Value, ShapeSpec]]:
+        """The shapes that can be checked only when all their names are bound."""
+        values = (term for term in reachable(list(self.replacements)) if isinstance(term, Value))
+        return [(value, value.spec) for value in values if value.spec and value.spec.has_arithmetic]
+
+    @cached_property
     def derives_backward(self) -> bool:
         """Not for a group, nor for a pattern that spells out grad ops or keeps the program's own working."""
         has_outline = any(isinstance(new, Outline) for new in self.replacements.values())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -81,7 +82,7 @@ class Matcher:
 
     def matches(self) -> Iterator[Bindings]:
         pattern = self.pattern
-        starts = (result_of(result, self.root) for op, result in pattern.root_ops if op is self.root.DEFINITION)
+        starts = [result_of(result, self.root) for op, result in pattern.root_ops if op is self.root.DEFINITION]
         for start in dict.fromkeys(starts):
             for _ in self.value(pattern.root, start, self.root) if start else ():
                 for _ in self.further(pattern.further_roots):
@@ -115,43 +116,46 @@ class Matcher:
                     if (found := result_of(value, user)) is not None:
                         yield found
 
+    def bind(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> bool:
+        """All that can be told of a value without looking at the op that makes it."""
+        if wanted in self.bound:
+            if self.bound[wanted] is actual:
+                return True
+            self.fail(reader, lambda: f"it reads another value where the pattern has {wanted!r:.60} again")
+            return False
+        self.bound[wanted] = actual
+        if actual is not None:
+            return (wanted.spec is None and not isinstance(wanted, Input)) or self.fits(wanted, actual, reader)
+        if isinstance(wanted, Input) and wanted.optional:
+            return True
+        self.fail(reader, lambda: f"its operand {wanted!r:.60} is absent")
+        return False
+
     def value(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> Iterator[None]:
         bound = self.bound
-        if wanted in bound:
-            if bound[wanted] is actual:
-                yield
+        mark, is_known = len(bound), wanted in bound
+        if not self.bind(wanted, actual, reader):
+            pass
+        elif is_known or actual is None or isinstance(wanted, Input):
+            yield
+        elif isinstance(wanted, Result):
+            op = actual.owner
+            if isinstance(op, DefinedOp) and op.DEFINITION is wanted.op.definition and result_of(wanted, op) is actual:
+                yield from self.op(wanted.op, op)
             else:
-                self.fail(reader, lambda: f"it reads another value where the pattern has {wanted!r:.60} again")
-            return
-        mark = len(bound)
-        bound[wanted] = actual
-        if actual is None:
-            if isinstance(wanted, Input) and wanted.optional:
-                yield
-            else:
-                self.fail(reader, lambda: f"its operand {wanted!r:.60} is absent")
-        elif self.fits(wanted, actual, reader):
-            if isinstance(wanted, Result):
-                op = actual.owner
-                if (
-                    isinstance(op, DefinedOp)
-                    and op.DEFINITION is wanted.op.definition
-                    and result_of(wanted, op) is actual
-                ):
-                    yield from self.op(wanted.op, op)
-                else:
-                    made = op.name if isinstance(op, Operation) else "a block argument"
-                    self.fail(reader, lambda: f"its operand comes from {made}, not {wanted.op.definition.name}")
-            elif isinstance(wanted, Either):
-                for key in [bound[wanted.which]] if wanted.which in bound else wanted.options:
-                    bound[wanted.which] = key
-                    yield from self.value(wanted.options[key], actual, reader)
-            else:
-                yield
-        self.undo(mark)
+                made = getattr(op, "name", "a block argument")
+                self.fail(reader, lambda: f"its operand comes from {made}, not {wanted.op.definition.name}")
+        elif isinstance(wanted, Either):
+            for key in [bound[wanted.which]] if wanted.which in bound else wanted.options:
+                bound[wanted.which] = key
+                yield from self.value(wanted.options[key], actual, reader)
+        else:
+            yield
+        while len(bound) > mark:
+            bound.popitem()
 
     def fits(self, wanted: Value, actual: SSAValue, reader: Operation) -> bool:
-        if (wanted.spec is None and not isinstance(wanted, Input)) or is_absent(actual):
+        if is_absent(actual):
             return True
         tensor = meta_of(actual)
         if isinstance(wanted, Input) and wanted.dtype is not None and tensor.dtype != wanted.dtype:
@@ -227,20 +231,28 @@ class Matcher:
         return pairs
 
     def operands(self, pairs: Sequence[tuple[Value, SSAValue | None]], start: int, op: Operation) -> Iterator[None]:
-        if start == len(pairs):
-            yield
+        """An input leaves nothing to choose, so only the other operands are points to backtrack to."""
+        mark = len(self.bound)
+        for index in range(start, len(pairs)):
+            wanted, actual = pairs[index]
+            if not isinstance(wanted, Input):
+                for _ in self.value(wanted, actual, op):
+                    yield from self.operands(pairs, index + 1, op)
+                break
+            if not self.bind(wanted, actual, op):
+                break
         else:
-            for _ in self.value(*pairs[start], op):
-                yield from self.operands(pairs, start + 1, op)
+            yield
+        self.undo(mark)
 
     def conditions_hold(self) -> bool:
-        for wanted, actual in self.bound.items():
-            if isinstance(wanted, Value) and wanted.spec and wanted.spec.has_arithmetic and actual is not None:
-                if not wanted.spec.holds(meta_of(actual).shape, self.bound):
-                    self.fail_shape(wanted, actual, self.root)
-                    return False
+        for wanted, spec in self.pattern.arithmetic:
+            if (actual := self.bound.get(wanted)) is not None and not spec.holds(meta_of(actual).shape, self.bound):
+                self.fail_shape(wanted, actual, self.root)
+                return False
+        lookup = partial(term_value, bound=self.bound)
         for condition, test in self.pattern.source.conditions:
-            if not evaluate(test, {}, lambda term: term_value(term, self.bound)):
+            if not evaluate(test, {}, lookup):
                 self.fail(self.root, lambda condition=condition: f"it needs {condition}", is_complete=True)
                 return False
         return True

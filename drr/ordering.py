@@ -1,9 +1,11 @@
 """Give each new op its own place, move the readers that must follow it, and notice cycles."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.builder import insert_after
 from ..dialects.operation import DefinedOp
 
 Position = tuple[int, ...]
@@ -75,8 +77,8 @@ class Arrangement:
                 anchor(value.owner, anchors[op])
         tails: dict[Operation, Operation] = {}
         for op in new:
-            owners = (value.owner for value in op._operands)
-            above = [o for o in owners if isinstance(o, Operation) and (o in self.new or o.parent is self.order.block)]
+            owners: list[Any] = [value.owner for value in op._operands]
+            above = [owner for owner in owners if owner in self.new or owner.parent is self.order.block]
             tail = tails.get(anchors[op], anchors[op])
             after = max((tail, *above), key=self.at)
             self._put(op, after)
@@ -105,7 +107,7 @@ class Arrangement:
                     if reader not in early and self.at(reader) <= limit:
                         early.add(reader)
                         waiting.append(reader)
-        for reader in sorted(early, key=self.at, reverse=True):
+        for reader in sorted(early, key=self.at, reverse=True) if early else ():
             self._put(reader, op)
 
     def commit(self) -> None:
@@ -113,5 +115,5 @@ class Arrangement:
         for op, after in self.steps:
             if op.parent is not None:
                 block.detach_op(op)
-            block.insert_op_after(op, after)
+            insert_after(block, op, after)
         self.order.position.update(self.trial)

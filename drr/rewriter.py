@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue, SSAValues
@@ -155,12 +155,13 @@ class _BlockRewriter:
         key = pattern.source.group_key
         shared = () if key is None else set(terms_in(key))
 
-        def lookup(term: Term) -> Any:
-            if key is None or term in shared:
+        def of_members(term: Term) -> Any:
+            if term in shared:
                 return term_value(term, members[0])
             values = [term_value(term, bound) for bound in members]
             return None if all(value is None for value in values) else values
 
+        lookup = partial(term_value, bound=members[0]) if key is None else of_members
         known: dict[Any, Any] = {}
         replaced: dict[SSAValue, SSAValue] = {}
         for old, new in pattern.replacements.items():
@@ -196,9 +197,10 @@ class _BlockRewriter:
             if new.owner in gone:
                 raise Refusal(cast(Operation, new.owner), "the rewrite removes it, and yet the result is its value")
         for op in removed:
-            for result in (result for result in op.results if result not in replaced):
-                if reader := next((use.operation for use in result.uses if use.operation not in gone), None):
-                    raise Refusal(op, f"its result is also read by {reader.name} ({place(reader)})")
+            for result in op.results:
+                for use in () if result in replaced else result.uses:
+                    if (reader := use._operation) not in gone:
+                        raise Refusal(op, f"its result is also read by {reader.name} ({place(reader)})")
         arrangement = Arrangement(self.order, builder.ops, gone, replaced)
         certain()
         arrangement.commit()

@@ -89,9 +89,11 @@ class _Sharing:
         """What the part lacks for the run of ops that starts here, so that it comes in one message."""
         run = [self.ops[index]]
         if not index or self.homes.get(self.ops[index - 1]) != part.name:
-            run = list(takewhile(lambda op: self.homes.get(op) == part.name, self.ops[index:]))
+            rest = map(self.ops.__getitem__, range(index, len(self.ops)))
+            run = list(takewhile(lambda op: self.homes.get(op) == part.name, rest))
+        within = set(run)
         read = (value for op in run for value in inputs_of(op) if not op.is_ancestor(value.owner))
-        return [value for value in dict.fromkeys(read) if value not in part.values and value.owner not in run]
+        return [value for value in dict.fromkeys(read) if value not in part.values and value.owner not in within]
 
     def make(self) -> int:
         for op in self.ops:
