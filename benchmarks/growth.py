@@ -87,6 +87,6 @@ if __name__ == "__main__":
     if "--calls" in sys.argv:
         passes(runs=1, counts_calls=True)
         sys.exit()
-    passes(runs=2, counts_calls=False)
+    passes(runs=3, counts_calls=False)
     with tempfile.TemporaryDirectory() as scratch:
         memory(Path(scratch))

@@ -64,6 +64,15 @@ def is_local(function: Operation) -> bool:
     return LOCAL in function.attributes
 
 
+def ops_of_block(block: Block) -> Iterator[Operation]:
+    """As `block.ops`, in a third of the time."""
+    op = block.first_op
+    while op is not None:
+        following = op._next_op
+        yield op
+        op = following
+
+
 def ops_in(block: Block) -> Iterator[Operation]:
     """Every op, each before those in its regions. The current op may be removed."""
     op = block.first_op
@@ -148,10 +157,10 @@ class Port(NamedTuple):
 
 
 def _port(op: DefinedOp, value: SSAValue) -> Port:
-    own, sharded = meta_of(value), op.attributes.get(SHARDED)
-    if not isinstance(sharded, ShardedAttr):
-        return Port(op["name"], op, value, own, Placement.replicated(own.ndim))
-    return Port(op["name"], op, value, meta(sharded.data.shape, own.dtype), sharded.data.placement)
+    name, own, sharded = op.call.attributes["name"], meta_of(value), op.attributes.get(SHARDED)
+    if sharded is None or not isinstance(sharded, ShardedAttr):
+        return Port(name, op, value, own, Placement.replicated(len(own.shape)))
+    return Port(name, op, value, meta(sharded.data.shape, own.dtype), sharded.data.placement)
 
 
 @dataclass(frozen=True)
@@ -166,7 +175,7 @@ class Interface:
 def interface(function: func.FuncOp) -> Interface:
     found = Interface({}, {}, {}, {})
     tables = {pd.data: found.inputs, pd.parameter: found.state, pd.fetch: found.fetches, pd.write_back: found.writes}
-    for op in function.body.block.ops:
+    for op in ops_of_block(function.body.block):
         if isinstance(op, DefinedOp) and (table := tables.get(op.DEFINITION)) is not None:
             if table is found.inputs and op["persistable"]:
                 table = found.state
@@ -246,7 +255,7 @@ def _verify_sub_meshes(function: func.FuncOp) -> None:
 def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
     own = list[SSAValue](block.args)
     defined.update(own)
-    for op in block.ops:
+    for op in ops_of_block(block):
         try:
             if not defined.issuperset(op._operands):
                 index = next(i for i, operand in enumerate(op.operands) if operand not in defined)

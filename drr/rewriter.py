@@ -12,7 +12,7 @@ from ..dialects.builder import ON, Builder, value_of
 from ..dialects.definition import Op
 from ..dialects.errors import ShapeError
 from ..dialects.operation import DefinedOp
-from ..dialects.program import describe, place
+from ..dialects.program import describe, ops_of_block, place
 from ..dialects.types import meta_of
 from .backward import build_backward, find_backward
 from .errors import PatternError
@@ -33,7 +33,7 @@ class Outcome:
 class _BlockRewriter:
     def __init__(self, block: Block, outcome: Outcome, explain: bool) -> None:
         self.block, self.outcome, self.explain = block, outcome, explain
-        self.ops = list(iter(block.ops))  # `list` would first ask for the length, which is a walk of its own
+        self.ops = list(ops_of_block(block))
         self.budget = 100 + 10 * len(self.ops)
         self.recent: deque[str] = deque(maxlen=16)
         self.misses: dict[tuple[Pattern, Operation], NearMiss | None] = {}

@@ -16,7 +16,7 @@ from ..dialects.dist.attributes import ShardedAttr
 from ..dialects.dist.placement import Mesh, OpPlacement, Placement, Sharded
 from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.operation import DefinedOp
-from ..dialects.program import DIST_ATTR, SHARDED, describe
+from ..dialects.program import DIST_ATTR, SHARDED, describe, ops_of_block
 from ..dialects.types import Meta, meta, meta_of, meta_of_type
 from .choice import moving_cost, rule_for
 from .partitioners import PARTITIONERS, Piece, Split
@@ -311,7 +311,7 @@ class Lowering:
         local = Block(arg_types=[self.local_type(value, at) for value, at in zip(block.args, arguments)])
         self.copies.update((old, {at: new}) for old, at, new in zip(block.args, arguments, local.args))
         outer, mark, self.builder.at = self.builder.at, len(self.added), local
-        self.lower_ops(block.ops, placements)
+        self.lower_ops(ops_of_block(block), placements)
         # Copies made in a region do not exist outside it.
         while len(self.added) > mark:
             copies, placement = self.added.pop()

@@ -1,21 +1,28 @@
 """Read what the user's annotations ask for."""
 
+from functools import lru_cache
+
 from xdsl.ir import SSAValue
 
+from ..dialects.call import Call
 from ..dialects.definition import dist
 from ..dialects.dist.placement import Mesh, Placement
 from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.operation import DefinedOp
 from ..dialects.program import describe
-from ..dialects.types import meta_of
+
+
+@lru_cache(maxsize=1 << 12)
+def _asked(call: Call, mesh: Mesh) -> Placement:
+    call.attributes["placement"].check(mesh, call.metas[0].ndim)
+    return call.attributes["placement"].without_trivial_axes(mesh)
 
 
 def asked_by(annotation: DefinedOp, mesh: Mesh) -> Placement:
     try:
-        annotation["placement"].check(mesh, meta_of(annotation.operands[0]).ndim)
+        return _asked(annotation.call, mesh)
     except ShapeError as error:
         raise PirkitError(f"{describe(annotation)}: {error}") from None
-    return annotation["placement"].without_trivial_axes(mesh)
 
 
 def annotation_of(value: SSAValue) -> DefinedOp | None:

@@ -21,7 +21,7 @@ from ..dialects.definition import dist, pd
 from ..dialects.dist.attributes import OpPlacementAttr
 from ..dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
 from ..dialects.operation import DefinedOp, is_op
-from ..dialects.program import DIST_ATTR, interface, mesh_of
+from ..dialects.program import DIST_ATTR, interface, mesh_of, ops_of_block
 from ..dialects.types import meta_of, meta_of_type
 from .choice import ANYWHERE, Rule, choose, moving_cost, rule_for
 from .homes import Homes, homes_of
@@ -377,7 +377,7 @@ def _solved(function: func.FuncOp, policy: Policy, homes: Homes) -> Propagation:
                 batch_axes.update(placement.dims[0] if placement.dims else ())
             else:
                 solver.anchors[annotation.results[0]] = tuple(axis for axis in placement.axes if axis not in batch_axes)
-    solver.solve(function.body.block, function.body.block.ops, {})
+    solver.solve(function.body.block, ops_of_block(function.body.block), {})
     return solver
 
 
