@@ -1,6 +1,7 @@
 """Which device each op is on. A device is only a label: it says which rank runs the op."""
 
 from collections.abc import Mapping
+from itertools import islice
 
 from xdsl.dialects import func
 from xdsl.ir import Operation
@@ -16,6 +17,7 @@ from ..training.step import Role, analyse, is_update, producers
 from .editing import above, is_state, name_of, own_ops
 
 DEVICE, CPU = "op_device", "cpu"
+_MANY_READERS = 16
 
 
 def device_of(op: Operation) -> str:
@@ -59,7 +61,9 @@ def _forward_op(op: Operation, found: Mapping[Operation, str]) -> Operation | No
         return None
     saved = [value for name, value in op.call.named(op.operands).items() if value and not name.endswith("_grad")]
     values = [x for entry in saved for x in (entry if isinstance(entry, list) else [entry])]
-    near = (each for value in values for each in (value.owner, *(use.operation for use in value.uses)))
+    # Searching the readers of a table that every layer uses would be quadratic.
+    rare = [value for value in values if next(islice(value.uses, _MANY_READERS, None), None) is None]
+    near = (each for value in rare or values for each in (value.owner, *(use.operation for use in value.uses)))
     alike = [
         each for each in near if isinstance(each, DefinedOp) and each in found and is_op(each, op.DEFINITION.forward)
     ]
@@ -75,11 +79,11 @@ def label_devices(function: func.FuncOp, globs: Mapping[str, str] = {}) -> dict[
     roles = analyse(function).roles
     forward = [op for op in ops if roles[op] is Role.FORWARD and not op.name.startswith("dist.")]
     found = {op: device_of(op) for op in ops if device_of(op)} | _from_globs(forward, globs)
-    found = dict.fromkeys(forward, CPU) | found
+    found, is_forward = dict.fromkeys(forward, CPU) | found, set(forward).__contains__
     for op in (op for op in ops if op not in found):
         leaders = [_forward_op(op, found), *producers(op)]
         if is_update(op):
-            leaders = [use.operation for use in op.operands[0].uses if use.operation in forward] + leaders
+            leaders = [use.operation for use in op.operands[0].uses if is_forward(use.operation)] + leaders
         found[op] = next((found[leader] for leader in leaders if leader in found), CPU)
     for op, label in found.items():
         op.attributes[DEVICE] = TEXT.encode(label)
