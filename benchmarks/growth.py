@@ -9,7 +9,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import mean
 
 from llama import MEGATRON, llama_step
 from pirkit.formats import Plan, save
@@ -55,17 +57,25 @@ def by_pass(layers, plan, counts_calls):
     return seconds
 
 
+def side_by_side(plan, runs, counts_calls):
+    """The small program runs again and again while the large one does, since a machine's speed drifts."""
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(lambda: [in_child(by_pass, 80, plan, counts_calls) for _ in range(runs)])
+        small = [in_child(by_pass, 8, plan, counts_calls)]
+        while not counts_calls and not large.done():
+            small.append(in_child(by_pass, 8, plan, counts_calls))
+    return {name: [mean(run[name] for run in side) for side in (small, large.result())] for name in small[0]}
+
+
 def passes(runs, counts_calls):
     rows = {}
     for plan in PLANS:
-        series = [[in_child(by_pass, layers, plan, counts_calls) for layers in (8, 80)] for _ in range(runs)]
-        for name in series[0][0]:
-            rows.setdefault(name, [min(run[size][name] for run in series) for size in (0, 1)])
+        rows |= {name: row for name, row in side_by_side(plan, runs, counts_calls).items() if name not in rows}
     print(f"{'pass':50}{'8 layers':>10}{'80 layers':>10}{'ratio':>7}")
     for name, (small, large) in rows.items():
         ratio = f"{large / small:7.1f}{'  MISSED' * (large > 10 * small)}" if large > NOTICEABLE else ""
         print(f"{name:50}{small:10.3f}{large:10.3f}{ratio}")
-    print("not run here:", ", ".join(name for name in pass_names() if name not in rows))
+    print("not run here:", ", ".join(name for name in pass_names() if name not in (*rows, "fuse")) or "none")
 
 
 def write(layers, path):
