@@ -120,6 +120,12 @@ class Call:
         return found
 
     @cached_property
+    def is_in_place(self) -> bool:
+        """Whether Paddle spells this call only as an op that overwrites its operands."""
+        rule = self.op.in_place
+        return bool(call_by_name(rule, dict(self.attributes)) if callable(rule) else rule)
+
+    @cached_property
     def shape_only(self) -> frozenset[int]:
         """The operands whose data is never read."""
         kinds = [spec.kind for spec, size in zip(self.op.operands, self.sizes) for _ in range(size)]

@@ -156,6 +156,13 @@ class Port(NamedTuple):
         return None if source is None else source.astype(self.meta.dtype)
 
 
+def is_state(op: object) -> bool:
+    """Whether the op reads a parameter or another persistable."""
+    return isinstance(op, DefinedOp) and (
+        op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["persistable"])
+    )
+
+
 def _port(op: DefinedOp, value: SSAValue) -> Port:
     name, own, sharded = op.call.attributes["name"], meta_of(value), op.attributes.get(SHARDED)
     if sharded is None or not isinstance(sharded, ShardedAttr):
@@ -217,7 +224,7 @@ def _verify_interface(function: func.FuncOp) -> None:
 
 
 def has_sub_meshes(function: func.FuncOp) -> bool:
-    return any(ON in op.attributes or op.name == "dist.transfer" for op in ops_in(function.body.block))
+    return any(ON in op.attributes or is_transfer(op) for op in ops_in(function.body.block))
 
 
 def on_whole_mesh(function: func.FuncOp) -> func.FuncOp:

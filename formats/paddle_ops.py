@@ -18,7 +18,6 @@ from ..dialects.definition import AT_RUN_TIME, OPS, Op, pd
 from ..dialects.errors import ShapeError
 from ..dialects.kinds import ListKind
 from ..dialects.operation import DefinedOp
-from ..dialects.signature import call_by_name
 from ..dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
 from .paddle_codec import Json, read_extra, read_type, read_value
 from .paddle_regions import is_partitioned, read_unknown
@@ -71,7 +70,7 @@ def read_op(scope: Scope, name: str, raw: Json) -> None:
 
 def _overwritten(scope: Scope, op: DefinedOp, operands: Sequence[Id]) -> dict[str, Id]:
     definition = op.DEFINITION
-    if callable(definition.in_place) and not call_by_name(definition.in_place, dict(op.call.attributes)):
+    if callable(definition.in_place) and not op.call.is_in_place:
         return {}
     ids = dict(zip((spec.name for spec in definition.operands), operands))
     usual = {definition.results[0].name: "out_grad" if "out_grad" in ids else next(iter(ids), "")}

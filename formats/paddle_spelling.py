@@ -13,7 +13,6 @@ from ..dialects.definition import AT_RUN_TIME, pd
 from ..dialects.errors import ShapeError
 from ..dialects.kinds import IntKind, Kind, ListKind, fits_float32
 from ..dialects.operation import DefinedOp
-from ..dialects.signature import call_by_name
 from ..dialects.types import Meta, is_absent, meta, meta_of_type
 from .paddle_codec import NULL, compact, op_tag, tensor_type, write_extra, write_type, write_value
 
@@ -107,7 +106,6 @@ def _constant(kind: Kind, value: Any) -> Constant:
 
 
 class Spelling(NamedTuple):
-    is_in_place: bool
     attributes: Sequence[str]
     fed: Sequence[Constant | str]
     """The operands that stand for attributes: a constant, or the name of one that is computed at run time."""
@@ -128,5 +126,4 @@ def spelling_of(call: Call) -> Spelling:
             fed.append(spec.name if value is AT_RUN_TIME else _constant(spec.kind, value))
         else:
             attributes.append(entry_text(spec.name, spec.kind, value))
-    is_in_place = op.in_place is True or (callable(op.in_place) and call_by_name(op.in_place, dict(call.attributes)))
-    return Spelling(bool(is_in_place), attributes, fed)
+    return Spelling(attributes, fed)

@@ -116,7 +116,7 @@ class _Writer:
     def write_defined(self, op: DefinedOp) -> None:
         definition, call, given = op.DEFINITION, op.call, tuple(op._operands)
         spelling, entries, results, copies = spelling_of(call), call.nest(given), op.nested_results(), {}
-        if spelling.is_in_place:
+        if call.is_in_place:
             named = call.named(given)
             written = [
                 (named.get(definition.overwrites.get(s.name, "")), r) for s, r in zip(definition.results, results)
@@ -130,7 +130,7 @@ class _Writer:
             else:
                 tensors = call.fed(given)[fed]
                 operands.append(self.operand(tensors if len(tensors) > 1 else tensors[0]))
-        self.emit_op(op, definition.name + "_" * spelling.is_in_place, operands, results, spelling.attributes)
+        self.emit_op(op, definition.name + "_" * call.is_in_place, operands, results, spelling.attributes)
 
     def write_parameter(self, op: DefinedOp) -> None:
         self.ids[op.results[0]] = self.last_id = self.last_id + 1

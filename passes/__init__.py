@@ -1,10 +1,9 @@
 """Passes, and the manager that orders and runs them. Each pass is here under its class name, which is Paddle's."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..dialects.dist.jobs import Action
-from ..dialects.errors import suggest
+from ..dialects.exports import on_first_use
 from .base import Form, Pass, PassType, PatternPass, Phase, Report
 from .manager import PassContext, PassManager, apply_plan
 from .registry import BUILT_IN, new_pass, register_pass
@@ -33,12 +32,7 @@ __all__ = [
     "register_pass",
 ]
 __all__ += sorted(set(_MODULES) - set(__all__))  # pyright: ignore[reportUnsupportedDunderAll]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{suggest(name, __all__)}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = on_first_use(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

@@ -14,7 +14,7 @@ from ..dialects.definition import OPS, Op, active_builder, map_tensors, pd
 from ..dialects.dims import flatten
 from ..dialects.errors import ShapeError, suggest
 from ..dialects.operation import DefinedOp, is_op
-from ..dialects.program import describe
+from ..dialects.program import describe, is_state
 from . import insertion, operation, value
 from .errors import EditError, ForeignValueError, NotFoundError
 from .handles import handle, module_of, users_line, users_location
@@ -120,7 +120,7 @@ class ProgramBuilder(Builder):
         earlier, read, ssa = self.index.find(WRITE, name), self.index.find(READ, name), self.admit(tensor)
         if read is not None and isinstance(ssa, ir.SSAValue):
             state, new = read.call.nested_results()[0], Symbol(ssa)
-            if not value.is_state(read.results[0]):
+            if not is_state(read):
                 raise EditError(f"{users_line()}: {name!r} is an input, not state")
             if not state.admits(new.shape, new.dtype):
                 raise ShapeError(f"{users_line()}: {name!r} is {state}, but {ssa.type} is written to it")
@@ -137,7 +137,7 @@ class ProgramBuilder(Builder):
         for key, home in homes.items():
             (named[key],) = map_tensors(self._newest, [named[key]], [home])
         results = self.apply(op, list(named.values()), attributes)
-        if operation.works_in_place(self.ops[-1]):  # pyright: ignore[reportArgumentType]
+        if self.ops[-1].call.is_in_place:  # pyright: ignore[reportAttributeAccessIssue]
             for spec, entry in zip(op.results, results):
                 for name, result in zip(flatten([homes.get(op.overwrites.get(spec.name, ""))]), flatten([entry])):
                     if name is not None and result is not None:
@@ -153,7 +153,7 @@ def _home(ssa: Any) -> str | None:
     """The state that a value is, or is stored as."""
     if not isinstance(ssa, ir.SSAValue):
         return None
-    ports: list[Any] = [ssa.owner] if value.is_state(ssa) else [use.operation for use in ssa.uses]
+    ports: list[Any] = [ssa.owner] if is_state(ssa.owner) else [use.operation for use in ssa.uses]
     return next((op["name"] for op in ports if is_op(op, pd.parameter, pd.data, pd.write_back)), None)
 
 

@@ -16,7 +16,6 @@ from ..dialects.kinds import INT32, PLAIN_KINDS, ListKind, checked, python_value
 from ..dialects.opaque import OpaqueOp
 from ..dialects.operation import DefinedOp
 from ..dialects.program import describe
-from ..dialects.signature import call_by_name
 from . import cloning, insertion, program, value
 from .errors import EditError, ForeignValueError, NotFoundError
 from .handles import handle, module_of, users_line
@@ -46,7 +45,7 @@ class Operation:
         """As in Paddle: `pd_op.matmul`, `pd_op.adamw_`, `builtin.parameter`."""
         op = self.op
         if isinstance(op, DefinedOp):
-            return "builtin.parameter" if op.DEFINITION is pd.parameter else op.name + "_" * works_in_place(op)
+            return "builtin.parameter" if op.DEFINITION is pd.parameter else op.name + "_" * op.call.is_in_place
         return op.paddle_name if isinstance(op, OpaqueOp) else "cf.yield" if isinstance(op, YieldOp) else op.name
 
     def id(self) -> int:
@@ -247,11 +246,6 @@ class OpOperand:
         if position is None:
             raise EditError(f"{users_line()}: {op.name} was built without operand {name}; build a new op with it")
         op.operands[position] = value.ssa_within(source, op)
-
-
-def works_in_place(op: DefinedOp) -> bool:
-    rule = op.DEFINITION.in_place
-    return bool(call_by_name(rule, dict(op.call.attributes)) if callable(rule) else rule)
 
 
 def _note(name: str, new: Any) -> ir.Attribute:

@@ -14,6 +14,7 @@ from ..dialects.errors import PirkitError, ShapeError
 from ..dialects.kinds import INT32
 from ..dialects.operation import DefinedOp, is_op
 from ..dialects.pd_op._bodies import as_dtype
+from ..dialects.program import is_state
 from ..dialects.types import product, wide
 from ..passes.training.step import Role, is_update, source_of
 from .backward import Named, append_backward, program_of
@@ -25,7 +26,7 @@ from .index import READ, WRITE
 from .insertion import program_guard
 from .operation import Operation
 from .program import Program
-from .value import Value, is_state
+from .value import Value
 
 Rate = float | Value
 Parameters = Sequence[Named] | None
@@ -184,7 +185,7 @@ class Optimizer:
 
 def _trained(builder: ProgramBuilder, value: SSAValue) -> _Trained:
     source = source_of(value)
-    if source is None or not is_state(source.results[0]):
+    if source is None or not is_state(source):
         raise EditError(f"{users_line()}: {Value(value)} is not a parameter or other state, so it cannot be updated")
     pins = (use.operation for use in source.results[0].uses if is_op(use.operation, dist.shard_tensor))
     pin = next((op for op in pins if op.parent is source.parent), source)

@@ -12,7 +12,8 @@ from ..dialects.autodiff import data_read
 from ..dialects.definition import pd
 from ..dialects.errors import ShapeError
 from ..dialects.kinds import BOOLS, python_value
-from ..dialects.operation import DefinedOp, is_op
+from ..dialects.operation import is_op
+from ..dialects.program import is_state
 from ..dialects.types import ABSENT, is_absent, is_float, meta_of_type
 from . import operation, program
 from .errors import EditError, ForeignValueError, NotFoundError
@@ -127,7 +128,7 @@ class Value(TensorMethods):
     def persistable(self) -> bool:
         """Whether it outlives a run: it is state, or is stored as state."""
         ssa = self.ssa
-        return is_state(ssa) or any(is_op(use.operation, pd.write_back) for use in ssa.uses)
+        return is_state(ssa.owner) or any(is_op(use.operation, pd.write_back) for use in ssa.uses)
 
     @property
     def is_parameter(self) -> bool:
@@ -173,13 +174,6 @@ class Value(TensorMethods):
             return "Value(fake)"
         source = f"define_op_name={node.op.name}, index={node.index}" if isinstance(node, ir.OpResult) else "block_arg"
         return f"Value({source}, dtype={node.type})"
-
-
-def is_state(ssa: ir.SSAValue) -> bool:
-    op = ssa.owner
-    return isinstance(op, DefinedOp) and (
-        op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["persistable"])
-    )
 
 
 def _name_of(ssa: ir.SSAValue) -> str | None:

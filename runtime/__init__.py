@@ -12,5 +12,14 @@ if TYPE_CHECKING:
 __all__ = ["CheckFailed", "Checker", "Disproved", "NotChecked", "Result", "bytes_sent", "prove", "run"]
 __getattr__ = on_first_use(
     __name__,
-    {"checker": "Checker CheckFailed NotChecked", "proof": "Disproved prove", "runner": "Result bytes_sent run"},
+    {
+        "Checker": "checker",
+        "CheckFailed": "checker",
+        "NotChecked": "checker",
+        "Disproved": "proof",
+        "prove": "proof",
+        "Result": "runner",
+        "bytes_sent": "runner",
+        "run": "runner",
+    },
 )

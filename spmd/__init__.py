@@ -15,10 +15,10 @@ __all__ = ["TensorSpec", "alias_rule", "annotate", "get_rule", "partitioner"]
 __getattr__ = on_first_use(
     __name__,
     {
-        "annotation": "annotate",
-        "partitioners": "partitioner",
-        "rule_names": "alias_rule",
-        "rules": "get_rule",
-        "specs": "TensorSpec",
+        "annotate": "annotation",
+        "partitioner": "partitioners",
+        "alias_rule": "rule_names",
+        "get_rule": "rules",
+        "TensorSpec": "specs",
     },
 )

@@ -8,11 +8,12 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.operation import DefinedOp
+from ...dialects.program import is_state
 from ...dialects.types import ABSENT, meta_of_type
 from ...spmd.routes import whole_bytes
 from ..training.step import Role, analyse, is_grad_op, producers
 from .balance import forward_chunks
-from .dataflow import Dataflow, is_source, is_state, needs_only_outline
+from .dataflow import Dataflow, is_source, needs_only_outline
 
 BEFORE, FORWARD, BACKWARD, WEIGHTS, AFTER = range(5)
 

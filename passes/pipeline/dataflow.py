@@ -12,19 +12,13 @@ from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError
 from ...dialects.opaque import OpaqueOp
 from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe
+from ...dialects.program import describe, is_state
 from ...dialects.types import meta_of
 from ..training.step import inputs_of
 
 
 def is_source(op: object) -> bool:
     return is_op(op, pd.data, pd.parameter)
-
-
-def is_state(op: object) -> bool:
-    return isinstance(op, DefinedOp) and (
-        op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["persistable"])
-    )
 
 
 def needs_only_outline(op: Operation, index: int) -> bool:

@@ -9,13 +9,13 @@ from ...dialects.builder import Symbol
 from ...dialects.definition import pd
 from ...dialects.errors import require, suggest
 from ...dialects.operation import DefinedOp
-from ...dialects.program import interface, is_local
+from ...dialects.program import interface, is_local, is_state
 from ...dialects.ps.job import Job
 from ...spmd.annotation import insert_after
 from ..base import Report
 from ..training.step import add_state, training_step
 from .base import PsPass
-from .editing import above, at_end, is_state
+from .editing import above, at_end
 
 COUNTER = "@LR_DECAY_COUNTER@"
 SCHEDULERS = ("ExponentialDecay", "NaturalExpDecay", "InverseTimeDecay", "NoamDecay")

@@ -11,10 +11,11 @@ from ...dialects.definition import pd
 from ...dialects.errors import require, suggest
 from ...dialects.kinds import TEXT, python_value
 from ...dialects.operation import DefinedOp, is_op
+from ...dialects.program import is_state
 from ...dialects.ps import ops as ps
 from ...spmd.annotation import matching
 from ..training.step import Role, analyse, is_update, producers
-from .editing import above, is_state, name_of, own_ops
+from .editing import above, name_of, own_ops
 
 DEVICE, CPU = "op_device", "cpu"
 _MANY_READERS = 16

@@ -10,7 +10,7 @@ from xdsl.traits import is_side_effect_free
 
 from ...dialects.builder import Builder
 from ...dialects.definition import pd
-from ...dialects.operation import DefinedOp, is_op
+from ...dialects.operation import DefinedOp
 from ...dialects.program import SAVED_STATE, saved_state
 from ...dialects.ps.job import Job
 from ..training.step import producers
@@ -78,10 +78,6 @@ def prune(function: func.FuncOp, may_go: Callable[[Operation], bool] = lambda op
 
 def is_input(op: object) -> bool:
     return isinstance(op, DefinedOp) and op.DEFINITION is pd.data and not op["persistable"]
-
-
-def is_state(op: object) -> bool:
-    return is_op(op, pd.data, pd.parameter) and not is_input(op)
 
 
 def name_of(port: Any) -> str:

@@ -8,10 +8,10 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects.definition import dist, pd
 from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import Interface, interface
+from ...dialects.program import Interface, interface, is_state
 from ...dialects.ps import ops as ps
 from ...dialects.types import ABSENT, meta_of
-from .editing import is_state, name_of, own_ops
+from .editing import name_of, own_ops
 
 GRADIENT_OPS = (pd.embedding_grad, *ps.PUSHES)
 TABLE_OPS = (pd.embedding, *ps.LOOKUPS, *GRADIENT_OPS)

@@ -11,14 +11,14 @@ from ...dialects.builder import Builder
 from ...dialects.definition import dist, pd
 from ...dialects.errors import PirkitError, require
 from ...dialects.operation import DefinedOp
-from ...dialects.program import LOCAL, MESH, SHARDED, Port, describe, interface, main_function, mesh_of, place
+from ...dialects.program import LOCAL, MESH, SHARDED, Port, describe, interface, is_state, main_function, mesh_of, place
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import SERVER_STARTUP, STARTUP, Job, ops_of
 from ...formats.programs import load
 from ..base import Report
 from . import editing
 from .base import PsPass
-from .editing import erase, is_state, prune
+from .editing import erase, prune
 from .sending import AppendSendOpsPass
 from .serving import optimizer_pass
 

@@ -11,7 +11,7 @@ from ...dialects.builder import Builder
 from ...dialects.definition import pd
 from ...dialects.errors import PirkitError, require
 from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe, interface, is_local
+from ...dialects.program import describe, interface, is_local, is_state
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import SERVER, Job, ops_of
 from ...dialects.types import meta_of, meta_of_type, product
@@ -27,7 +27,6 @@ from .editing import (
     copy_into,
     erase,
     is_input,
-    is_state,
     name_of,
     own_ops,
     prune,
