@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llama import llama_step
 from pirkit.formats import load, save
-from pirkit.formats.mlir import print_mlir
+from pirkit.formats.mlir.text import print_mlir
 from timing import best_in_turn, cpu_seconds, in_child, process_cost, show
 
 SMALL = Path(__file__).resolve().parent.parent / "tests/models/mlp/model.json"

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from pirkit.dialects import Builder, pd
-from pirkit.dialects.program import new_program
+from pirkit.dialects.ir.program import new_program
 from pirkit.formats import load, save
 from pirkit.passes import new_pass
 from timing import best_in_turn, cpu_seconds, in_child, show

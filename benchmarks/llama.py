@@ -2,7 +2,7 @@
 
 from pirkit.dialects import Builder, Symbol, pd
 from pirkit.dialects.autodiff import backpropagate
-from pirkit.dialects.program import new_program
+from pirkit.dialects.ir.program import new_program
 from xdsl.ir import Block
 
 SWAP = [0, 2, 1, 3]

@@ -7,7 +7,7 @@ so its figure holds no propagation; Shardy's holds no lowering.
 import partition_jax
 import partition_paddle
 from llama import MEGATRON, llama_step
-from pirkit.dialects.program import main_function
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import Plan
 from pirkit.passes import new_pass
 from pirkit.spmd import annotate

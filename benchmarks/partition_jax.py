@@ -4,7 +4,7 @@ import fnmatch
 import re
 
 from llama import llama_step
-from pirkit.dialects.program import interface, main_function
+from pirkit.dialects.ir.program import interface, main_function
 from timing import cpu_seconds
 
 

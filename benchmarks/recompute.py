@@ -3,10 +3,10 @@
 import sys
 
 from llama import llama_step
-from pirkit.dialects.program import interface, main_function
+from pirkit.dialects.ir.program import interface, main_function
 from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run
-from pirkit.runtime.checker import sample
+from pirkit.verify.checker import sample
 
 
 def working_bytes(program):

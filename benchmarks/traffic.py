@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 from llama import MEGATRON, llama_step
-from pirkit.dialects.program import interface, main_function
+from pirkit.dialects.ir.program import interface, main_function
 from pirkit.formats import Plan, load
 from pirkit.passes import new_pass
 from pirkit.runtime import bytes_sent, run
 from pirkit.spmd import annotate
-from pirkit.spmd.annotation import matching
+from pirkit.spmd.annotation.plan import matching
 
 HERE = Path(__file__).resolve().parent
 MODELS = {"llama": lambda: llama_step(2), "moe": lambda: load(HERE.parent / "tests/models/moe/model.json")}

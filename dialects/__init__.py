@@ -1,15 +1,15 @@
 """The `pd_op` and `dist` dialects, and the means to define more ops."""
 
-from .builder import Builder, Symbol
-from .definition import Op, composite, op, pd
-from .dims import Dim, Dims, Shaped, broadcast, same, same_dims
+from .define.definition import Op, composite, op, pd
+from .define.dims import Dim, Dims, Shaped, broadcast, same, same_dims
+from .define.kinds import DType, Float, Index, Ints, Like, Mask, Tensor
 from .dist import ops as _dist_ops  # noqa: F401
 from .dist.placement import Mesh, Placement
 from .errors import PirkitError, PirkitWarning, ShapeError
-from .kinds import DType, Float, Index, Ints, Like, Mask, Tensor
-from .operation import DefinedOp
-from .pd_op._families import unary
-from .program import verify
+from .ir.builder import Builder, Symbol
+from .ir.operation import DefinedOp
+from .ir.program import verify
+from .pd_op.common.families import unary
 from .registration import dialect
 
 __all__ = [

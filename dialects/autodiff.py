@@ -5,13 +5,13 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from .builder import Symbol, named_symbols, symbols
-from .definition import pd
-from .dims import flatten
+from .define.definition import pd
+from .define.dims import flatten
+from .define.signature import call_by_name, parameter_names
 from .errors import PirkitError
-from .operation import DefinedOp
-from .signature import call_by_name, parameter_names
-from .types import is_absent, is_float, meta_of_type
+from .ir.builder import Symbol, named_symbols, symbols
+from .ir.operation import DefinedOp
+from .ir.types import is_absent, is_float, meta_of_type
 
 Contributions = Iterable[tuple[SSAValue, Symbol | None]]
 """What one op adds to the gradient of each value that it reads."""

@@ -8,13 +8,13 @@ from typing import Any
 from .errors import suggest
 
 
-def on_first_use(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """The package's `__getattr__`. `homes` gives, for each name, the module that it comes from."""
+def on_first_use(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
+    """The package's `__getattr__`. `modules` gives each name's module, as a relative import spells it."""
 
     def find(name: str) -> Any:
-        if name not in homes:
+        if name not in modules:
             hint = suggest(name, sys.modules[package].__all__)
             raise AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
-        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        return getattr(importlib.import_module(modules[name], package), name)
 
     return find

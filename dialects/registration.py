@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from xdsl.ir import Attribute, Dialect, Operation
 
-from .control_flow import GroupOp, IfOp, WhileOp, YieldOp
-from .definition import OPS
+from .define.definition import OPS
 from .dist.attributes import ATTRIBUTES
 from .dist.jobs import JobOp
 from .dist.submeshes import SubMeshAttr
-from .opaque import OpaqueAttr, OpaqueOp, OpaqueType
+from .ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from .ir.opaque import OpaqueAttr, OpaqueOp, OpaqueType
 
 PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (GroupOp, IfOp, JobOp, WhileOp, YieldOp, OpaqueOp)}
 DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {

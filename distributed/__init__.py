@@ -1,9 +1,12 @@
 """Collectives, launching and datasets, in the spelling of `paddle.distributed`."""
 
 from . import cloud_utils, stream
-from .annotating import reshard, shard_op, shard_tensor
-from .checkpoints import load_group_sharded_model, save_group_sharded_model
-from .communication import (
+from .auto_parallel.annotating import reshard, shard_op, shard_tensor
+from .auto_parallel.checkpoints import load_group_sharded_model, save_group_sharded_model
+from .auto_parallel.layers import split
+from .auto_parallel.meshes import Partial, Placement, ProcessMesh, ReduceType, Replicate, Shard
+from .auto_parallel.sharding import group_sharded_parallel
+from .collectives.communication import (
     P2POp,
     all_gather,
     all_gather_object,
@@ -22,12 +25,8 @@ from .communication import (
     send,
     wait,
 )
-from .datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
-from .entries import CountFilterEntry, ProbabilityEntry, ShowClickEntry
-from .environment import ParallelEnv, ParallelMode
-from .errors import CollectiveTimeout, CommunicationError, RankFailed
-from .gloo import gloo_barrier, gloo_init_parallel_env, gloo_release
-from .groups import (
+from .collectives.gloo import gloo_barrier, gloo_init_parallel_env, gloo_release
+from .collectives.groups import (
     Group,
     destroy_process_group,
     get_backend,
@@ -38,14 +37,15 @@ from .groups import (
     is_initialized,
     new_group,
 )
+from .collectives.reductions import ReduceOp
+from .collectives.values import dtensor_from_local, dtensor_to_local
+from .datasets.datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
+from .environment import ParallelEnv, ParallelMode
+from .errors import CollectiveTimeout, CommunicationError, RankFailed
 from .launch import launch
-from .layers import split
-from .meshes import Partial, Placement, ProcessMesh, ReduceType, Replicate, Shard
-from .ps_training import Training, load_checkpoint, train_from_dataset
-from .reductions import ReduceOp
-from .sharding import group_sharded_parallel
+from .ps.entries import CountFilterEntry, ProbabilityEntry, ShowClickEntry
+from .ps.training import Training, load_checkpoint, train_from_dataset
 from .spawning import spawn
-from .values import dtensor_from_local, dtensor_to_local
 
 __all__ = [
     "BoxPSDataset",

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..dialects.errors import PirkitError, suggest
-from ..runtime.processes import LOOPBACK, Job, local_launcher, require_module, serve
+from ..runtime.engines.processes import LOOPBACK, Job, local_launcher, require_module, serve
 from ..runtime.rank import launched_rank
-from . import session
+from .collectives import session
 from .errors import RankFailed
 from .launch.supervisor import rank_environment
 
@@ -89,7 +89,7 @@ def spawn(
         job = cleanup.enter_context(Job(os.cpu_count() or 1 if nprocs == -1 else nprocs))
         for rank in range(job.count):
             job.give(rank, task)
-        command = [*local_launcher(job.count), *job.command("spawning", __package__)]
+        command = [*local_launcher(job.count), *job.command(__name__)]
         job.start("the job", command, {**LOOPBACK, "PYTHONUNBUFFERED": "1"}, stderr=None)
         context = SpawnContext(job, cleanup.pop_all(), daemon)
     if join:

@@ -7,12 +7,12 @@ changes nothing.
 from collections.abc import Sequence
 from typing import Any
 
-from . import arrays, values
-from .channel import Channel, Receiving, Sending
+from .collectives import arrays, values
+from .collectives.channel import Channel, Receiving, Sending
+from .collectives.groups import Group, channel_for
+from .collectives.reductions import ReduceOp, kind_of
+from .collectives.tasks import Task
 from .errors import CommunicationError
-from .groups import Group, channel_for
-from .reductions import ReduceOp, kind_of
-from .tasks import Task
 
 __all__ = [
     "all_gather",

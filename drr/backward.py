@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from ..dialects.autodiff import NoGradient, backpropagate, emit_gradient
-from ..dialects.builder import Builder, Symbol
-from ..dialects.definition import pd
-from ..dialects.operation import DefinedOp, is_op
-from ..dialects.types import is_absent, is_float, meta_of
+from ..dialects.define.definition import pd
+from ..dialects.ir.builder import Builder, Symbol
+from ..dialects.ir.operation import DefinedOp, is_op
+from ..dialects.ir.types import is_absent, is_float, meta_of
 from .ordering import Refusal
 
 

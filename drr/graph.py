@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..dialects.definition import Op
+from ..dialects.define.definition import Op
 from .errors import refuse
 from .shapes import ShapeSpec
 

@@ -9,15 +9,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from ..dialects.autodiff import NoGradient, backpropagate
-from ..dialects.builder import Builder, Symbol
-from ..dialects.definition import pd
-from ..dialects.dims import flatten
+from ..dialects.define.definition import pd
+from ..dialects.define.dims import flatten
+from ..dialects.define.kinds import DTYPE
+from ..dialects.define.signature import REQUIRED
 from ..dialects.errors import ShapeError
-from ..dialects.kinds import DTYPE
-from ..dialects.operation import DefinedOp
-from ..dialects.program import new_program
-from ..dialects.signature import REQUIRED
-from ..dialects.types import is_float, to_dtype
+from ..dialects.ir.builder import Builder, Symbol
+from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.program import new_program
+from ..dialects.ir.types import is_float, to_dtype
 from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, terms_in
 from .language import Pattern
 from .shapes import ShapeSpec

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, overload
 
-from ..dialects.definition import OPS, Op, pd
+from ..dialects.define.definition import OPS, Op, pd
+from ..dialects.define.kinds import checked
+from ..dialects.define.signature import REQUIRED
 from ..dialects.errors import ShapeError, suggest
-from ..dialects.kinds import checked
-from ..dialects.signature import REQUIRED
 from .errors import refuse
 from .graph import (
     ANY,

@@ -8,11 +8,11 @@ from typing import Any
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from ..dialects.builder import Symbol
-from ..dialects.definition import AT_RUN_TIME
-from ..dialects.operation import DefinedOp
-from ..dialects.program import describe
-from ..dialects.types import is_absent, meta_of, show_shape
+from ..dialects.define.definition import AT_RUN_TIME
+from ..dialects.ir.builder import Symbol
+from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.program import describe
+from ..dialects.ir.types import is_absent, meta_of, show_shape
 from .graph import ANY, Capture, Either, Input, Result, Size, SourceOp, Term, Value, evaluate, terms_in
 from .language import Pattern
 

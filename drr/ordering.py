@@ -5,8 +5,8 @@ from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.builder import insert_after
-from ..dialects.operation import DefinedOp
+from ..dialects.ir.builder import insert_after
+from ..dialects.ir.operation import DefinedOp
 
 Position = tuple[int, ...]
 

@@ -8,12 +8,12 @@ from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue, SSAValues
 
-from ..dialects.builder import ON, Builder, value_of
-from ..dialects.definition import Op
+from ..dialects.define.definition import Op
 from ..dialects.errors import ShapeError
-from ..dialects.operation import DefinedOp
-from ..dialects.program import describe, ops_of_block, place
-from ..dialects.types import meta_of
+from ..dialects.ir.builder import ON, Builder, value_of
+from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.program import describe, ops_of_block, place
+from ..dialects.ir.types import meta_of
 from .backward import build_backward, find_backward
 from .errors import PatternError
 from .graph import Outline, SourceOp, Term, evaluate, terms_in

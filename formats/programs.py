@@ -11,14 +11,14 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import verify
+from ..dialects.ir.program import verify
 from .files import STDIN, decode, read_bytes, write_files
 from .limits import MAX_PROGRAM_BYTES
 from .locating import OP_LINE, find_program
 from .locating import weights_beside as weights_beside
-from .mlir import parse_mlir, print_mlir
-from .paddle_legacy import is_legacy, translate
-from .weights import Tensors, read_weights
+from .mlir.text import parse_mlir, print_mlir
+from .paddle.legacy import is_legacy, translate
+from .weights.tensors import Tensors, read_weights
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _JSON_WITHIN = re.compile(r'^\{\s*"base_code"', re.MULTILINE)
@@ -36,7 +36,7 @@ def read_text(path: str | os.PathLike[str] | None) -> str:
 
 
 def _read_paddle(document: object, name: str) -> ModuleOp:
-    from .paddle_reader import read_paddle  # Paddle's formats are imported when they are met
+    from .paddle.read.reader import read_paddle  # Paddle's formats are imported when they are met
 
     return read_paddle(document, name)
 
@@ -62,7 +62,7 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
             raise PirkitError(f"{name}: this JSON is nested too deeply, or has too long a number") from None
         module = _read_paddle(document, name)
     elif is_printed:
-        from .paddle_text import parse_paddle_text
+        from .paddle.read.text import parse_paddle_text
 
         module = _read_paddle(parse_paddle_text(text, name), name)
     elif (found := _JSON_WITHIN.search(text, 0, 4096)) is not None:
@@ -100,7 +100,7 @@ def save(
     """
     path = Path(path)
     if path.suffix.lower() == ".json":
-        from .paddle_files import paddle_files
+        from .paddle.files import paddle_files
 
         write_files(paddle_files(program, path, weights, rank, target))
     elif rank is None:

@@ -11,8 +11,12 @@ from .registry import BUILT_IN, new_pass, register_pass
 if TYPE_CHECKING:
     from .pipeline.scheduler import PipelinePass, apply_pass
 
-_MODULES = {"AMPLists": "training.op_lists", "PipelinePass": "pipeline.scheduler", "apply_pass": "pipeline.scheduler"}
-_MODULES |= {name: module for module, _, name in (entry.partition(":") for entry in BUILT_IN.values())}
+_MODULES = {
+    "AMPLists": ".precision.op_lists",
+    "PipelinePass": ".pipeline.scheduler",
+    "apply_pass": ".pipeline.scheduler",
+}
+_MODULES |= {name: f".{module}" for module, _, name in (entry.partition(":") for entry in BUILT_IN.values())}
 """Where the names are that are imported when they are first used."""
 
 __all__ = [

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import functions, is_local, place
+from ..dialects.ir.program import functions, is_local, place
 from ..drr.language import Pattern
 from ..drr.rewriter import Outcome, apply_patterns
 from ..runtime.comparison import ROUNDING

@@ -10,11 +10,11 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
-from ..dialects.wrapped import AnyProgram, module_of, module_to_edit
-from ..formats.mlir import new_context
+from ..dialects.ir.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
+from ..dialects.ir.wrapped import AnyProgram, module_of, module_to_edit
+from ..formats.mlir.text import new_context
 from ..formats.plan import Plan
-from ..spmd.annotation import annotate
+from ..spmd.annotation.plan import annotate
 from .base import Pass, Phase, Report
 from .registry import canonical, new_pass
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from xdsl.ir import Attribute, Block, Operation
 
-from ..dialects.control_flow import YieldOp
+from ..dialects.ir.control_flow import YieldOp
 
 Holder = TypeVar("Holder", bound=Operation)
 

@@ -1,13 +1,15 @@
 """Programs as objects, in the spelling of `paddle.pir`."""
 
 from . import core, initializer, ops, optimizer
-from .backward import append_backward, gradients
-from .building import apply, builder, wrap
-from .cloning import CloneOptions, IrMapping
-from .drr import DrrPatternContext
+from .building.calls import apply, builder, wrap
+from .building.methods import setitem
+from .building.ports import constant, data, fetch, parameter, state
+from .drr.context import DrrPatternContext
 from .errors import EditError, ErasedError, ForeignValueError, NotFoundError
 from .files import load, save
-from .insertion import (
+from .legacy import check_unregistered_ops, translate_to_pir, translate_to_pir_with_param_map
+from .objects.cloning import CloneOptions, IrMapping
+from .objects.insertion import (
     InsertionPoint,
     default_main_program,
     get_chunk_id,
@@ -24,12 +26,11 @@ from .insertion import (
     set_insertion_point_to_block_end,
     set_op_role,
 )
-from .legacy import check_unregistered_ops, translate_to_pir, translate_to_pir_with_param_map
-from .methods import setitem
-from .operation import Operation, OpOperand
+from .objects.operation import Operation, OpOperand
+from .objects.program import Block, Program
+from .objects.types import Type, create_shaped_type
+from .objects.value import Value, fake_value, get_fake_value_name, is_fake_value, value_is_persistable
 from .pass_manager import PassManager
-from .ports import constant, data, fetch, parameter, state
-from .program import Block, Program
 from .registration import (
     monkey_patch_dtype,
     monkey_patch_program,
@@ -37,8 +38,7 @@ from .registration import (
     register_dist_dialect,
     register_paddle_dialect,
 )
-from .types import Type, create_shaped_type
-from .value import Value, fake_value, get_fake_value_name, is_fake_value, value_is_persistable
+from .training.backward import append_backward, gradients
 
 _optimized_guard = Program._optimized_guard
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import ports
+from .building import ports
 from .initializer import Initializer
-from .insertion import default_main_program, program_guard
-from .value import Value
+from .objects.insertion import default_main_program, program_guard
+from .objects.value import Value
 
 __all__ = ["create_parameter", "create_persistable_value", "default_main_program", "parameter", "program_guard"]
 

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 from .. import formats
+from ..dialects.define.kinds import TEXT, ListKind
 from ..dialects.errors import PirkitError
-from ..dialects.kinds import TEXT, ListKind
-from ..dialects.program import SAVED_STATE, main_function, saved_state
+from ..dialects.ir.program import SAVED_STATE, main_function, saved_state
 from ..formats.files import write_files
 from ..formats.locating import weights_beside
-from ..formats.mlir import print_mlir
-from ..formats.weights import write_pdiparams
-from .program import Program
+from ..formats.mlir.text import print_mlir
+from ..formats.weights.tensors import write_pdiparams
+from .objects.program import Program
 
 PathLike = str | os.PathLike[str]
 

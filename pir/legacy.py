@@ -5,16 +5,16 @@ import os
 from typing import Any
 
 from .. import formats
-from ..dialects.definition import pd
+from ..dialects.define.definition import pd
 from ..dialects.errors import PirkitError
-from ..dialects.operation import DefinedOp
+from ..dialects.ir.operation import DefinedOp
 from ..formats.files import read_bytes
 from ..formats.limits import MAX_PROGRAM_BYTES
 from ..formats.locating import find_program
-from ..formats.paddle_legacy import ask_paddle, is_legacy, translate
-from .handles import users_line
-from .program import Program
-from .value import Value
+from ..formats.paddle.legacy import ask_paddle, is_legacy, translate
+from .objects.handles import users_line
+from .objects.program import Program
+from .objects.value import Value
 
 _PROBE = "\0variable "
 """Starts the name of a fetch that only carries a variable's value through the reader."""

@@ -6,13 +6,13 @@ The functions are made on first use, from the ops' definitions. `ops.pyi` has th
 from collections.abc import Callable
 from typing import Any
 
-from ..dialects.definition import OPS
-from .building import apply, find_op
+from ..dialects.define.definition import OPS
+from .building.calls import apply, find_op
 from .errors import NotFoundError
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    from .stubs import signature
+    from .building.signatures import signature
 
     if name.startswith("_"):
         raise AttributeError(name)

@@ -1,11 +1,11 @@
-# Generated from the ops' definitions by: python -m pirkit.pir.stubs
+# Generated from the ops' definitions by: python scripts/op_stubs.py
 # ruff: noqa: E501, E741
 # fmt: off
 from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from .value import Value
+from .objects.value import Value
 
 def abs(x: Value) -> Value: ...
 def abs_grad(x: Value, out_grad: Value) -> Value: ...

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..dialects.builder import Symbol
-from ..dialects.definition import pd
-from .clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue, L1Decay, L2Decay
-from .updates import Accumulator, Clip, Decay, Optimizer, Parameters, Rate, require
-from .value import Value
+from ..dialects.define.definition import pd
+from ..dialects.ir.builder import Symbol
+from .objects.value import Value
+from .training.clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue, L1Decay, L2Decay
+from .training.updates import Accumulator, Clip, Decay, Optimizer, Parameters, Rate, require
 
 __all__ = [
     "SGD",

@@ -10,16 +10,16 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.wrapped import AnyProgram, module_of
+from ..dialects.ir.wrapped import AnyProgram, module_of
 from ..drr.errors import PatternError
 from ..drr.rewriter import Outcome
-from ..formats.mlir import print_mlir
+from ..formats.mlir.text import print_mlir
 from ..passes import manager
 from ..passes.base import PatternPass, Report
 from ..passes.registry import new_pass
-from .drr import DrrPatternContext
-from .drr_rule import Rule
-from .handles import users_line
+from .drr.context import DrrPatternContext
+from .drr.rule import Rule
+from .objects.handles import users_line
 
 _PIR_NAMES = {
     "build_cinn_pass": "build_cinn",

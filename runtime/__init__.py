@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING
 from ..dialects.exports import on_first_use
 
 if TYPE_CHECKING:
-    from .checker import Checker, CheckFailed, NotChecked
-    from .proof import Disproved, prove
+    from ..verify.checker import Checker, CheckFailed, NotChecked
+    from ..verify.patterns import Disproved, prove
     from .runner import Result, bytes_sent, run
 
 __all__ = ["CheckFailed", "Checker", "Disproved", "NotChecked", "Result", "bytes_sent", "prove", "run"]
 __getattr__ = on_first_use(
     __name__,
     {
-        "Checker": "checker",
-        "CheckFailed": "checker",
-        "NotChecked": "checker",
-        "Disproved": "proof",
-        "prove": "proof",
-        "Result": "runner",
-        "bytes_sent": "runner",
-        "run": "runner",
+        "Checker": "..verify.checker",
+        "CheckFailed": "..verify.checker",
+        "NotChecked": "..verify.checker",
+        "Disproved": "..verify.patterns",
+        "prove": "..verify.patterns",
+        "Result": ".runner",
+        "bytes_sent": ".runner",
+        "run": ".runner",
     },
 )

@@ -8,20 +8,20 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.builder import ON
-from ..dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
-from ..dialects.definition import Op, dist, pd
-from ..dialects.dims import flatten
+from ..dialects.define.context import Site, enter_site
+from ..dialects.define.definition import Op, dist, pd
+from ..dialects.define.dims import flatten
+from ..dialects.define.kinds import ListKind, checked
 from ..dialects.dist.ops import COLLECTIVES
 from ..dialects.dist.submeshes import is_transfer, sub_mesh_of
 from ..dialects.errors import PirkitError, ShapeError
-from ..dialects.host_ops import HOST_KERNELS, TensorArray, run_host_op
-from ..dialects.kinds import ListKind, checked
-from ..dialects.opaque import OpaqueOp
-from ..dialects.operation import DefinedOp
-from ..dialects.program import describe, ops_in
-from ..dialects.site import Site, enter_site
-from ..dialects.types import meta_of_type, show_shape
+from ..dialects.ir.builder import ON
+from ..dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ..dialects.ir.opaque import OpaqueOp
+from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.program import describe, ops_in
+from ..dialects.ir.types import meta_of_type, show_shape
+from ..dialects.pd_op.host import HOST_KERNELS, TensorArray, run_host_op
 from .progress import position
 from .transfers import Courier
 

@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from ..dialects.definition import dist
+from ..dialects.define.definition import dist
 from ..dialects.errors import PirkitError
-from ..dialects.operation import DefinedOp, is_op
-from ..dialects.program import describe
+from ..dialects.ir.operation import DefinedOp, is_op
+from ..dialects.ir.program import describe
 from .interpreter import Request
 
 

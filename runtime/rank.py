@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
-from ..dialects.definition import dist
+from ..dialects.define.context import Site
+from ..dialects.define.definition import dist
 from ..dialects.dist.jobs import is_pipelined
-from ..dialects.program import is_local, mesh_of
-from ..dialects.site import Site
+from ..dialects.ir.program import is_local, mesh_of
 from .interpreter import Interpreter, Lifetimes, Request, Step
 from .overlap import expect_waited
 from .progress import position

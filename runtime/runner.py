@@ -11,9 +11,8 @@ from xdsl.dialects import func
 
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
-from ..dialects.operation import is_op
-from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
-from ..dialects.program import (
+from ..dialects.ir.operation import is_op
+from ..dialects.ir.program import (
     describe,
     has_sub_meshes,
     interface,
@@ -23,13 +22,14 @@ from ..dialects.program import (
     on_whole_mesh,
     ops_in,
 )
+from ..dialects.ir.types import Meta, meta_of_type
+from ..dialects.ir.wrapped import AnyProgram, module_of, weights_of
+from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
 from ..dialects.ps import expect_no_job, is_job
-from ..dialects.types import Meta, meta_of_type
-from ..dialects.wrapped import AnyProgram, module_of, weights_of
 from ..formats.limits import memory_bytes, show_bytes
-from .pieces import assemble, conformed, pieces_for
+from .engines.sim import simulate
 from .rank import RankResult, Tensors
-from .simulation import simulate
+from .shards import assemble, conformed, pieces_for
 
 Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int, Sequence[str]], list[RankResult]]
 """Takes each rank's pieces of the inputs and the state, the number of steps, the seed and the files of ops."""
@@ -42,8 +42,8 @@ def _imported(module: str, name: str) -> Engine:
 
 ENGINES: dict[str, Engine] = {
     "sim": simulate,
-    "mpi": _imported("mpi_engine", "run_on_mpi"),
-    "paddle": _imported("paddle_engine", "run_on_paddle"),
+    "mpi": _imported("engines.mpi.engine", "run_on_mpi"),
+    "paddle": _imported("engines.paddle.engine", "run_on_paddle"),
 }
 MAX_RANKS = 4096
 

@@ -8,13 +8,13 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ..dialects.definition import dist, pd
+from ..dialects.define.definition import dist, pd
 from ..dialects.dist.jobs import SCHEDULED, Action, JobOp, holders, outer_reads
 from ..dialects.dist.ops import combine
 from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_batch
 from ..dialects.dist.placement import MICRO
-from ..dialects.operation import DefinedOp, is_op
-from ..dialects.program import describe, mesh_of
+from ..dialects.ir.operation import DefinedOp, is_op
+from ..dialects.ir.program import describe, mesh_of
 from .interpreter import Interpreter, Step
 from .transfers import Transfer
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..dialects.define.context import Site
 from ..dialects.dist.ops import combine, part
 from ..dialects.dist.submeshes import EVERY
 from ..dialects.errors import PirkitError
-from ..dialects.program import describe, mesh_of
-from ..dialects.site import Site
+from ..dialects.ir.program import describe, mesh_of
 
 
 @dataclass(frozen=True)

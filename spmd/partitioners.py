@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..dialects.builder import Builder, Symbol
-from ..dialects.call import Call
-from ..dialects.definition import Op, dist, pd
+from ..dialects.define.call import Call
+from ..dialects.define.definition import Op, dist, pd
 from ..dialects.dist.placement import Axes, Mesh, Placement
-from ..dialects.pd_op._bodies import as_dtype
-from ..dialects.pd_op._windows import parts
-from ..dialects.pd_op.convolution import CONVOLUTIONS
-from ..dialects.pd_op.reshaping import squeezed_axes
-from ..dialects.types import DYNAMIC, Meta
+from ..dialects.ir.builder import Builder, Symbol
+from ..dialects.ir.types import DYNAMIC, Meta
+from ..dialects.pd_op.common.bodies import as_dtype
+from ..dialects.pd_op.tensor.reshaping import squeezed_axes
+from ..dialects.pd_op.vision.convolution import CONVOLUTIONS
+from ..dialects.pd_op.vision.windows import parts
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from ..dialects.program import functions
+from ..dialects.ir.program import functions
 from ..formats.plan import Plan
 from ..passes.base import Report
 from ..passes.manager import PassManager, passes_of
-from ..spmd.annotation import annotate
+from ..spmd.annotation.plan import annotate
 
 if TYPE_CHECKING:
     from .report.document import CostReport

@@ -12,13 +12,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import verify
-from ..dialects.wrapped import module_of
+from ..dialects.ir.program import verify
+from ..dialects.ir.wrapped import module_of
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import load, weights_beside
-from ..formats.weights import read_tensors, read_weights
+from ..formats.weights.tensors import read_tensors, read_weights
 from ..passes.registry import parse_passes
-from ..runtime.checker import Checker
+from ..verify.checker import Checker
 from .collector import collector_paused
 from .compiling import Compilation, report_on
 from .report.document import CostReport

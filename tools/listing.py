@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ..dialects.definition import OPS
-from ..dialects.program import is_local, main_function, mesh_of
+from ..dialects.define.definition import OPS
+from ..dialects.ir.program import is_local, main_function, mesh_of
+from ..dialects.ir.types import meta_of, show_shape
 from ..dialects.ps import ports_of
 from ..dialects.registration import op_names
-from ..dialects.types import meta_of, show_shape
 from ..passes.registry import find_pass, pass_names
-from ..spmd.activations import activations_of
+from ..spmd.annotation.activations import activations_of
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -14,20 +14,20 @@ from ..dialects.errors import PirkitError, suggest
 from ..dialects.ps import ports_of
 from ..formats.files import STDIN, write_files
 from ..formats.locating import find_program
-from ..formats.mlir import new_context, print_mlir
+from ..formats.mlir.text import new_context, print_mlir
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import parse, read_text, weights_beside
-from ..formats.weights import Tensors, read_tensors, read_weights
+from ..formats.weights.tensors import Tensors, read_tensors, read_weights
 from ..passes.base import Pass, Report
 from ..passes.registry import canonical, find_pass, new_pass, parse_passes
-from ..runtime.pieces import conformed
+from ..runtime.shards import conformed
 from .command import load_definitions, run_command
 from .compiling import Compilation, report_on
 from .listing import describe_program, list_ops, list_passes
 from .progress import showing_progress
 
 if TYPE_CHECKING:
-    from ..runtime.checker import Checker
+    from ..verify.checker import Checker
 
 _SEPARATOR = "// -----"
 
@@ -89,7 +89,7 @@ class _Job:
         self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
 
     def checker(self, module: ModuleOp) -> "Checker":
-        from ..runtime.checker import Checker
+        from ..verify.checker import Checker
 
         ports, args = ports_of(module), self.args
         inputs = conformed(ports.inputs, self.inputs, "input", args.inputs) if self.inputs is not None else None
@@ -160,7 +160,7 @@ class _Job:
                     continue
                 self.transform(module)
                 if self.to_paddle:
-                    from ..formats.paddle_files import paddle_files
+                    from ..formats.paddle.files import paddle_files
 
                     files = paddle_files(module, Path(args.output_file), self.weights, args.rank, args.target or "cpu")
                 else:

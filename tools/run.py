@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from ..dialects.errors import PirkitError
-from ..dialects.program import main_function
+from ..dialects.ir.program import main_function
+from ..dialects.ir.types import show_shape
 from ..dialects.ps import is_job, ports_of
-from ..dialects.types import show_shape
 from ..formats.files import write_files
 from ..formats.programs import load, weights_beside
-from ..formats.weights import read_tensors, read_weights, write_npz
-from ..runtime.pieces import conformed
+from ..formats.weights.tensors import read_tensors, read_weights, write_npz
 from ..runtime.rank import launched_rank
 from ..runtime.runner import ENGINES, expect_runnable, run
+from ..runtime.shards import conformed
 from .collector import collector_running
 from .command import load_definitions, run_command
 from .listing import table

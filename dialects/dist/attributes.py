@@ -8,10 +8,10 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from ..dims import REDUCTIONS
+from ..define.dims import REDUCTIONS
 from ..errors import ShapeError
-from ..kinds import Kind
-from ..literals import parse_name
+from ..define.kinds import Kind
+from ..ir.literals import parse_name
 from .placement import Axes, Mesh, OpPlacement, Placement, Sharded
 
 

@@ -17,10 +17,10 @@ from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect
 from xdsl.utils.exceptions import VerifyException
 
-from ..control_flow import yielded
+from ..ir.control_flow import yielded
 from ..errors import ShapeError
-from ..kinds import INT64, TEXT, python_value
-from ..syntax import parse_dictionary, parse_results, show_dictionary, show_results
+from ..define.kinds import INT64, TEXT, python_value
+from ..ir.syntax import parse_dictionary, parse_results, show_dictionary, show_results
 
 PIPELINE, SCHEDULE, MICRO_BATCHES, STAGES = "pipeline", "schedule", "micro_batches", "stages"
 """The function's settings, its actions for each stage, and its count; the stages that hold a state or a fetch."""

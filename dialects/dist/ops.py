@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Op, op
-from ..dims import REDUCTIONS, Dims, Shaped, axis_of, replaced, shaped
+from ..define.definition import Op, op
+from ..define.dims import REDUCTIONS, Dims, Shaped, axis_of, replaced, shaped
 from ..errors import PirkitError, require
-from ..kinds import Ints, Like, Long, Tensor, Texts
-from ..site import current_site
-from ..types import DYNAMIC, is_float, wide
+from ..define.kinds import Ints, Like, Long, Tensor, Texts
+from ..define.context import current_site
+from ..ir.types import DYNAMIC, is_float, wide
 from .attributes import Group, Placed
 from .placement import Mesh, Placement
 

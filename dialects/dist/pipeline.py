@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from ..definition import dist, pd
+from ..define.definition import dist, pd
 from ..errors import ShapeError
-from ..kinds import INT64, TEXT, ListKind, checked, python_value
-from ..operation import DefinedOp, is_op
+from ..define.kinds import INT64, TEXT, ListKind, checked, python_value
+from ..ir.operation import DefinedOp, is_op
 from .jobs import MICRO_BATCHES, SCHEDULE, SCHEDULED, JobOp, Schedule, holders, job_needs, outer_reads, settings_of
 from .placement import MICRO, Mesh
 

@@ -14,14 +14,14 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from ..builder import ON
-from ..definition import dist, op
-from ..dims import REDUCTIONS, Dims, Shaped, axis_of, replaced
+from ..ir.builder import ON
+from ..define.definition import dist, op
+from ..define.dims import REDUCTIONS, Dims, Shaped, axis_of, replaced
 from ..errors import PirkitError, ShapeError, require
-from ..kinds import Ints, Tensor
-from ..literals import parse_name, show_name
-from ..operation import DefinedOp
-from ..types import DYNAMIC
+from ..define.kinds import Ints, Tensor
+from ..ir.literals import parse_name, show_name
+from ..ir.operation import DefinedOp
+from ..ir.types import DYNAMIC
 from .attributes import Group
 from .placement import MICRO, Axes, Mesh, Placement
 

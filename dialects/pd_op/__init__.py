@@ -1,1 +1,1 @@
-"""The `pd_op` dialect, a module for each family of ops. Importing a module defines its ops."""
+"""The `pd_op` dialect, a module for each family of ops, in packages by topic. Importing a module defines its ops."""

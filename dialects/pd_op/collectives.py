@@ -5,11 +5,11 @@ They count as effects, because the other ranks wait for them even where this ran
 
 from typing import NoReturn
 
-from ..definition import op
-from ..dims import Dims, Shaped
+from ..define.definition import op
+from ..define.dims import Dims, Shaped
+from ..define.kinds import Tensor
 from ..errors import PirkitError, require
-from ..kinds import Tensor
-from ..types import DYNAMIC
+from ..ir.types import DYNAMIC
 
 REDUCE_TYPES = {"sum": 0, "max": 1, "min": 2, "prod": 3}
 NEEDS_PEERS = "this is one rank's program, and the op needs the other ranks; run the program that it was made from"

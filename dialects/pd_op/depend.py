@@ -1,8 +1,8 @@
 """An edge between ops that share no data."""
 
-from ..definition import op
-from ..dims import Dims, Shaped
-from ..kinds import Like, Tensor
+from ..define.definition import op
+from ..define.dims import Dims, Shaped
+from ..define.kinds import Like, Tensor
 
 
 @op(exact=True)

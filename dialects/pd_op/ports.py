@@ -7,10 +7,10 @@ has an effect, and ops may run in any order that their operands allow.
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..definition import op
-from ..dims import Dims, Shaped, shaped
+from ..define.definition import op
+from ..define.dims import Dims, Shaped, shaped
+from ..define.kinds import Doubles, DType, IntArray, Own, Place, Tensor
 from ..errors import PirkitError
-from ..kinds import Doubles, DType, IntArray, Own, Place, Tensor
 
 
 def _needs_engine() -> NoReturn:

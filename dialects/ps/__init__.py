@@ -3,7 +3,7 @@
 from xdsl.dialects.builtin import ModuleOp
 
 from ..errors import PirkitError
-from ..program import Interface, functions, interface, main_function, place
+from ..ir.program import Interface, functions, interface, main_function, place
 
 PS = "ps"
 """The main function's attribute that holds a job's settings."""

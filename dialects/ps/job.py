@@ -12,10 +12,10 @@ import re
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
-from ..definition import Op
+from ..define.definition import Op
 from ..errors import PirkitError, ShapeError
-from ..operation import DefinedOp, is_op
-from ..program import Interface, describe, functions, interface, is_local, main_function, mesh_of, ops_in
+from ..ir.operation import DefinedOp, is_op
+from ..ir.program import Interface, describe, functions, interface, is_local, main_function, mesh_of, ops_in
 from . import PS
 from .settings import Settings, settings_of
 

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..definition import Op, op, pd
-from ..dims import Dims, Shaped, same, shaped
+from ..define.definition import Op, op, pd
+from ..define.dims import Dims, Shaped, same, shaped
+from ..define.kinds import Double, Doubles, DType, Index, IntArray, Like, Long, Longs, Tensor, Texts
 from ..errors import PirkitError, require
-from ..kinds import Double, Doubles, DType, Index, IntArray, Like, Long, Longs, Tensor, Texts
 from .settings import Entry
 
 INITIALIZERS = {"full": ("value",), "uniform": ("min", "max"), "gaussian": ("mean", "std")}

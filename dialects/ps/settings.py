@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
 from xdsl.ir import Attribute, Operation
 
+from ..define.kinds import BOOL, FLOAT64, INT64, TEXT, python_value
 from ..errors import ShapeError, require, suggest
-from ..kinds import BOOL, FLOAT64, INT64, TEXT, python_value
 from . import PS
 
 VERSION = 1

@@ -9,10 +9,10 @@ from xdsl.printer import Printer
 from xdsl.traits import RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
-from ..control_flow import yielded
-from ..kinds import INT64, TEXT
-from ..literals import parse_literal, quote
-from ..syntax import parse_dictionary, parse_results, show_dictionary, show_results
+from ..define.kinds import INT64, TEXT
+from ..ir.control_flow import yielded
+from ..ir.literals import parse_literal, quote
+from ..ir.syntax import parse_dictionary, parse_results, show_dictionary, show_results
 
 
 @irdl.irdl_op_definition

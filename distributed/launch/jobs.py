@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import IO
 
 from ...dialects.errors import PirkitError
-from ...runtime.processes import LOOPBACK, Job, local_launcher, mpich_program
+from ...runtime.engines.processes import LOOPBACK, Job, local_launcher, mpich_program
 from ..errors import CollectiveTimeout, RankFailed
 from ..rendezvous import Line
 from . import supervisor

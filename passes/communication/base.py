@@ -7,17 +7,17 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.control_flow import GroupOp, IfOp, WhileOp
-from ...dialects.definition import dist, pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import JobOp, is_pipelined
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import functions, is_local, mesh_of, ops_in, place
+from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import functions, is_local, mesh_of, ops_in, place
 from ...drr import Pattern, apply_patterns
-from ...formats.rank_random import varying_axes
+from ...formats.paddle.rank.random import varying_axes
 from ..base import Form, Pass, PassType, Phase, Report
 
 

@@ -7,15 +7,15 @@ from typing import ClassVar
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import Op, dist, pd
+from ...dialects.define.definition import Op, dist, pd
 from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe
-from ...dialects.types import meta_of
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe
+from ...dialects.ir.types import meta_of
 from ...drr.ordering import Order
-from ...spmd.reasons import reasons_of, set_reasons
+from ...spmd.lowering.reasons import reasons_of, set_reasons
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks
 from .grouping import Bucket, Claim, bring_together, plan_buckets

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import Op, dist, pd
+from ...dialects.define.definition import Op, dist, pd
 from ...dialects.dist.placement import Mesh
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.pd_op._bodies import as_dtype
-from ...dialects.program import describe, mesh_of, ops_in
-from ...dialects.types import is_float, meta_of, product
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe, mesh_of, ops_in
+from ...dialects.ir.types import is_float, meta_of, product
+from ...dialects.pd_op.common.bodies import as_dtype
 from ..base import Report
 from .base import CommunicationPass, Replicas
 

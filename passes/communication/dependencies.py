@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.builder import Builder
-from ...dialects.control_flow import IfOp, WhileOp
-from ...dialects.definition import pd
+from ...analysis.training_step import producers
+from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp
-from ...dialects.program import describe, has_sub_meshes, ops_in, place
-from ...dialects.types import meta_of_type
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.control_flow import IfOp, WhileOp
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import describe, has_sub_meshes, ops_in, place
+from ...dialects.ir.types import meta_of_type
 from ..base import Phase, Report
-from ..training.step import producers
 from .base import CommunicationPass, is_between_ranks, is_collective
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Block, Operation
 
-from ...dialects.operation import DefinedOp
-from ..training.step import producers
+from ...analysis.training_step import producers
+from ...dialects.ir.operation import DefinedOp
 from .base import is_movable
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.builder import Builder, Symbol, named_symbols
-from ...dialects.definition import dist, pd
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.pd_op._bodies import sum_over
-from ...dialects.pd_op.fused_linear import activation_gradient
-from ...dialects.types import meta_of
+from ...dialects.define.definition import dist, pd
+from ...dialects.ir.builder import Builder, Symbol, named_symbols
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.types import meta_of
+from ...dialects.pd_op.common.bodies import sum_over
+from ...dialects.pd_op.fused.linear import activation_gradient
 from ...drr.ordering import Order
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks, is_movable

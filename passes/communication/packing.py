@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import dist, pd
-from ...dialects.operation import DefinedOp
-from ...dialects.types import DYNAMIC, meta_of
-from ...formats.rank_collectives import typed
-from ...formats.rank_facts import part_size, replaced
+from ...dialects.define.definition import dist, pd
+from ...dialects.ir.builder import Symbol
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.types import DYNAMIC, meta_of
+from ...formats.paddle.rank.collectives import typed
+from ...formats.paddle.rank.facts import part_size, replaced
 from .split_form import whole_size
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import dist
+from ...dialects.define.definition import dist
 from ...dialects.dist.placement import Mesh
+from ...dialects.ir.builder import Symbol
 from ...drr import Destination, Pattern, Source, Value, attribute, pattern, tensor
 from .base import CollectiveRewrite, Replicas
 

@@ -5,18 +5,18 @@ from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import Op, active_builder, dist, pd
-from ...dialects.dims import flatten
+from ...dialects.define.definition import Op, active_builder, dist, pd
+from ...dialects.define.dims import flatten
 from ...dialects.dist.attributes import MeshAttr, OpPlacementAttr, ShardedAttr
 from ...dialects.dist.placement import Mesh, OpPlacement, Placement
 from ...dialects.errors import require
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import DIST_ATTR, MESH, SHARDED, main_function, new_program
-from ...dialects.types import DYNAMIC, meta_of
-from ...formats.rank_facts import replaced
-from ...spmd.choice import rule_for
-from ...spmd.lowering import lower
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import DIST_ATTR, MESH, SHARDED, main_function, new_program
+from ...dialects.ir.types import DYNAMIC, meta_of
+from ...formats.paddle.rank.facts import replaced
+from ...spmd.lowering.program import lower
+from ...spmd.propagation.choice import rule_for
 
 _LONGEST_SEARCH = 64
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import dist, pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import Mesh
-from ...dialects.operation import is_op
+from ...dialects.ir.builder import Symbol
+from ...dialects.ir.operation import is_op
 from ...drr import ANY, Destination, Pattern, Source, Value, attribute, one_of, pattern, tensor
 from .base import CollectiveRewrite, Replicas
 from .split_form import on_pieces, whole_size

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import pd
-from ...dialects.pd_op.fused_transformer import SWAP_HEADS, UPSCALE
+from ...dialects.define.definition import pd
+from ...dialects.ir.builder import Symbol
+from ...dialects.pd_op.fused.transformer import SWAP_HEADS, UPSCALE
 from ...drr import Destination, Pattern, Source, Value, attribute, one_of, pattern, tensor
 from .base import GraphFusion
 from .spellings import Attention, dropout, layer_norm, linear, one_dtype

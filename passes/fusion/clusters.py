@@ -9,16 +9,16 @@ from xdsl.ir import Block, Operation, Region
 from xdsl.traits import is_side_effect_free
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...dialects.builder import ON
-from ...dialects.control_flow import GroupOp, IfOp, WhileOp
-from ...dialects.definition import OPS, Op, pd
+from ...analysis.training_step import producers
+from ...dialects.define.definition import OPS, Op, pd
 from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe, interface
+from ...dialects.ir.builder import ON
+from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe, interface
 from ..base import Pass, PassType, Phase, Report
 from ..outlining import enclose
-from ..training.step import producers
 
 # These run faster as library calls than as generated loops.
 _LIBRARY_WORDS = ("matmul", "bmm", "einsum", "conv", "pool", "embedding", "linear", "rnn", "sort", "topk", "unique")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects.builder import Symbol
-from ...dialects.pd_op.fused_elementwise import ADD
+from ...dialects.ir.builder import Symbol
+from ...dialects.pd_op.fused.elementwise import ADD
 from ...drr import ANY, Destination, Source, Value, attribute, pattern, tensor
 from .base import GraphFusion
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func
 
-from ...dialects.expansion import expand_all
+from ...dialects.ir.expansion import expand_all
 from ..base import Pass, PassType, Phase, Report
 from .attention import FusedAttentionPass, FuseDotProductAttentionPass
 from .batch_norm import FuseBatchNormActPass, FuseBatchNormAddActPass

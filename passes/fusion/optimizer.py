@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import pd
+from ...dialects.define.definition import pd
+from ...dialects.ir.builder import Symbol
 from ...drr import Destination, Source, Value, attribute, pattern, tensor
 from ..base import PatternPass, Phase
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...dialects.pd_op.fused_transformer import SWAP_HEADS, UPSCALE
+from ...dialects.pd_op.fused.transformer import SWAP_HEADS, UPSCALE
 from ...drr import ANY, Source, Value, attribute, one_of
 
 

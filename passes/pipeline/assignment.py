@@ -6,12 +6,12 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.training_step import Role, analyse, is_grad_op, producers
 from ...dialects.dist.pipeline import is_accumulation
-from ...dialects.operation import DefinedOp
-from ...dialects.program import is_state
-from ...dialects.types import ABSENT, meta_of_type
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import is_state
+from ...dialects.ir.types import ABSENT, meta_of_type
 from ...spmd.routes import whole_bytes
-from ..training.step import Role, analyse, is_grad_op, producers
 from .balance import forward_chunks
 from .dataflow import Dataflow, is_source, needs_only_outline
 

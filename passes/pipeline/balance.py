@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from ...dialects.definition import pd
+from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import interface
-from ...dialects.types import meta_of_type
-from ...spmd.annotation import matching
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import interface
+from ...dialects.ir.types import meta_of_type
+from ...spmd.annotation.plan import matching
 from ...spmd.routes import ASSUMED_SIZE, whole_bytes
 
 _SLACK = 0.2

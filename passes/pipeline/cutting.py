@@ -6,20 +6,20 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...dialects.builder import Builder
-from ...dialects.definition import pd
+from ...analysis.training_step import is_fused_update
+from ...dialects.define.definition import pd
+from ...dialects.define.kinds import LONGS
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import STAGES, JobOp, outer_reads
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO
-from ...dialects.expansion import expand_all
-from ...dialects.kinds import LONGS
-from ...dialects.operation import DefinedOp
-from ...dialects.program import MESH, interface, mesh_of
-from ...dialects.types import meta_of
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.expansion import expand_all
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import MESH, interface, mesh_of
+from ...dialects.ir.types import meta_of
 from ..outlining import enclose
 from ..training.guard import Guard, open_guard
-from ..training.step import is_fused_update
 from .assignment import AFTER, Assignment, Job
 from .dataflow import Dataflow, is_source, needs_only_outline, refuse_blocking, settle_ports, use_local_statistics
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import dist, pd
+from ...analysis.training_step import inputs_of
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.opaque import OpaqueOp
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe, is_state
-from ...dialects.types import meta_of
-from ..training.step import inputs_of
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.opaque import OpaqueOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe, is_state
+from ...dialects.ir.types import meta_of
 
 
 def is_source(op: object) -> bool:

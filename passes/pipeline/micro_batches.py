@@ -2,18 +2,18 @@
 
 from xdsl.dialects import func
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import dist, pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.placement import MICRO, Mesh, Placement
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import MESH, Port, describe, interface, mesh_of, ops_in, place
-from ...dialects.types import DYNAMIC, meta_of, product
-from ...spmd.annotation import insert_after, pin
-from ...spmd.choice import rule_for
-from ...spmd.propagation import solve
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import MESH, Port, describe, interface, mesh_of, ops_in, place
+from ...dialects.ir.types import DYNAMIC, meta_of, product
+from ...spmd.annotation.plan import insert_after, pin
+from ...spmd.propagation.choice import rule_for
+from ...spmd.propagation.solver import solve
 
 
 def _free_the_loss(function: func.FuncOp) -> None:

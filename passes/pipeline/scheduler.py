@@ -7,6 +7,7 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
+from ...dialects.define.kinds import INT64, TEXT
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import (
     MICRO_BATCHES,
@@ -21,11 +22,10 @@ from ...dialects.dist.jobs import (
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError, ShapeError, suggest
-from ...dialects.kinds import INT64, TEXT
-from ...dialects.program import MESH, functions, is_local, mesh_of, place
-from ...dialects.wrapped import AnyProgram
-from ...spmd.lowering import lower
-from ...spmd.propagation import propagate
+from ...dialects.ir.program import MESH, functions, is_local, mesh_of, place
+from ...dialects.ir.wrapped import AnyProgram
+from ...spmd.lowering.program import lower
+from ...spmd.propagation.solver import propagate
 from ..base import Form, Pass, PassType, Phase, Report
 from ..manager import PassManager
 from ..registry import new_pass

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.builder import Builder
-from ...dialects.definition import dist, pd
+from ...analysis.training_step import Role, Update, analyse, is_fused_update, producers, source_of
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import settings_of
-from ...dialects.expansion import expand_all
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import Interface, Port, interface, mesh_of
-from ...spmd.pins import annotation_of
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.expansion import expand_all
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import Interface, Port, interface, mesh_of
+from ...spmd.annotation.constraints import annotation_of
 from ..base import Form, Pass, PassType, Phase, Report
-from ..training.step import Role, Update, add_state, analyse, is_fused_update, producers, source_of
+from ..state import add_state
 from .balance import forward_chunks
 from .dataflow import is_source
 

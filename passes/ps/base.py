@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.errors import PirkitError, ShapeError
-from ...dialects.program import is_local, mesh_of, place
+from ...dialects.ir.program import is_local, mesh_of, place
 from ...dialects.ps import PS
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import TRAINER, Job, ops_of

@@ -6,18 +6,18 @@ from typing import Any
 
 from xdsl.dialects import func
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import dist, pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitError, require, suggest
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import MESH, Port, describe, interface, mesh_of
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import MESH, Port, describe, interface, mesh_of
+from ...dialects.ir.types import DYNAMIC, is_float
 from ...dialects.ps.job import TRAINER, ops_of
 from ...dialects.ps.settings import Settings
-from ...dialects.types import DYNAMIC, is_float
-from ...spmd.annotation import matching, pin
+from ...spmd.annotation.plan import matching, pin
 from .editing import replace
 
 

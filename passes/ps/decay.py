@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import pd
+from ...analysis.training_step import training_step
+from ...dialects.define.definition import pd
 from ...dialects.errors import require, suggest
-from ...dialects.operation import DefinedOp
-from ...dialects.program import interface, is_local, is_state
+from ...dialects.ir.builder import Symbol
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import interface, is_local, is_state
 from ...dialects.ps.job import Job
-from ...spmd.annotation import insert_after
+from ...spmd.annotation.plan import insert_after
 from ..base import Report
-from ..training.step import add_state, training_step
+from ..state import add_state
 from .base import PsPass
 from .editing import above, at_end
 

@@ -6,15 +6,15 @@ from itertools import islice
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from ...dialects.builder import LAYER_PATH
-from ...dialects.definition import pd
+from ...analysis.training_step import Role, analyse, is_update, producers
+from ...dialects.define.definition import pd
+from ...dialects.define.kinds import TEXT, python_value
 from ...dialects.errors import require, suggest
-from ...dialects.kinds import TEXT, python_value
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import is_state
+from ...dialects.ir.builder import LAYER_PATH
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import is_state
 from ...dialects.ps import ops as ps
-from ...spmd.annotation import matching
-from ..training.step import Role, analyse, is_update, producers
+from ...spmd.annotation.plan import matching
 from .editing import above, name_of, own_ops
 
 DEVICE, CPU = "op_device", "cpu"

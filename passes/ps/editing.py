@@ -8,12 +8,12 @@ from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.traits import is_side_effect_free
 
-from ...dialects.builder import Builder
-from ...dialects.definition import pd
-from ...dialects.operation import DefinedOp
-from ...dialects.program import SAVED_STATE, saved_state
+from ...analysis.training_step import producers
+from ...dialects.define.definition import pd
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import SAVED_STATE, saved_state
 from ...dialects.ps.job import Job
-from ..training.step import producers
 
 
 def own_ops(function: func.FuncOp) -> list[Operation]:

@@ -8,18 +8,18 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.builder import Builder
-from ...dialects.definition import pd
+from ...analysis.training_step import is_grad_op, producers
+from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitWarning, ShapeError, require, suggest
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe, interface, is_local
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe, interface, is_local
+from ...dialects.ir.types import ABSENT
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import Job, ops_of
 from ...dialects.ps.settings import Entry, Settings, TableSettings
-from ...dialects.types import ABSENT
-from ...spmd.annotation import matching
+from ...spmd.annotation.plan import matching
 from ..base import Report
-from ..training.step import is_grad_op, producers
 from .base import PsPass
 from .devices import device_of
 from .editing import above, erase, hoist_producers, own_ops, replace, unique

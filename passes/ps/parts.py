@@ -6,15 +6,15 @@ from itertools import groupby, takewhile
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.builder import Builder
-from ...dialects.definition import pd
+from ...analysis.training_step import inputs_of, producers
+from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import LOCAL, MESH, describe, interface
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import LOCAL, MESH, describe, interface
+from ...dialects.ir.types import meta_of_type
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import Job, ops_of
-from ...dialects.types import meta_of_type
-from ..training.step import inputs_of, producers
 from .devices import is_sink, is_source
 from .editing import add_function, append, at_end, at_start, is_input, own_ops, remember_saved_state, reorder, replace
 

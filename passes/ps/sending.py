@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import dist
+from ...dialects.define.definition import dist
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.errors import require
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import interface, is_local, mesh_of
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import interface, is_local, mesh_of
+from ...dialects.ir.types import is_float, meta_of
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import Job, ops_of
-from ...dialects.types import is_float, meta_of
-from ...spmd.lowering import lower
-from ...spmd.propagation import propagate
+from ...spmd.lowering.program import lower
+from ...spmd.propagation.solver import propagate
 from ..base import Report
 from .base import PsPass
 from .batches import Estimates, place_batch

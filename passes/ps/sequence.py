@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ...dialects.program import main_function
+from ...dialects.ir.program import main_function
 from ...dialects.ps.settings import Settings
 from .devices import CPU, device_of
 

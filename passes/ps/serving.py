@@ -6,21 +6,21 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.rewriter import Rewriter
 
-from ...dialects.builder import Symbol
-from ...dialects.definition import dist, pd
+from ...analysis.training_step import analyse, source_of
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.placement import Placement, Sharded
 from ...dialects.errors import PirkitError, require
-from ...dialects.operation import DefinedOp
-from ...dialects.program import LOCAL, SHARDED, describe, interface, is_local
+from ...dialects.ir.builder import Symbol
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import LOCAL, SHARDED, describe, interface, is_local
+from ...dialects.ir.types import DYNAMIC, is_float, meta, meta_of
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import LOCAL_OPTIMIZER, SERVER, Job, ops_of
-from ...dialects.types import DYNAMIC, is_float, meta, meta_of
-from ...spmd.lowering import lower
-from ...spmd.propagation import propagate
+from ...spmd.lowering.program import lower
+from ...spmd.propagation.solver import propagate
 from ..base import Report
-from ..training.step import analyse, source_of
 from .base import PsPass
 from .batches import place_on
 from .editing import add_function, at_end, at_start, copy_into, name_of, own_ops, rebuild, replace

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import DictionaryAttr
 from xdsl.ir import Block, Region
 
+from ...dialects.define.kinds import INT64
 from ...dialects.errors import PirkitError, PirkitWarning, require
-from ...dialects.kinds import INT64
-from ...dialects.program import describe, is_local
+from ...dialects.ir.program import describe, is_local
 from ...dialects.ps.job import HETER_PIPELINE, PARTY_B, Job, worker_name
 from ...dialects.ps.stage import HeterStageOp
 from ..base import Phase, Report

@@ -7,11 +7,22 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 
-from ...dialects.builder import Builder
-from ...dialects.definition import dist, pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.errors import PirkitError, require
-from ...dialects.operation import DefinedOp
-from ...dialects.program import LOCAL, MESH, SHARDED, Port, describe, interface, is_state, main_function, mesh_of, place
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import (
+    LOCAL,
+    MESH,
+    SHARDED,
+    Port,
+    describe,
+    interface,
+    is_state,
+    main_function,
+    mesh_of,
+    place,
+)
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import SERVER_STARTUP, STARTUP, Job, ops_of
 from ...formats.programs import load

@@ -7,16 +7,16 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import is_side_effect_free
 
-from ...dialects.builder import Builder
-from ...dialects.definition import pd
+from ...analysis.training_step import analyse, inputs_of, is_grad_op, is_update, producers, source_of
+from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError, require
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import describe, interface, is_local, is_state
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe, interface, is_local, is_state
+from ...dialects.ir.types import meta_of, meta_of_type, product
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import SERVER, Job, ops_of
-from ...dialects.types import meta_of, meta_of_type, product
 from ..base import Report
-from ..training.step import analyse, inputs_of, is_grad_op, is_update, producers, source_of
 from .base import PsPass
 from .editing import (
     above,

@@ -7,9 +7,9 @@ from xdsl.dialects import func
 
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.errors import PirkitWarning
-from ...dialects.operation import DefinedOp
-from ...dialects.program import describe, ops_in
-from ...spmd.lowering import lower
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import describe, ops_in
+from ...spmd.lowering.program import lower
 from ..base import Form, Pass, PassType, Phase, Report
 
 _MOST_WARNINGS = 5

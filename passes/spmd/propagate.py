@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func
 
-from ...spmd.propagation import propagate
+from ...spmd.propagation.solver import propagate
 from ..base import Form, Pass, PassType, Phase, Report
 
 

@@ -1,1 +1,1 @@
-"""Passes for training steps: memory, precision and communication."""
+"""Passes that trade a training step's memory: ZeRO, recompute and gradient merge."""

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.builder import Builder, Symbol
-from ...dialects.definition import dist, pd
+from ...analysis.training_step import Role, TrainingStep, inputs_of, source_of, training_step
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import MICRO, Placement
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.pd_op._bodies import as_dtype, widen
-from ...dialects.program import describe, interface, mesh_of, place
-from ...dialects.types import is_float, meta_of, wide
-from ...spmd.propagation import solve
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import describe, interface, mesh_of, place
+from ...dialects.ir.types import is_float, meta_of, wide
+from ...dialects.pd_op.common.bodies import as_dtype, widen
+from ...spmd.propagation.solver import solve
 from ..base import Form, Pass, PassType, Phase, Report
+from ..state import add_state
 from .guard import UPDATING, guarded
-from .sharding import AFTER_ACCUMULATING
-from .step import Role, TrainingStep, add_state, inputs_of, source_of, training_step
+from .zero import AFTER_ACCUMULATING
 
 COUNTER = "gradient_merge_step"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ...dialects.builder import Builder
-from ...dialects.control_flow import IfOp, YieldOp, yielded
-from ...dialects.definition import pd
-from ...dialects.types import meta_of
+from ...dialects.define.definition import pd
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.control_flow import IfOp, YieldOp, yielded
+from ...dialects.ir.types import meta_of
 from ..outlining import enclose
 
 UPDATING = "updating_step"

@@ -7,16 +7,16 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.builder import Builder
-from ...dialects.definition import pd
+from ...analysis.training_step import Role, analyse, inputs_of, is_grad_op, source_of
+from ...dialects.define.definition import pd
+from ...dialects.define.kinds import INT32, python_value
 from ...dialects.errors import PirkitError
-from ...dialects.kinds import INT32, python_value
-from ...dialects.operation import DefinedOp
-from ...dialects.program import interface, place
-from ...dialects.types import is_float, meta_of_type
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import interface, place
+from ...dialects.ir.types import is_float, meta_of_type
 from ..base import Form, Pass, PassType, Report
 from .segments import BACKWARD_ID, FORWARD_ID, Forward, Refinement, data_inputs
-from .step import Role, analyse, inputs_of, is_grad_op, source_of
 
 _EXTREMES = "max min amax amin pool2d pool3d lp_pool2d p_norm dist median nanmedian put_along_axis segment_pool"
 _COMPARING = {f"pd_op.{name}_grad" for name in _EXTREMES.split()}

@@ -7,13 +7,13 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.definition import OPS
+from ...analysis.training_step import Role, inputs_of, source_of
+from ...dialects.define.definition import OPS
+from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.kinds import python_value
-from ...dialects.operation import DefinedOp
-from ...dialects.types import DYNAMIC, meta_of_type, product
-from ...spmd.annotation import matching
-from .step import Role, inputs_of, source_of
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.types import DYNAMIC, meta_of_type, product
+from ...spmd.annotation.plan import matching
 
 FORWARD_ID, BACKWARD_ID = "fwd_recompute_id", "bwd_recompute_id"
 _DYNAMIC_SIZE = 16

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...dialects.errors import PirkitError
 from ...formats.files import decode, read_bytes
-from ...formats.weights import read_tensors, write_npz
+from ...formats.weights.tensors import read_tensors, write_npz
 from ..rank import Tensors
 from .shares import Contents, joined, joined_rows, own_rows
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.program import Port
-from ...dialects.types import DYNAMIC, meta, product
-from ..pieces import conformed, pieces_for
+from ...dialects.ir.program import Port
+from ...dialects.ir.types import DYNAMIC, meta, product
 from ..rank import Tensors
+from ..shards import conformed, pieces_for
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 from xdsl.dialects import func
 
+from ...dialects.define.context import Site
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp
-from ...dialects.pd_op.random import _mix  # the rows must be those of the random ops
-from ...dialects.program import Port, describe, interface
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import Port, describe, interface
+from ...dialects.ir.types import meta_of, show_shape
+from ...dialects.pd_op.random.draws import _mix  # the rows must be those of the random ops
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
-from ...dialects.site import Site
-from ...dialects.types import meta_of, show_shape
 from ..interpreter import Interpreter, Lifetimes, Step, outline
 from ..rank import Tensors
 from .tables import IDS, GrowingTable, Layout, Maker, Table

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects import func
 
-from ...dialects.definition import dist
+from ...dialects.define.definition import dist
 from ...dialects.ps.job import PARTY_B, SERVER, TRAINER, Job, ranks_of
 from ..interpreter import Request, Step
 from ..rank import Tensors, collective_stats

@@ -11,13 +11,13 @@ from xdsl.dialects.builtin import ModuleOp
 from ...dialects.dist.jobs import is_pipelined
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.program import Port, describe, has_sub_meshes, interface, is_local, mesh_of
+from ...dialects.ir.program import Port, describe, has_sub_meshes, interface, is_local, mesh_of
+from ...dialects.ir.types import is_float
 from ...dialects.ps.job import SERVER, SERVER_STARTUP, STARTUP, Job
-from ...dialects.types import is_float
+from ..engines.sim import take_turns
 from ..interpreter import Step
-from ..pieces import assemble, conformed, pieces_for
 from ..rank import Tensors
-from ..simulation import take_turns
+from ..shards import assemble, conformed, pieces_for
 from .feeds import Feed
 from .first_values import made_by
 from .messages import Cast, Line, Role
@@ -123,7 +123,7 @@ class Run:
                     ranks = [start_rank(self.job.module, rank, own) for rank, own in enumerate(tasks)]
                     self.outcomes = take_turns(ranks, self.job.main, np.random.default_rng(task.seed % 2**64), on_note)
                 else:
-                    from ..mpi_engine import run_ranks
+                    from ..engines.mpi.engine import run_ranks
 
                     self.outcomes = run_ranks(self.job.module, start_rank, tasks, load, on_note)
         except PirkitError as error:

@@ -2,12 +2,12 @@
 
 from collections import Counter, deque
 
+from ...dialects.define.context import Site
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.program import describe, interface, is_local, mesh_of
+from ...dialects.ir.program import describe, interface, is_local, mesh_of
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import SERVER_STARTUP, STARTUP, Job, ops_of
-from ...dialects.site import Site
 from ..interpreter import Step
 from ..rank import Tensors
 from . import checkpoints

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...dialects.define.context import Site
 from ...dialects.dist.ops import part
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp
-from ...dialects.program import describe, interface
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import describe, interface
 from ...dialects.ps.job import LOCAL_OPTIMIZER, SERVER, Job
 from ...dialects.ps.settings import Entry
-from ...dialects.site import Site
 from ..interpreter import Step
 from ..rank import Tensors
 from .messages import Line, Pull, Push, Rows

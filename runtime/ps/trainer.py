@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...dialects.builder import Builder
-from ...dialects.definition import dist, pd
+from ...dialects.define.context import Site
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp
-from ...dialects.program import describe, interface, is_local, mesh_of
+from ...dialects.ir.builder import Builder
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import describe, interface, is_local, mesh_of
+from ...dialects.ir.types import DYNAMIC, show_shape, wide
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import STARTUP, Job, ops_of
-from ...dialects.site import Site
-from ...dialects.types import DYNAMIC, show_shape, wide
 from ..interpreter import Interpreter, Lifetimes, Request, Step, outline
 from ..progress import position
 from ..rank import Tensors

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from xdsl.dialects import func
 
+from ...dialects.define.context import Site
 from ...dialects.dist.ops import combine
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp
-from ...dialects.program import describe, interface
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import describe, interface
+from ...dialects.ir.types import is_float
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
-from ...dialects.site import Site
-from ...dialects.types import is_float
 from ..interpreter import Interpreter, Lifetimes, Step
 from ..rank import Tensors
 from .first_values import draw_rows, no_storage

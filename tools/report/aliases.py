@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from xdsl.ir import SSAValue
 
-from ...dialects.call import Call
-from ...dialects.definition import dist, pd
-from ...dialects.dims import flatten
-from ...dialects.types import is_half
+from ...dialects.define.call import Call
+from ...dialects.define.definition import dist, pd
+from ...dialects.define.dims import flatten
+from ...dialects.ir.types import is_half
 
 
 @lru_cache(maxsize=1 << 12)

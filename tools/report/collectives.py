@@ -5,12 +5,12 @@ from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from ...dialects.control_flow import IfOp, WhileOp
-from ...dialects.definition import dist, pd
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import place
-from ...dialects.types import show_shape
-from ...spmd.reasons import Reason, reasons_of
+from ...dialects.define.definition import dist, pd
+from ...dialects.ir.control_flow import IfOp, WhileOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import place
+from ...dialects.ir.types import show_shape
+from ...spmd.lowering.reasons import Reason, reasons_of
 from .lineage import PROGRAM, Lineage
 from .names import WEIGHT, Names, op_name
 from .walk import Message, bytes_of

@@ -12,8 +12,8 @@ from ...dialects.dist.jobs import SCHEDULED, holders, is_pipelined, job_needs
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.dist.submeshes import EVERY, is_transfer, sub_mesh_of
-from ...dialects.operation import DefinedOp
-from ...dialects.program import Port, interface, is_local, mesh_of, ops_in
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import Port, interface, is_local, mesh_of, ops_in
 from ...runtime.interpreter import Lifetimes
 from .shapes import Shape, Shapes
 from .stages import Stages

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from ...dialects.call import Call
-from ...dialects.dims import flatten
-from ...dialects.types import Meta, meta_of_type
+from ...dialects.define.call import Call
+from ...dialects.define.dims import flatten
+from ...dialects.ir.types import Meta, meta_of_type
 
 
 def elements(shape: Iterable[int]) -> int:

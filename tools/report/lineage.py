@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.control_flow import YieldOp
-from ...dialects.definition import dist, pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import Placement
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import DIST_ATTR, ops_in, place
-from ...dialects.types import meta_of_type, show_shape
+from ...dialects.ir.control_flow import YieldOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import DIST_ATTR, ops_in, place
+from ...dialects.ir.types import meta_of_type, show_shape
 from .names import Names, op_name
 
 PLAN, PROGRAM = "the plan", "the program"

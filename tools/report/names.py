@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.builder import LAYER_PATH
-from ...dialects.control_flow import GroupOp, yielded
-from ...dialects.definition import pd
-from ...dialects.dims import flatten
+from ...dialects.define.definition import pd
+from ...dialects.define.dims import flatten
+from ...dialects.define.kinds import python_value
 from ...dialects.dist.jobs import JobOp
-from ...dialects.kinds import python_value
-from ...dialects.opaque import OpaqueOp
-from ...dialects.operation import DefinedOp, is_op
-from ...dialects.program import ops_in
+from ...dialects.ir.builder import LAYER_PATH
+from ...dialects.ir.control_flow import GroupOp, yielded
+from ...dialects.ir.opaque import OpaqueOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import ops_in
 
 
 class Subject(NamedTuple):

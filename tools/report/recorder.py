@@ -4,11 +4,11 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
-from ...dialects.definition import dist
+from ...dialects.define.definition import dist
 from ...dialects.errors import PirkitError
-from ...dialects.operation import DefinedOp
-from ...dialects.program import is_local, main_function, ops_in
-from ...spmd.reasons import set_reasons
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import is_local, main_function, ops_in
+from ...spmd.lowering.reasons import set_reasons
 from .lineage import PLAN, PROGRAM, Lineage, has_placements, pinned_port
 
 

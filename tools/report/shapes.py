@@ -7,18 +7,18 @@ from functools import cache, partial
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.call import Call
-from ...dialects.control_flow import GroupOp, IfOp, WhileOp, yielded
-from ...dialects.definition import dist, pd
+from ...dialects.define.call import Call
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.jobs import JobOp
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.dist.submeshes import EVERY, transfer
 from ...dialects.errors import PirkitError, ShapeError
-from ...dialects.operation import DefinedOp
-from ...dialects.program import SHARDED, describe
-from ...dialects.types import Meta, meta, meta_of_type
-from ...formats.rank_facts import Fact, common_shape, results_of
+from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, yielded
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import SHARDED, describe
+from ...dialects.ir.types import Meta, meta, meta_of_type
+from ...formats.paddle.rank.facts import Fact, common_shape, results_of
 from .spread import Ranks, Spread
 
 Shape = tuple[int, ...]

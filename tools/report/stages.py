@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.definition import dist
+from ...dialects.define.definition import dist
 from ...dialects.dist.jobs import JobOp
 from ...dialects.dist.pipeline import is_accumulation, is_per_micro_batch
 from ...dialects.dist.placement import MICRO
-from ...dialects.operation import DefinedOp, is_op
+from ...dialects.ir.operation import DefinedOp, is_op
 from ...runtime.interpreter import Lifetimes
 from ...runtime.stages import Stage
 from .shapes import Shapes

@@ -8,16 +8,16 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.bodies import data_uses
-from ...dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
-from ...dialects.definition import pd
+from ...dialects.define.bodies import data_uses
+from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import JobOp, holders
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.operation import DefinedOp, is_op
+from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import Port, describe, interface, is_local, mesh_of, ops_in, place
+from ...dialects.ir.types import show_shape
 from ...dialects.pd_op.collectives import RING_OPS
-from ...dialects.program import Port, describe, interface, is_local, mesh_of, ops_in, place
 from ...dialects.ps import PS
-from ...dialects.types import show_shape
 from ...passes.base import Report
 from .collectives import Explainer
 from .costs import Costs, RankCost, timeline

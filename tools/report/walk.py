@@ -8,16 +8,16 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.builder import ON
-from ...dialects.call import Call
-from ...dialects.control_flow import GroupOp, IfOp, WhileOp, YieldOp
-from ...dialects.definition import pd
+from ...dialects.define.call import Call
+from ...dialects.define.definition import pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.submeshes import EVERY, is_transfer, sub_mesh_of
 from ...dialects.errors import ShapeError
-from ...dialects.operation import DefinedOp
-from ...dialects.types import Meta
-from ...formats.rank_facts import Fact, specialised
+from ...dialects.ir.builder import ON
+from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.types import Meta
+from ...formats.paddle.rank.facts import Fact, specialised
 from ...runtime.interpreter import Lifetimes
 from ...runtime.runner import bytes_sent
 from .aliases import aliases_of

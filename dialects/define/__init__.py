@@ -1,0 +1,1 @@
+"""What `@op` is made of: signatures, dimension relations, bodies and calls."""

@@ -1,0 +1,206 @@
+"""The language in which an op says how its dimensions relate. It knows no mesh.
+
+Dimensions that must be split alike share a factor. Shape inference reads the sizes, and sharding reads the
+factors. Whatever an op leaves unsaid is needed whole, so a short description is slow at worst, never wrong.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..ir.types import DYNAMIC, show_shape, to_dtype
+
+REDUCTIONS = ("sum", "max", "min", "prod", "any", "all")
+
+
+class Dim:
+    """One dimension: a size, and a factor that it shares with the dimensions joined to it."""
+
+    def __init__(self, size: int) -> None:
+        if size < DYNAMIC:
+            raise ShapeError(f"a dimension would have size {size}")
+        self.size = size
+        self._parent: Dim = self
+        self.marks: set[str] = set()
+        self.divides = 0
+
+    @property
+    def factor(self) -> "Dim":
+        root = self
+        while root._parent is not root:
+            root._parent = root._parent._parent
+            root = root._parent
+        return root
+
+    def join(self, other: "Dim", divides: int = 0) -> None:
+        """Split both alike; if `divides` is given, only into a number of parts that divides it."""
+        mine, theirs = self.factor, other.factor
+        theirs._parent = mine
+        mine.marks |= theirs.marks
+        mine.divides = math.gcd(mine.divides, theirs.divides, divides)
+
+    def mark(self, *marks: str) -> None:
+        self.factor.marks.update(marks)
+
+
+@dataclass(eq=False)
+class Shaped:
+    """An operand or a result, as a dimension relation sees it."""
+
+    dims: Sequence[Dim]
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(dim.size for dim in self.dims)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    def like(self, dims: Iterable[Dim | int] | None = None, dtype: Any = None) -> "Shaped":
+        """A result with these dims and dtype, by default this tensor's. A number is a new dimension."""
+        return shaped(self.dims if dims is None else dims, self.dtype if dtype is None or dtype == "" else dtype)
+
+    def __str__(self) -> str:
+        return show_shape(self.shape)
+
+
+def shaped(dims: Iterable[Dim | int], dtype: Any) -> Shaped:
+    return Shaped([dim if isinstance(dim, Dim) else Dim(dim) for dim in dims], to_dtype(dtype))
+
+
+def flatten(nested: Iterable[Any]) -> Iterator[Any]:
+    for item in nested:
+        if isinstance(item, (list, tuple)):
+            yield from item
+        else:
+            yield item
+
+
+class Dims:
+    """An op's results, and what splitting each dimension means for it.
+
+    whole        cannot be split
+    reduced      may be split; the results that lack it are then partial, of kind `reduction`
+    aware        may be split, but the op needs the global size or offset: its partitioner or body takes over
+    cooperative  the same, and the ranks also exchange partial results
+    free         may be split although no operand, or no result, has it
+    linear       groups of operands: if all of one group are partial sums, so is the result
+    commutes     the kinds of partial value for which `linear` holds
+    """
+
+    def __init__(
+        self,
+        *results: Shaped | Sequence[Shaped | None] | None,
+        whole: Iterable[Dim] = (),
+        reduced: Iterable[Dim] = (),
+        reduction: str = "sum",
+        aware: Iterable[Dim] = (),
+        cooperative: Iterable[Dim] = (),
+        free: Iterable[Dim] = (),
+        linear: Iterable[Sequence[Shaped]] = (),
+        commutes: Sequence[str] = ("sum",),
+    ) -> None:
+        self.results = results
+        self.linear: list[Sequence[Shaped]] = list(linear)
+        self.commutes = tuple(commutes)
+        reduced = list(reduced)
+        self.pending = {result: [(dim, reduction) for dim in reduced] for result in flatten(results) if result}
+        marked = [(whole, "whole"), (reduced, "free"), (free, "free"), (aware, "aware"), (cooperative, "cooperative")]
+        for dims, mark in marked:
+            for dim in dims:
+                dim.mark(mark)
+
+
+def same(*dims: Dim) -> Dim:
+    """Require equal sizes, and split alike."""
+    known = next((dim for dim in dims if dim.size != DYNAMIC), dims[0])
+    for dim in dims:
+        if dim.size not in (known.size, DYNAMIC):
+            raise ShapeError(f"sizes {known.size} and {dim.size} must be equal")
+        known.join(dim)
+    return known
+
+
+def same_dims(*tensors: Shaped | None) -> list[Dim]:
+    """Require equal shapes of the tensors that are present."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    try:
+        return [same(*dims) for dims in zip(*(tensor.dims for tensor in present), strict=True)]
+    except (ValueError, ShapeError):
+        raise ShapeError(f"shapes {' and '.join(map(str, present))} must be equal") from None
+
+
+def same_dtype(*tensors: Shaped | None) -> np.dtype:
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors if tensor is not None))
+    if len(dtypes) != 1:
+        raise ShapeError(f"dtypes {' and '.join(map(str, dtypes))} must be equal")
+    return dtypes[0]
+
+
+def broadcast(*shapes: Sequence[Dim]) -> list[Dim]:
+    """NumPy's broadcasting. A dynamic size is taken not to be a stretched 1; sharded programs check that."""
+    result: list[Dim] = []
+    for position in range(-max(map(len, shapes)), 0):
+        column = [shape[position] for shape in shapes if len(shape) >= -position]
+        real = [dim for dim in column if dim.size != 1] or column
+        try:
+            result.append(same(*real))
+        except ShapeError:
+            listed = " and ".join(show_shape(dim.size for dim in shape) for shape in shapes)
+            raise ShapeError(f"shapes {listed} do not broadcast") from None
+        if len(real) > 1 and any(dim.size == DYNAMIC for dim in real):
+            real[0].mark("assumed")
+    return result
+
+
+def axis_of(axis: int, ndim: int) -> int:
+    """A non-negative axis. As in Paddle, a scalar has axis 0."""
+    if not -max(ndim, 1) <= axis < max(ndim, 1):
+        raise ShapeError(f"axis {axis} is out of range for {ndim} dimensions")
+    return axis % max(ndim, 1)
+
+
+def axes_of(axes: Sequence[int], ndim: int) -> tuple[int, ...]:
+    """Sorted non-negative axes; none means all."""
+    return tuple(sorted({axis_of(axis, ndim) for axis in axes})) if axes and ndim else tuple(range(ndim))
+
+
+def replaced(dims: Sequence[Dim], axis: int, *new: Dim | int) -> list[Dim | int]:
+    axis = axis_of(axis, len(dims))
+    return [*dims[:axis], *new, *dims[axis + 1 :]]
+
+
+def regroup(source: Sequence[Dim], target: Sequence[Dim]) -> None:
+    """Relate two shapes of the same elements. Where dimensions merge or part, only the leading one can split."""
+    left, right = ([dim for dim in dims if dim.size != 1] for dims in (source, target))
+    if any(dim.size == 0 for dim in (*left, *right)):
+        return
+    # Static groups are peeled from both ends, so that they are found on either side of a dynamic size.
+    for end in (0, -1):
+        while group := _static_group(left, right, end):
+            a, b = group
+            a.join(b, 0 if a.size == b.size else math.gcd(a.size, b.size))
+    if len(left) == len(right) == 1:
+        left[0].join(right[0])
+
+
+def _static_group(left: list[Dim], right: list[Dim], end: int) -> tuple[Dim, Dim] | None:
+    """Remove the shortest runs of equal product from one end of both lists, and give their leading dims."""
+    counts, products = [0, 0], [1, 1]
+    while not all(counts) or products[0] != products[1]:
+        side = int(products[1] < products[0])
+        dims = (left, right)[side]
+        if counts[side] == len(dims) or (size := dims[~counts[side] if end else counts[side]].size) == DYNAMIC:
+            return None
+        counts[side] += 1
+        products[side] *= size
+    runs = [slice(-count, None) if end else slice(count) for count in counts]
+    leading = left[runs[0]][0], right[runs[1]][0]
+    del left[runs[0]], right[runs[1]]
+    return leading

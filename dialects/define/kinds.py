@@ -1,0 +1,249 @@
+"""What an op's signature can say: the kinds of operands and attributes, as annotations.
+
+A kind of attribute knows its Python value, its xDSL attribute, its text and its tag in Paddle's files.
+"""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, cast
+
+import numpy as np
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute
+from xdsl.parser import AttrParser
+
+from ..errors import ShapeError
+from ..ir.literals import parse_literal, quote, show_float, text_of
+from ..ir.types import dtype_name, is_float
+
+_SEQUENCES = (tuple, list, Sequence, np.ndarray)
+
+
+@dataclass(frozen=True)
+class OperandKind:
+    accepts: Callable[[np.dtype], bool] = lambda dtype: True
+    description: str = "a tensor"
+    shape_only: bool = False
+
+
+Tensor = Annotated[Any, OperandKind()]
+"""An operand: an array in a kernel, and an array or a `Symbol` in a body."""
+Float = Annotated[Any, OperandKind(is_float, "a floating-point tensor")]
+"""An operand of a floating-point dtype."""
+Index = Annotated[Any, OperandKind(lambda dtype: dtype.kind in "iu", "an integer tensor")]
+"""An operand of an integer dtype."""
+Mask = Annotated[Any, OperandKind(lambda dtype: dtype.kind == "b", "a boolean tensor")]
+"""A boolean operand."""
+Like = Annotated[Any, OperandKind(shape_only=True)]
+"""An operand of which only the shape and dtype are read. It is never sent, and its data may be freed."""
+
+
+def to_float32(value: float) -> float:
+    try:
+        return struct.unpack("f", struct.pack("f", value))[0]
+    except OverflowError:
+        return math.copysign(math.inf, value)
+
+
+def fits_float32(value: float) -> bool:
+    return math.isnan(value) or to_float32(value) == value
+
+
+class Kind:
+    """A kind of attribute. `tag` names it in Paddle's JSON."""
+
+    tag = ""
+
+    def __init__(self) -> None:
+        self._interned: dict[str, Attribute] = {}
+
+    def coerce(self, value: Any) -> Any:
+        """The canonical, hashable form of a value. Raises TypeError or ValueError if it has none."""
+        raise NotImplementedError
+
+    def make(self, value: Any) -> Attribute:
+        raise NotImplementedError
+
+    def show(self, value: Any) -> str:
+        return str(value)
+
+    def parse(self, parser: AttrParser) -> Any:
+        return parse_literal(parser)
+
+    def encode(self, value: Any) -> Attribute:
+        # Keyed by text, which tells -0.0 from 0.0 and finds a NaN again.
+        key = repr(value)
+        if (found := self._interned.get(key)) is None:
+            found = self._interned[key] = self.make(value)
+        return found
+
+    def decode(self, attribute: Attribute) -> Any:
+        return self.coerce(python_value(attribute))
+
+
+def python_value(attribute: Any) -> Any:
+    match attribute:
+        case builtin.IntegerAttr():
+            return bool(attribute.value.data) if attribute.type == builtin.i1 else attribute.value.data
+        case builtin.FloatAttr():
+            return attribute.value.data
+        case builtin.StringAttr() | builtin.BytesAttr():
+            return text_of(attribute)
+        case builtin.ArrayAttr():
+            return tuple(map(python_value, attribute.data))
+        case builtin.DenseArrayBase():
+            return tuple(attribute.get_values())
+    return getattr(attribute, "data", attribute)
+
+
+class BoolKind(Kind):
+    tag = "0.a_bool"
+
+    def coerce(self, value: Any) -> bool:
+        if isinstance(value, str) or value not in (0, 1):
+            raise TypeError("expected true or false")
+        return bool(value)
+
+    def make(self, value: bool) -> Attribute:
+        return builtin.IntegerAttr.from_bool(value)
+
+    def show(self, value: bool) -> str:
+        return "true" if value else "false"
+
+
+class IntKind(Kind):
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self.bits, self.tag = bits, f"0.a_i{bits}"
+
+    def coerce(self, value: Any) -> int:
+        if type(value) is not int and isinstance(value, float | np.floating) and float(value).is_integer():
+            value = int(value)
+        number = operator.index(cast(Any, value))
+        if not -(1 << self.bits - 1) <= number < 1 << self.bits - 1:
+            raise ValueError(f"expected a {self.bits}-bit integer")
+        return number
+
+    def make(self, value: int) -> Attribute:
+        return builtin.IntegerAttr(value, self.bits)
+
+
+class FloatKind(Kind):
+    """Text without `: f64` means the nearest float32, so that 0.1 prints as 0.1."""
+
+    def __init__(self, bits: int, tag: str = "") -> None:
+        super().__init__()
+        self.bits, self.tag = bits, tag or f"0.a_f{bits}"
+
+    def coerce(self, value: Any) -> float:
+        if isinstance(value, str):
+            raise TypeError("expected a number")
+        return to_float32(float(value)) if self.bits == 32 else float(value)
+
+    def make(self, value: float) -> Attribute:
+        return builtin.FloatAttr(value, self.bits)
+
+    def show(self, value: float) -> str:
+        return show_float(np.float32(value)) if fits_float32(value) else f"{show_float(value)} : f64"
+
+    def parse(self, parser: AttrParser) -> Any:
+        value = parse_literal(parser)
+        if parser.parse_optional_punctuation(":"):
+            parser.parse_keyword("f64")
+            return value
+        return to_float32(value) if isinstance(value, float) else value
+
+
+class TextKind(Kind):
+    tag = "0.a_str"
+
+    def coerce(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise TypeError("expected a string")
+        value.encode()
+        return value
+
+    def make(self, value: str) -> Attribute:
+        return builtin.StringAttr(value)
+
+    def show(self, value: str) -> str:
+        return quote(value)
+
+
+class DTypeKind(TextKind):
+    """A dtype's name; the empty name leaves the choice to the op."""
+
+    tag = "1.a_dtype"
+
+    def coerce(self, value: Any) -> str:
+        undefined = value is None or (isinstance(value, str) and value.lower().startswith("undefined"))
+        return "" if undefined or (isinstance(value, str) and not value) else dtype_name(value)
+
+    def show(self, value: str) -> str:
+        return value or "undefined"
+
+
+class PlaceKind(TextKind):
+    """A device, as `cpu` or `gpu:0`. It is kept for Paddle and changes no result."""
+
+    tag = "1.a_place"
+
+
+class ListKind(Kind):
+    def __init__(self, item: Kind, tag: str = "0.a_array") -> None:
+        super().__init__()
+        self.item, self.tag = item, tag
+
+    def coerce(self, value: Any) -> tuple[Any, ...]:
+        return tuple(map(self.item.coerce, value if isinstance(value, _SEQUENCES) else [value]))
+
+    def make(self, value: tuple[Any, ...]) -> Attribute:
+        if isinstance(self.item, IntKind):
+            return builtin.DenseArrayBase.from_list(builtin.IntegerType(self.item.bits), value)
+        return builtin.ArrayAttr(map(self.item.encode, value))
+
+    def show(self, value: tuple[Any, ...]) -> str:
+        return f"[{', '.join(map(self.item.show, value))}]"
+
+    def parse(self, parser: AttrParser) -> Any:
+        return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: self.item.parse(parser))
+
+
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = BoolKind(), IntKind(32), IntKind(64), FloatKind(32), FloatKind(64)
+TEXT, DTYPE, PLACE = TextKind(), DTypeKind(), PlaceKind()
+INTS, LONGS, BOOLS = ListKind(INT32), ListKind(INT64), ListKind(BOOL)
+PLAIN_KINDS: dict[Any, Kind] = {bool: BOOL, int: INT32, float: FLOAT32, str: TEXT}
+
+Long = Annotated[int, INT64]
+Double = Annotated[float, FLOAT64]
+STRICT_FLOAT64 = FloatKind(64)
+StrictDouble = Annotated[float, STRICT_FLOAT64]
+"""A `Fed` number whose operand Paddle takes only as float64."""
+Precise = Annotated[float, FloatKind(64, "0.a_f32")]
+"""A float32 in Paddle's files, but exact here, so that a float64 model keeps its results."""
+DType = Annotated[str, DTYPE]
+"""An attribute that names a dtype."""
+Place = Annotated[str, PLACE]
+Ints = Annotated[Sequence[int], INTS]
+"""An attribute that is a list of 32-bit integers."""
+Longs = Annotated[Sequence[int], LONGS]
+IntArray = Annotated[Sequence[int], ListKind(INT64, "1.a_intarray")]
+Floats = Annotated[Sequence[float], ListKind(FLOAT32)]
+Doubles = Annotated[Sequence[float], ListKind(FLOAT64)]
+Texts = Annotated[Sequence[str], ListKind(TEXT)]
+
+_T = TypeVar("_T")
+Fed = Annotated[_T, "fed"]
+"""An attribute that Paddle stores as an operand. It stays one only if it is computed at run time."""
+Own = Annotated[_T, "own"]
+"""An attribute that Paddle's op does not have."""
+
+
+def checked(kind: Kind, name: str, value: Any) -> Any:
+    try:
+        return kind.coerce(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ShapeError(f"attribute {name} cannot be {value!r:.80}: {error}") from None

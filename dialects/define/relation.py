@@ -1,0 +1,96 @@
+"""An op's dimension relation for given operands and attributes, as plain data."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ir.types import Meta, meta
+from .dims import Dim, Dims, Shaped, flatten
+
+
+class Factor(NamedTuple):
+    """What splitting a set of joined dimensions takes; `Dims` explains the words."""
+
+    whole: bool
+    divides: int
+    aware: bool
+    cooperative: bool
+    assumed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Relation:
+    """Operands and results are flat. Each is a factor's index for every dimension; an absent result is None."""
+
+    factors: tuple[Factor, ...]
+    operands: tuple[tuple[int, ...], ...]
+    results: tuple[tuple[int, ...] | None, ...]
+    operand_metas: tuple[Meta, ...]
+    result_metas: tuple[Meta | None, ...]
+    result_sizes: tuple[int, ...]
+    pending: tuple[tuple[tuple[int, str], ...], ...]
+    """For each result, the factors whose split leaves it partial, with the kind of reduction."""
+    linear: tuple[tuple[int, ...], ...]
+    commutes: tuple[str, ...]
+    shape_only: frozenset[int]
+
+
+def keep_unexplained_whole(operands: Iterable[Shaped], dims: Dims, shape_only: Iterable[Shaped] = ()) -> None:
+    """A factor that the op consumes or creates, without saying how, cannot be split."""
+    operands, ignored = list(operands), set(shape_only)
+    read = {dim.factor for tensor in operands if tensor not in ignored for dim in tensor.dims}
+    given = {dim.factor for tensor in operands for dim in tensor.dims}
+    made = {dim.factor for tensor in flatten(dims.results) if tensor for dim in tensor.dims}
+    for factor in (read - made) | (made - given):
+        if not factor.marks & {"free", "aware", "cooperative"}:
+            factor.mark("whole")
+
+
+def keep_inseparable_whole(tensor: Shaped) -> None:
+    """A single element cannot be split, and one mesh axis cannot split two dimensions of one tensor."""
+    counts = Counter(dim.factor for dim in tensor.dims)
+    for dim in tensor.dims:
+        if dim.size in (0, 1) or counts[dim.factor] > 1:
+            dim.mark("whole")
+
+
+def freeze(operands: Sequence[Shaped], dims: Dims, shape_only: frozenset[int]) -> Relation:
+    results: list[Shaped | None] = list(flatten(dims.results))
+    index: dict[Dim, int] = {}
+
+    def factors_of(tensor: Shaped) -> tuple[int, ...]:
+        keep_inseparable_whole(tensor)
+        return tuple(index.setdefault(dim.factor, len(index)) for dim in tensor.dims)
+
+    def pending_of(result: Shaped | None) -> tuple[tuple[int, str], ...]:
+        if result is None:
+            return ()
+        own = {dim.factor for dim in result.dims}
+        kinds = {dim.factor: kind for dim, kind in dims.pending[result]}
+        return tuple((index[f], kind) for f, kind in kinds.items() if f in index and f not in own)
+
+    operand_factors = tuple(map(factors_of, operands))
+    result_factors = tuple(result and factors_of(result) for result in results)
+    position = {tensor: i for i, tensor in enumerate(operands)}
+    return Relation(
+        factors=tuple(
+            Factor(
+                whole="whole" in f.marks or f.divides == 1,
+                divides=f.divides,
+                aware=bool(f.marks & {"aware", "cooperative"}),
+                cooperative="cooperative" in f.marks,
+                assumed="assumed" in f.marks,
+            )
+            for f in index
+        ),
+        operands=operand_factors,
+        results=result_factors,
+        operand_metas=tuple(meta(tensor.shape, tensor.dtype) for tensor in operands),
+        result_metas=tuple(result and meta(result.shape, result.dtype) for result in results),
+        result_sizes=tuple(len(item) if isinstance(item, list | tuple) else 1 for item in dims.results),
+        pending=tuple(map(pending_of, results)),
+        linear=tuple(tuple(position[tensor] for tensor in group) for group in dims.linear),
+        commutes=dims.commutes,
+        shape_only=shape_only,
+    )

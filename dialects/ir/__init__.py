@@ -1,0 +1,1 @@
+"""The IR: its types, its ops as xDSL sees them, their syntax, and the builder."""

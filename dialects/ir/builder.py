@@ -1,0 +1,211 @@
+"""Build IR by calling ops: inside `with Builder(...)`, `pd.matmul(x, w) + b` adds two ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from ..define.call import Call, nest_results
+from ..define.definition import AT_RUN_TIME, Op, active_builder, map_tensors, pd
+from ..define.dims import flatten
+from ..define.signature import call_by_name, parameter_names
+from ..errors import ShapeError
+from .operation import DefinedOp
+from .types import is_absent, is_float, meta_of
+
+LAYER_PATH = "struct_name"
+ON = "on"
+"""The sub-mesh that an op runs on."""
+_INHERITED = (LAYER_PATH, "op_role", "chunk_id", "op_device", ON)
+
+
+class Symbol:
+    """A value in the IR, with the arithmetic of an array."""
+
+    __slots__ = ("value",)
+    __array_ufunc__ = None
+
+    def __init__(self, value: SSAValue) -> None:
+        self.value = value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return meta_of(self.value).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return meta_of(self.value).dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Symbol({self.value.type})"
+
+    def _tensor(self, other: Any) -> Any:
+        return other if isinstance(other, Symbol | SSAValue) else pd.full(shape=(), value=other, dtype=self.dtype)
+
+    def _is_factor(self, other: Any) -> bool:
+        return isinstance(other, int | float) and is_float(self.dtype)
+
+    def __add__(self, other: Any) -> Symbol:
+        if self._is_factor(other):
+            return pd.scale(self, bias=other)
+        return pd.add(self, self._tensor(other))
+
+    def __mul__(self, other: Any) -> Symbol:
+        return pd.scale(self, scale=other) if self._is_factor(other) else pd.multiply(self, self._tensor(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Any) -> Symbol:
+        return pd.subtract(self, self._tensor(other))
+
+    def __rsub__(self, other: Any) -> Symbol:
+        return pd.subtract(self._tensor(other), self)
+
+    def __truediv__(self, other: Any) -> Symbol:
+        return pd.divide(self, self._tensor(other))
+
+    def __rtruediv__(self, other: Any) -> Symbol:
+        return pd.divide(self._tensor(other), self)
+
+    def __neg__(self) -> Symbol:
+        return pd.scale(self, scale=-1.0)
+
+    def __matmul__(self, other: Any) -> Symbol:
+        return pd.matmul(self, other)
+
+
+def value_of(tensor: Any) -> SSAValue:
+    if isinstance(tensor, Symbol):
+        return tensor.value
+    if isinstance(tensor, SSAValue):
+        return tensor
+    raise ShapeError(f"expected a value of the program, got {type(tensor).__name__}")
+
+
+def symbols(entries: Sequence[Any]) -> list[Any]:
+    return map_tensors(lambda value: None if is_absent(value) else Symbol(value), entries)
+
+
+def named_symbols(op: DefinedOp) -> dict[str, Any]:
+    """An op's attributes and operands by name; an attribute that is computed at run time is its symbols."""
+    operands = [Symbol(value) for value in op.operands]
+    return {**op.call.attributes, **op.call.fed(operands), **op.call.named(operands)}
+
+
+def insert_after(block: Block, op: Operation, earlier: Operation) -> None:
+    """As `Block.insert_op_after`, which climbs through all that holds the block, though only a region can hold it."""
+    if op.regions or op.parent is not None or earlier.parent is not block:
+        return block.insert_op_after(op, earlier)
+    op.parent = block
+    earlier._insert_next_op(op)
+    if op._next_op is None:
+        block._last_op = op
+
+
+def append(block: Block, op: Operation) -> None:
+    return block.add_op(op) if block._last_op is None else insert_after(block, op, block._last_op)
+
+
+class Builder:
+    """Adds ops before an op, at the end of a block, or, given neither, only to its list `ops`.
+
+    New ops take their location, layer path and role from the op `like`, by default the one that they go before.
+    """
+
+    def __init__(self, at: Operation | Block | None = None, *, like: Operation | None = None) -> None:
+        self.at = at
+        self.ops: list[Operation] = []
+        self.attributes: dict[str, Attribute] = {}
+        self.location: Any = None
+        if like := like or (at if isinstance(at, Operation) else None):
+            self.imitate(like)
+
+    def imitate(self, op: Operation) -> None:
+        self.attributes = {key: op.attributes[key] for key in _INHERITED if key in op.attributes}
+        self.location = op.location
+
+    def __enter__(self) -> Self:
+        self._token = active_builder.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        active_builder.reset(self._token)
+
+    def insert(self, op: Operation) -> None:
+        self.ops.append(op)
+        if isinstance(self.at, Block):
+            append(self.at, op)
+        elif self.at is not None and self.at.parent is not None:
+            self.at.parent.insert_op_before(op, self.at)
+
+    def apply(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[Attribute] | None = None
+    ) -> list[Any]:
+        """Add an op, and give a Symbol, a list or None for each result. `types` overrides the inferred types."""
+        attributes, supplied = dict(attributes), []
+        for spec in op.fed:
+            given = list(flatten([attributes.get(spec.name)]))
+            if any(isinstance(item, Symbol | SSAValue) for item in given):
+                attributes[spec.name] = AT_RUN_TIME
+                supplied.append([self._as_value(item) for item in given])
+            else:
+                supplied.append([])
+        try:
+            flat, counts = list[SSAValue](), list[int]()
+            for entry in (*operands, *supplied):
+                tensors = entry if isinstance(entry, (list, tuple)) else () if entry is None else (entry,)
+                flat += map(value_of, tensors)
+                counts.append(len(tensors))
+            call = Call.flat(op, tuple(counts), tuple(map(meta_of, flat)), attributes)
+            relation = call.relation
+            types = call.result_types if types is None else types
+        except ShapeError as error:
+            raise ShapeError(f"{op.name}: {error}") from None
+        sizes = relation.result_sizes if relation else [len(types) if spec.is_list else 1 for spec in op.results]
+        made = op.cls.from_call(call, flat, types, sizes, self.attributes, self.location)
+        self.insert(made)
+        return symbols(nest_results(op, sizes, tuple(made.results)))
+
+    def _as_value(self, item: Any) -> SSAValue:
+        if not isinstance(item, Symbol | SSAValue):
+            (item,) = self.apply(pd.full, [], {"shape": (), "value": item, "dtype": "int64"})
+        return value_of(item)
+
+    def discard(self) -> None:
+        """Undo: remove every op that this builder added."""
+        for op in reversed(self.ops):
+            if op.parent is not None:
+                op.detach()
+            op.erase()
+        self.ops.clear()
+
+
+def simplified(op: DefinedOp) -> tuple[list[Operation], list[SSAValue]] | None:
+    """New ops and the values that replace the op's results, if its definition knows a simpler form."""
+    function = op.DEFINITION.simplify_function
+    if function is None or op.call.operand_count != len(op.operands):
+        return None
+    values = named_symbols(op)
+    if "out" in parameter_names(function):
+        values.setdefault("out", Symbol(op.results[0]))
+    with Builder(like=op) as builder:
+        found = call_by_name(function, values)
+    if found is None or value_of(found).type != op.results[0].type:
+        builder.discard()
+        return None
+    return builder.ops, [value_of(found)]
+
+
+def producer(tensor: Symbol, definition: Op) -> dict[str, Any] | None:
+    """The operands and attributes of the op that made a tensor, if it is this op with constant attributes."""
+    op = tensor.value.owner
+    if isinstance(op, DefinedOp) and op.DEFINITION is definition and op.call.operand_count == len(op.operands):
+        return named_symbols(op)
+    return None

@@ -1,0 +1,218 @@
+"""The xDSL class behind each op definition."""
+
+from __future__ import annotations
+
+from abc import ABCMeta
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any, ClassVar, Self
+
+from xdsl import irdl
+from xdsl.dialects.builtin import UnknownLoc
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue, SSAValues, Use
+from xdsl.parser import Parser
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from xdsl.printer import Printer
+from xdsl.traits import HasCanonicalizationPatternsTrait, MemoryWriteEffect, Pure
+from xdsl.utils.exceptions import VerifyException
+
+from ..define.call import OPERAND_SIZES, RESULT_SIZES, Call, has_operand_segments, has_result_segments, nest_results
+from ..define.definition import AT_RUN_TIME, Op
+from ..define.kinds import INTS, checked, python_value
+from ..errors import ShapeError, suggest
+from . import syntax
+from .types import is_absent, meta_of, meta_of_type
+
+
+class _Result(OpResult):
+    """xDSL's, but hashed without a call into Python: every table of every pass is keyed by values and ops."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
+    type, owner = property(attrgetter("_type")), property(attrgetter("op"))  # pyright: ignore
+
+
+class _Concrete(ABCMeta):
+    """An op class has no virtual subclasses, so `isinstance` need not search for them."""
+
+    __instancecheck__ = type.__instancecheck__  # pyright: ignore[reportAssignmentType]
+
+
+_NOWHERE = UnknownLoc()
+
+
+class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
+    """An op in the IR. `op["axis"]` reads an operand or an attribute by name."""
+
+    DEFINITION: ClassVar[Op]
+    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
+
+    def __post_init__(self) -> None:
+        # IRDL would search for defaults here, on every creation; `call` supplies them.
+        self._known: tuple[Sequence[SSAValue], Mapping[str, Attribute], Call] | None = None
+
+    @classmethod
+    def from_call(
+        cls,
+        call: Call,
+        operands: Sequence[SSAValue],
+        result_types: Sequence[Attribute],
+        result_sizes: Sequence[int] = (),
+        attributes: Mapping[str, Attribute] = {},
+        location: Any = None,
+    ) -> Self:
+        properties = call.properties
+        if call.op.has_list_result and len(result_sizes) > 1 and has_result_segments(call.op):
+            properties = {**properties, RESULT_SIZES: INTS.encode(tuple(result_sizes))}
+        # What `create` does for an op without regions or successors, in half the time.
+        op = cls.__new__(cls)
+        op._operands, uses = SSAValues(operands), []
+        for index, value in enumerate(operands):
+            uses.append(use := Use(op, index))
+            value.add_use(use)
+        op._operand_uses = tuple(uses)
+        op.results = SSAValues([_Result(type, op, index) for index, type in enumerate(result_types)])
+        op.properties, op.attributes = dict(properties), dict(attributes)
+        op.location = _NOWHERE if location is None else location
+        op.parent = op._next_op = op._prev_op = None
+        op._known = (op._operands, properties, call)
+        return op
+
+    @property
+    def call(self) -> Call:
+        """The op's definition with its operand types and attributes. It follows any edit to the op."""
+        known = self._known
+        if known is not None and known[1] == self.properties:
+            if known[0] is self._operands:
+                return known[2]
+            if len(known[0]) == len(self._operands):
+                call = known[2].with_metas(tuple(map(meta_of, self._operands)))
+                self._known = (self._operands, known[1], call)
+                return call
+        call = self._decode()
+        self._known = (self._operands, dict(self.properties), call)
+        return call
+
+    def _decode(self) -> Call:
+        op = self.DEFINITION
+        values: dict[str, Any] = {}
+        for name, attribute in self.properties.items():
+            if name in op.attribute:
+                values[name] = python_value(attribute)
+            elif name not in (OPERAND_SIZES, RESULT_SIZES):
+                raise ShapeError(f"there is no attribute {name}{suggest(name, op.attribute)}")
+        open_ended = [spec.optional or spec.is_list for spec in op.operands] + [True] * len(op.fed)
+        sizes = self._segments("operands", OPERAND_SIZES, open_ended, len(self._operands))
+        for spec, size in zip(op.operands, sizes):
+            if size > 1 and not spec.is_list:
+                raise ShapeError(f"operand {spec.name} is one tensor, not {size}")
+        values |= {spec.name: AT_RUN_TIME for spec, size in zip(op.fed, sizes[len(op.operands) :]) if size}
+        return Call.flat(op, sizes, tuple(map(meta_of, self._operands)), values)
+
+    def _segments(self, what: str, key: str, open_ended: list[bool], count: int) -> tuple[int, ...]:
+        fixed = open_ended.count(False)
+        if sum(open_ended) < 2:
+            sizes = tuple(count - fixed if is_open else 1 for is_open in open_ended)
+        elif key in self.properties:
+            sizes = checked(INTS, key, python_value(self.properties[key]))
+        else:
+            raise ShapeError(f"property {key} is missing")
+        fits = all(size >= 0 if is_open else size == 1 for size, is_open in zip(sizes, open_ended))
+        if not fits or len(sizes) != len(open_ended) or sum(sizes) != count:
+            raise ShapeError(f"{count} {what} do not fit the op, which has {fixed} that it always needs")
+        return sizes
+
+    @property
+    def result_sizes(self) -> tuple[int, ...]:
+        if not self.DEFINITION.has_list_result and len(self.results) == len(self.DEFINITION.results):
+            return (1,) * len(self.results)
+        lists = [spec.is_list for spec in self.DEFINITION.results]
+        return self._segments("results", RESULT_SIZES, lists, len(self.results))
+
+    def nested_results(self) -> list[Any]:
+        """One entry for each declared result: a value or a list of values."""
+        return nest_results(self.DEFINITION, self.result_sizes, tuple(self.results))
+
+    def __getitem__(self, name: str) -> Any:
+        call = self.call
+        return call.attributes[name] if name in call.attributes else call.named(tuple(self._operands))[name]
+
+    def check(self) -> None:
+        """Raise ShapeError unless the result types are those that the operands and attributes give."""
+        relation = self.call.relation
+        if relation is None:
+            self.nested_results()
+            return
+        if len(self.results) != len(relation.result_metas):
+            raise ShapeError(f"it has {len(relation.result_metas)} results, not {len(self.results)}")
+        for index, (result, inferred) in enumerate(zip(self.results, relation.result_metas)):
+            declared = meta_of_type(result.type)
+            if declared is not None and declared is inferred:
+                continue
+            if is_absent(result):
+                if result.first_use is not None:
+                    raise ShapeError(f"result {index} is absent but used")
+            elif declared is None or inferred is None or not declared.admits(inferred.shape, inferred.dtype):
+                raise ShapeError(f"result {index} is declared {result.type}, but is {inferred or 'absent'}")
+
+    def verify_(self) -> None:
+        try:
+            self.check()
+        except ShapeError as error:
+            raise VerifyException(f"{self.name}: {error}") from None
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_op(self, printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return syntax.parse_op(cls, parser)
+
+
+class _Simplify(RewritePattern):
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        from .builder import simplified
+
+        if isinstance(op, DefinedOp) and (found := simplified(op)):
+            rewriter.replace(op, *found)
+
+
+class _Simplifiable(HasCanonicalizationPatternsTrait):
+    @classmethod
+    def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:
+        return (_Simplify(),)
+
+
+def make_class(op: Op) -> type[DefinedOp]:
+    any_attribute = irdl.AnyAttr()
+    fields: dict[str, Any] = {"name": op.name, "__doc__": op.__doc__}
+
+    def declare(name: str, field: Any) -> None:
+        while name in fields or hasattr(DefinedOp, name) or name in ("parent", "location", "attributes"):
+            name += "_"
+        fields[name] = field
+
+    for spec in op.operands:
+        make = irdl.var_operand_def if spec.is_list else irdl.opt_operand_def if spec.optional else irdl.operand_def
+        declare(spec.name, make(any_attribute))
+    for attribute in op.fed:
+        declare(f"{attribute.name}_tensors", irdl.var_operand_def(any_attribute))
+    for result in op.results:
+        declare(result.name, (irdl.var_result_def if result.is_list else irdl.result_def)(any_attribute))
+    for attribute in op.attributes:
+        declare(attribute.name, irdl.opt_prop_def(any_attribute, prop_name=attribute.name))
+    fields["irdl_options"] = (
+        *[irdl.AttrSizedOperandSegments(as_property=True)] * has_operand_segments(op),
+        *[irdl.AttrSizedResultSegments(as_property=True)] * has_result_segments(op),
+    )
+    simplifiable = [_Simplifiable()] if op.simplify_function else []
+    fields["traits"] = irdl.traits_def(MemoryWriteEffect() if op.effect else Pure(), *simplifiable)
+    made = type(op.short_name.title().replace("_", "") + "Op", (DefinedOp,), fields)
+    cls: type[DefinedOp] = irdl.irdl_op_definition(made)
+    cls.DEFINITION = op
+    # Ours checks all that IRDL's verifier does, and remembers the answer for each signature.
+    cls.verify_ = DefinedOp.verify_
+    return cls
+
+
+def is_op(op: object, *definitions: Op) -> bool:
+    return isinstance(op, DefinedOp) and op.DEFINITION in definitions

@@ -1,0 +1,71 @@
+"""Grad ops of fused ops, derived from the forward op's body."""
+
+import inspect
+from typing import Any
+
+from ...autodiff import backpropagate
+from ...define.call import Call
+from ...define.definition import Op, active_builder, map_tensors
+from ...define.dims import flatten
+from ...define.kinds import Tensor
+from ...ir.builder import Symbol, value_of
+from ...ir.operation import DefinedOp
+from ...ir.types import meta, meta_of
+
+
+def derive_grad(forward: Op, operands: str, of: str, *, omit: str = "", **fixed: Any) -> Op:
+    """Declare `<op>_grad` with Paddle's operands; `name?` may be absent. It has the attributes not named in `omit`.
+
+    Its body is the forward body's gradient, which reads the saved results and recomputes the rest.
+    `fixed` gives the omitted attributes.
+    """
+    names = [name.removesuffix("?") for name in operands.split()]
+
+    def gradients(*tensors: Any, **attributes: Any) -> Any:
+        if active_builder.get() is None:
+            return _evaluate(backward, list(tensors), attributes)
+        given = dict(zip(names, map_tensors(value_of, tensors)))
+        found = _differentiate(forward, given, attributes | fixed, of.split())
+        return tuple(found) if len(found) > 1 else found[0]
+
+    positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [
+        inspect.Parameter(name, positional, annotation=Tensor | None if written.endswith("?") else Tensor)
+        for name, written in zip(names, operands.split())
+    ]
+    inherited = inspect.signature(forward.kernel).parameters
+    parameters += [inherited[spec.name] for spec in forward.attributes if spec.name not in omit.split()]
+    gradients.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportFunctionMemberAccess]
+    backward = forward.grad(of)(gradients)
+    return backward
+
+
+def _differentiate(forward: Op, given: dict[str, Any], attributes: dict[str, Any], of: list[str]) -> list[Any]:
+    builder = active_builder.get()
+    inputs: dict[str, Any] = {spec.name: given.get(spec.name) for spec in forward.operands}
+    body = Call.of(forward, map_tensors(meta_of, list(inputs.values())), attributes).body
+    assert builder is not None and body is not None
+    start, present = len(builder.ops), [value for value in inputs.values() if value is not None]
+    results = dict(
+        zip((spec.name for spec in forward.results), body.inline(builder, present, [True] * len(body.results)))
+    )
+    ops = [op for op in builder.ops[start:] if isinstance(op, DefinedOp)]
+    sources = [name for name in of if inputs.get(name) is not None]
+    assert results["out"] is not None
+    found = dict(zip(sources, backpropagate(ops, {results["out"]: given["out_grad"]}, [inputs[n] for n in sources])))
+    for name, value in results.items():
+        if value is not None and given.get(name) is not None and value not in present:
+            value.replace_all_uses_with(given[name])
+    return [found.get(name) and Symbol(found[name]) for name in of]  # pyright: ignore[reportArgumentType]
+
+
+def _evaluate(op: Op, arrays: list[Any], attributes: dict[str, Any]) -> Any:
+    """A gradient exists only as ops, so the kernel traces them for these shapes and runs them."""
+    body = Call.of(op, map_tensors(lambda x: meta(x.shape, x.dtype), arrays), attributes).body
+    assert body is not None
+    values: dict[Any, Any] = dict(zip(body.block.args, (x for x in arrays if x is not None)))
+    for inner in body.ops:
+        made = inner.DEFINITION.run(inner.call.nest([values[value] for value in inner.operands]), inner.call.attributes)
+        values.update(zip(inner.results, flatten(made)))
+    results = map_tensors(values.__getitem__, body.results)
+    return tuple(results) if len(results) > 1 else results[0]

@@ -1,0 +1,1 @@
+"""Fused ops. Each is a body in other ops."""

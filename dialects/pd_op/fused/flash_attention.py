@@ -1,0 +1,172 @@
+"""Attention as one op. Operands are [batch, sequence, heads, width]; several query heads may share a key head."""
+
+import math
+
+from ...define.definition import composite, pd
+from ...define.dims import Dims, Shaped, broadcast, same, same_dtype, shaped
+from ...define.kinds import Float, Tensor
+from ...errors import require
+from ...ir.types import DYNAMIC, wide
+from ..common.bodies import as_dtype, count_of, narrow, positions, widen
+from ..math.magnitudes import finite
+from ..random.draws import Key, packed_seed, step_seed, unpacked_seed
+
+
+def _swapped(x: Tensor) -> Tensor:
+    """Between [batch, sequence, heads, width] and [batch, heads, sequence, width]."""
+    return pd.transpose(x, perm=[0, 2, 1, 3])
+
+
+def _copies(x: Tensor, q: Tensor) -> Tensor | None:
+    """[batch, key heads, query heads of each, sequence, width], unless broadcasting pairs the heads already."""
+    if x.shape[1] in (1, DYNAMIC, q.shape[1]) or q.shape[1] == DYNAMIC:
+        return None
+    return pd.tile(pd.unsqueeze(x, axis=[2]), repeat_times=[1, 1, q.shape[1] // x.shape[1], 1, 1])
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    copies = _copies(x, q)
+    return x if copies is None else pd.flatten(copies, start_axis=1, stop_axis=2)
+
+
+def _over_shared_heads(gradient: Tensor, x: Tensor, q: Tensor) -> Tensor:
+    copies = _copies(x, q)
+    return gradient if copies is None else pd.sum(pd.flatten_grad(copies, gradient), axis=[2])
+
+
+def _scale(q: Tensor) -> float:
+    require(q.shape[-1] > 0, "the width of a head must be known")
+    return 1 / math.sqrt(q.shape[-1])
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """The causal mask aligns the last query with the last key. A boolean mask is true where a key counts."""
+    scores = pd.matmul(q, _for_each_head(k, q), transpose_y=True) * _scale(q)
+    if mask is not None:
+        bias = as_dtype(mask, scores.dtype)
+        scores = scores + (pd.log(bias) if mask.dtype.kind == "b" else bias)
+    if causal:
+        keys, queries = (positions(scores, axis) - count_of(scores, [axis], "int64") for axis in (3, 2))
+        scores = scores + pd.log(pd.cast(pd.less_equal(keys, queries), dtype=scores.dtype))
+    return scores
+
+
+def _weights(scores: Tensor, lse: Tensor) -> Tensor:
+    """A query that may see no key gets zeros."""
+    return pd.exp(scores - pd.unsqueeze(finite(lse), axis=[3]))
+
+
+def _dropped(x: Tensor, seed: Tensor, rate: float) -> Tensor:
+    return pd.dropout(x, seed, p=rate, mode="upscale_in_train")[0] if rate else x
+
+
+@composite(fused=True, results="out softmax softmax_lse seed_offset")
+def flash_attn(
+    q: Float,
+    k: Float,
+    v: Float,
+    fixed_seed_offset: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    is_test: bool = False,
+    rng_name: str = "",
+    key: Key = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`softmax` is empty unless it is asked for."""
+    require(q.ndim == k.ndim == v.ndim == 4, "q, k and v must be [batch, sequence, heads, width]")
+    queries, keys, values = (_swapped(widen(x)) for x in (q, k, v))
+    rate = 0.0 if is_test else dropout
+    if fixed_seed_offset is not None:
+        seed = unpacked_seed(fixed_seed_offset)
+    else:
+        seed = step_seed(key) if rate else pd.full(shape=[1], value=0, dtype="int32")
+    scores = _scores(queries, keys, attn_mask, causal)
+    lse = pd.logsumexp(scores, axis=[3])
+    weights = _dropped(_weights(scores, lse), seed, rate)
+    out = narrow(_swapped(pd.matmul(weights, _for_each_head(values, queries))), q)
+    softmax = narrow(weights, q) if return_softmax else pd.full(shape=[0], value=0, dtype=q.dtype)
+    return out, softmax, lse, packed_seed(seed)
+
+
+@flash_attn.dims
+def _(
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    attn_mask: Shaped | None,
+    *,
+    dropout: float,
+    causal: bool,
+    return_softmax: bool,
+    is_test: bool,
+) -> Dims:
+    batch, keys, shared = same(q.dims[0], k.dims[0], v.dims[0]), *map(same, k.dims[1:3], v.dims[1:3])
+    queries, heads = q.dims[1:3]
+    same(q.dims[3], k.dims[3])
+    if shared.size != 1:
+        if heads.size == shared.size:
+            same(heads, shared).mark(*["assumed"] * (heads.size == DYNAMIC))
+        else:
+            fits = min(heads.size, shared.size) > 0 and heads.size % shared.size == 0
+            require(fits, f"the heads of q ({q}) must be a known multiple of those of k ({k})")
+            heads.join(shared, shared.size)
+    scores = [batch, heads, queries, keys]
+    if attn_mask is not None:
+        fits = attn_mask.ndim <= 4 and all(
+            own.size != 1 or dim.size in (1, DYNAMIC) for own, dim in zip(scores, broadcast(scores, attn_mask.dims))
+        )
+        require(fits, f"a mask of shape {attn_mask} does not fit the scores")
+    return Dims(
+        q.like([batch, queries, heads, v.dims[3]], same_dtype(q, k, v)),
+        q.like(scores if return_softmax else [0]),
+        q.like(scores[:3], wide(q.dtype)),
+        shaped([2], "int64"),
+        whole=[keys, v.dims[3], *[queries] * causal],
+        aware=scores if dropout and not is_test else [],
+    )
+
+
+@flash_attn.grad("q k v")
+def flash_attn_grad(
+    q: Float,
+    k: Float,
+    v: Float,
+    out: Float,
+    softmax_lse: Float,
+    seed_offset: Tensor,
+    attn_mask: Tensor | None,
+    out_grad: Float,
+    *,
+    dropout: float = 0.0,
+    causal: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    queries, keys, values, incoming = (_swapped(widen(x)) for x in (q, k, v, out_grad))
+    weights, seed = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse), unpacked_seed(seed_offset)
+    for_weights, for_v = pd.matmul_grad(_dropped(weights, seed, dropout), _for_each_head(values, queries), incoming)
+    for_scores = pd.softmax_grad(weights, _dropped(for_weights, seed, dropout), axis=3) * _scale(q)
+    for_q, for_k = pd.matmul_grad(queries, _for_each_head(keys, queries), for_scores, transpose_y=True)
+    for_k, for_v = _over_shared_heads(for_k, keys, queries), _over_shared_heads(for_v, values, queries)
+    return narrow(_swapped(for_q), q), narrow(_swapped(for_k), k), narrow(_swapped(for_v), v)
+
+
+@flash_attn.vjp
+def _(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    seed_offset: Tensor,
+    attn_mask: Tensor | None,
+    out_grad: Tensor,
+    *,
+    dropout: float,
+    causal: bool,
+    is_test: bool,
+) -> tuple[Tensor, ...]:
+    """The grad op has no `is_test`."""
+    saved = q, k, v, out, softmax_lse, seed_offset, attn_mask
+    return flash_attn_grad(*saved, out_grad, dropout=0.0 if is_test else dropout, causal=causal)

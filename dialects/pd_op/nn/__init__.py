@@ -1,0 +1,1 @@
+"""Activations, norms, look-ups, recurrent layers and losses."""

@@ -1,0 +1,1 @@
+"""Ops that make, move, pick or write elements."""

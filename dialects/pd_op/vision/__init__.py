@@ -1,0 +1,1 @@
+"""Convolution, pooling and other ops on images."""

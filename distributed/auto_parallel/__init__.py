@@ -1,0 +1,1 @@
+"""Meshes, annotations and ZeRO, with Paddle's calls."""

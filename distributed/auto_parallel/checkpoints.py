@@ -1,0 +1,131 @@
+"""A training step's state as whole tensors, in the two pickles that Paddle's sharding writes.
+
+Replacing the model's file commits a checkpoint. That file names the optimizer's by its digest, and the optimizer's is
+written first under a name of its own, so a save that is killed at any point leaves the old checkpoint or the new one.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.ir import Operation
+
+from ...dialects.define.definition import pd
+from ...dialects.errors import PirkitError, PirkitWarning
+from ...dialects.ir.program import interface, main_function
+from ...dialects.ir.types import is_bfloat16
+from ...formats.files import read_bytes, write_files
+from ...formats.weights.tensors import read_pdparams
+from ...pir import Program
+from ...runtime.shards import conformed
+
+_MODEL, _OPTIMIZER = "model.pdmodel", "model.pdopt"
+_RECORD, _VERSION = "PirkitCheckpoint@@", 1
+"""An entry of the model's file: the version, and the digest of the optimizer's file if there is one."""
+
+
+def _function(caller: str, model: Any) -> func.FuncOp:
+    if not isinstance(model, Program):
+        raise PirkitError(f"{caller}: the model must be a pir.Program, not {type(model).__name__}")
+    return main_function(model.module)
+
+
+def _model_state(function: func.FuncOp) -> set[str]:
+    """The parameters, and the other state that a fetch depends on. The rest is the optimizer's."""
+    ports = interface(function)
+    pending: list[Operation] = [port.op for port in ports.fetches.values()]
+    needed = set(pending)
+    while pending:
+        for value in (value for op in pending.pop().walk() for value in op.operands):
+            if isinstance(owner := value.owner, Operation) and owner not in needed:
+                needed.add(owner)
+                pending.append(owner)
+    return {name for name, port in ports.state.items() if port.op.DEFINITION is pd.parameter or port.op in needed}
+
+
+def _pickled(tensors: Mapping[str, np.ndarray]) -> bytes:
+    """Paddle holds bfloat16 as uint16."""
+    return pickle.dumps({name: x.view(np.uint16) if is_bfloat16(x.dtype) else x for name, x in tensors.items()}, 4)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:8]
+
+
+def _pending(folder: Path, digest: bytes) -> Path:
+    return folder / f"{_OPTIMIZER}.{digest.hex()}"
+
+
+def save_group_sharded_model(model: Program, output: str | os.PathLike[str], optimizer: Any = None) -> None:
+    """Write the program's `weights` to the folder `output`, atomically. With `optimizer`, its state is written too."""
+    function, folder = _function("save_group_sharded_model", model), Path(output)
+    own = _model_state(function)
+    ports = {name: port for name, port in interface(function).state.items() if optimizer is not None or name in own}
+    state = conformed(ports, model.weights, "state", "save_group_sharded_model: the program's weights")
+    files, digest = dict[Path, bytes](), b""
+    if optimizer is not None:
+        data = _pickled({name: x for name, x in state.items() if name not in own})
+        digest = _digest(data)
+        files[_pending(folder, digest)] = data
+    record = np.array([_VERSION, *digest], np.uint8)
+    files[folder / _MODEL] = _pickled({name: x for name, x in state.items() if name in own} | {_RECORD: record})
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_files(files)
+        with contextlib.suppress(FileNotFoundError):  # every rank of a job may be saving the same
+            if digest:
+                _pending(folder, digest).replace(folder / _OPTIMIZER)
+            else:
+                (folder / _OPTIMIZER).unlink()
+        for stale in set(folder.glob(f"{_OPTIMIZER}.{'[0-9a-f]' * 16}")) - set(files):
+            stale.unlink(missing_ok=True)
+    except OSError as error:
+        cause = "it is a file, not a folder" if folder.is_file() else error.strerror
+        raise PirkitError(f"{folder}: cannot write the checkpoint: {cause}") from None
+
+
+def _read(folder: Path) -> tuple[dict[str, np.ndarray], bool]:
+    """The tensors, and whether the optimizer's are among them."""
+    path, beside = folder / _MODEL, folder / _OPTIMIZER
+    tensors = read_pdparams(read_bytes(path), str(path))
+    record = tensors.pop(_RECORD, None)
+    if record is None:  # Paddle wrote it
+        data = read_bytes(beside) if beside.exists() else None
+    elif record.dtype != np.uint8 or record.shape not in ((1,), (9,)) or record[0] != _VERSION:
+        raise PirkitError(f"{path}: this checkpoint is damaged, or of a version other than {_VERSION}")
+    elif digest := record[1:].tobytes():
+        beside = _pending(folder, digest) if _pending(folder, digest).exists() else beside
+        if _digest(data := read_bytes(beside)) != digest:
+            raise PirkitError(f"{beside}: it is damaged, or is of another checkpoint than {path}")
+    else:
+        data = None
+    return (tensors, False) if data is None else (read_pdparams(data, str(beside)) | tensors, True)
+
+
+def load_group_sharded_model(model: Program, output: str | os.PathLike[str]) -> None:
+    """Set a program's `weights` from the folder `output`; none, unless all fit. Its mesh and stage may be any.
+
+    If the checkpoint has no optimizer's state, that state starts afresh.
+    """
+    function, folder = _function("load_group_sharded_model", model), Path(output)
+    ports, own = interface(function).state, _model_state(function)
+    tensors, has_optimizer = _read(folder)
+    # State that copies other state, such as a tied weight on a second stage, comes and goes with the mesh.
+    copies = {name for name, port in ports.items() if port.is_added and port.op["initial_from"]}
+    absent = {name for name in ports.keys() - tensors.keys() if name in copies or not (has_optimizer or name in own)}
+    if missing := sorted(ports.keys() - tensors.keys() - absent):
+        raise PirkitError(f"{folder}: the checkpoint has no {missing[0]!r}; is it another model's?")
+    state = conformed({name: ports[name] for name in ports if name not in absent}, tensors, "state", str(folder))
+    if unused := sorted(tensors.keys() - ports.keys()):
+        message = f"{folder}: the program has no state for {len(unused)} of the tensors, such as {unused[0]!r}"
+        warnings.warn(message, PirkitWarning, stacklevel=2)
+    for name in (name for name in absent if ports[name].is_added):
+        model.weights.pop(name, None)
+    model.weights.update(state)

@@ -1,0 +1,194 @@
+"""The collectives on NumPy arrays: each checks its arguments, and stores what the runtime's collectives bring."""
+
+import pickle
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...dialects.define.definition import dist
+from ...dialects.dist.ops import combine
+from ...dialects.ir.types import is_float, show_shape, wide
+from ...runtime.engines.mpi.collectives import Group, all_reduce_in_place, serve
+from ..errors import CommunicationError
+from .channel import Channel
+from .tasks import Task
+
+_name_of = lru_cache(str)
+
+
+def readable(caller: str, tensor: Any) -> np.ndarray:
+    if not isinstance(tensor, np.ndarray | np.generic) or tensor.dtype.hasobject:
+        found = "an array of objects" if isinstance(tensor, np.ndarray) else type(tensor).__name__
+        raise CommunicationError(f"{caller}: a tensor must be a NumPy array of numbers, not {found}")
+    return np.asarray(tensor)
+
+
+def writable(caller: str, tensor: Any) -> np.ndarray:
+    array = readable(caller, tensor)
+    if isinstance(tensor, np.generic) or not array.flags.writeable:
+        found = "a NumPy scalar" if isinstance(tensor, np.generic) else "read-only"
+        raise CommunicationError(f"{caller}: the result lands in the tensor, but that is {found}; pass np.array(x)")
+    return array
+
+
+def place_of(caller: str, channel: Channel, rank: Any) -> int:
+    if not isinstance(rank, int | np.integer) or rank not in channel.ranks:
+        raise CommunicationError(f"{caller}: {rank!r} is not one of the group's global ranks, {channel.ranks}")
+    return channel.ranks.index(int(rank))
+
+
+def _pieces(caller: str, given: Any, count: int, sizes: Sequence[int] | None = None) -> list[np.ndarray]:
+    """A tensor for each member: a list of them, or the rows of one."""
+    if isinstance(given, list | tuple):
+        pieces = [readable(caller, piece) for piece in given]
+        if len(pieces) != count or len({piece.dtype for piece in pieces}) > 1:
+            found = ", ".join(str(piece.dtype) for piece in pieces)
+            raise CommunicationError(f"{caller}: the list needs {count} tensors of one dtype, but has [{found}]")
+        return pieces
+    whole = readable(caller, given)
+    rows = len(whole) if whole.ndim else -1
+    cuts = [rows // count] * count if sizes is None or not len(sizes) else list(sizes)
+    if len(cuts) != count or min(cuts) < 0 or sum(cuts) != rows:
+        parts = f"{count} equal parts" if sizes is None or not len(sizes) else f"{count} parts of sizes {cuts}"
+        raise CommunicationError(f"{caller}: cannot cut the rows of a {show_shape(whole.shape)} tensor into {parts}")
+    return np.split(whole, np.cumsum(cuts)[:-1])
+
+
+def _room(caller: str, given: Any, count: int, sizes: Sequence[int] | None = None) -> list[np.ndarray]:
+    """Where a tensor from each member lands. An empty list is filled."""
+    if isinstance(given, list) and not given:
+        return given
+    for tensor in given if isinstance(given, list | tuple) else [given]:
+        writable(caller, tensor)
+    return _pieces(caller, given, count, sizes)
+
+
+def _store(caller: str, room: list[np.ndarray], results: Sequence[np.ndarray]) -> None:
+    """Dimensions of size 1 aside, the shapes must agree: a stack of results fills a tensor as their rows do."""
+    for target, result in zip(room, results):
+        fits = target.squeeze().shape == result.squeeze().shape or target.size == result.size == 0
+        if not fits or target.dtype != result.dtype:
+            found, given = (f"{show_shape(x.shape)} {x.dtype}" for x in (result, target))
+            raise CommunicationError(f"{caller}: a result is {found}, but the tensor for it is {given}")
+    if not room:
+        room += results
+        return
+    for target, result in zip(room, results):
+        target[...] = result.reshape(target.shape)
+
+
+def _expect_reducible(caller: str, tensor: np.ndarray, kind: str) -> None:
+    if not (is_float(tensor.dtype) or (kind != "avg" and tensor.dtype.kind in "biu")):
+        raise CommunicationError(f"{caller}: cannot take the {kind} of {tensor.dtype} tensors")
+
+
+def _reduce(tensor: np.ndarray, group: Group, kind: str) -> None:
+    if kind == "avg":
+        total = tensor.astype(wide(tensor.dtype), copy=False)
+        all_reduce_in_place(total, group, "sum")
+        tensor[...] = total / group.over.size
+    else:
+        all_reduce_in_place(tensor, group, kind)
+
+
+def all_reduce(channel: Channel, tensor: Any, kind: str, sync: bool) -> Task:
+    x = writable("all_reduce", tensor)
+    _expect_reducible("all_reduce", x, kind)
+    call = (f"all_reduce({kind})", _name_of(x.dtype), x.shape)
+    return channel.run(call, x.shape, lambda group: _reduce(x, group, kind), sync)
+
+
+def reduce(channel: Channel, tensor: Any, dst: int, kind: str, sync: bool) -> Task:
+    is_root = place_of("reduce", channel, dst) == channel.rank
+    x = writable("reduce", tensor) if is_root else readable("reduce", tensor).copy()
+    _expect_reducible("reduce", x, kind)
+    call = (f"reduce({kind}, dst={dst})", _name_of(x.dtype), x.shape)
+    return channel.run(call, x.shape, lambda group: _reduce(x, group, kind), sync)
+
+
+def broadcast(channel: Channel, tensor: Any, src: int, sync: bool) -> Task:
+    root = place_of("broadcast", channel, src)
+    x = (readable if root == channel.rank else writable)("broadcast", tensor)
+
+    def move(group: Group) -> None:
+        result = serve(dist.broadcast, x, group, {"root": root})
+        if root != channel.rank:
+            x[...] = result
+
+    return channel.run((f"broadcast(src={src})", _name_of(x.dtype), x.shape), x.shape, move, sync)
+
+
+def all_gather(channel: Channel, out: Any, tensor: Any, sync: bool) -> Task:
+    x, room = readable("all_gather", tensor), _room("all_gather", out, len(channel.ranks))
+    call = ("all_gather", _name_of(x.dtype), None)
+    return channel.run(call, x.shape, lambda group: _store("all_gather", room, group.gather(x, group.shapes)), sync)
+
+
+def all_gather_object(channel: Channel, objects: list[Any], own: Any) -> None:
+    try:
+        x = np.frombuffer(pickle.dumps(own, pickle.HIGHEST_PROTOCOL), np.uint8)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise CommunicationError(f"all_gather_object: the object cannot be pickled: {error}") from None
+
+    def move(group: Group) -> None:
+        objects.extend([pickle.loads(piece.data) for piece in group.gather(x, group.shapes)])
+
+    channel.run(("all_gather_object", "", None), x.shape, move, True)
+
+
+def _exchange(group: Group, pieces: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each member's note lists the shapes that it sends."""
+    notes: Sequence[Any] = group.shapes
+    return group.exchange(pieces, [shapes[group.comm.rank] for shapes in notes])
+
+
+def alltoall(
+    channel: Channel,
+    caller: str,
+    out: Any,
+    given: Any,
+    sync: bool,
+    out_sizes: Sequence[int] | None = None,
+    in_sizes: Sequence[int] | None = None,
+) -> Task:
+    count = len(channel.ranks)
+    pieces, room = _pieces(caller, given, count, in_sizes), _room(caller, out, count, out_sizes)
+    call, note = (caller, _name_of(pieces[0].dtype), None), [piece.shape for piece in pieces]
+    return channel.run(call, note, lambda group: _store(caller, room, _exchange(group, pieces)), sync)
+
+
+def scatter(channel: Channel, tensor: Any, given: Any, src: int, sync: bool) -> Task:
+    x, root, count = writable("scatter", tensor), place_of("scatter", channel, src), len(channel.ranks)
+    pieces = _pieces("scatter", given, count) if root == channel.rank else [np.empty(0, x.dtype)] * count
+    call, note = (f"scatter(src={src})", _name_of(pieces[0].dtype), None), [piece.shape for piece in pieces]
+    return channel.run(call, note, lambda group: _store("scatter", [x], [_exchange(group, pieces)[root]]), sync)
+
+
+def reduce_scatter(channel: Channel, tensor: Any, given: Any, kind: str, sync: bool) -> Task:
+    x, pieces = writable("reduce_scatter", tensor), _pieces("reduce_scatter", given, len(channel.ranks))
+    _expect_reducible("reduce_scatter", pieces[0], kind)
+
+    def move(group: Group) -> None:
+        terms = _exchange(group, pieces)
+        if len({term.shape for term in terms}) > 1:
+            raise CommunicationError(f"reduce_scatter: the ranks hand in the shapes {[term.shape for term in terms]}")
+        if kind == "avg":
+            total = combine([term.astype(wide(term.dtype), copy=False) for term in terms], "sum")
+            return _store("reduce_scatter", [x], [np.asarray(total / len(terms), terms[0].dtype)])
+        _store("reduce_scatter", [x], [combine(terms, kind)])
+
+    call = (f"reduce_scatter({kind})", _name_of(pieces[0].dtype), None)
+    return channel.run(call, [piece.shape for piece in pieces], move, sync)
+
+
+def barrier(channel: Channel, name: str = "barrier") -> None:
+    channel.run((name, "", None), None, lambda group: None, True)
+
+
+def wait(channel: Channel, tensor: Any) -> None:
+    x = readable("wait", tensor)
+    channel.worker.drain()
+    for transfer in [transfer for transfer in channel.transfers if np.may_share_memory(transfer.tensor, x)]:
+        transfer.wait()

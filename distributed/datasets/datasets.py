@@ -1,0 +1,282 @@
+"""Paddle's slot datasets. Iterating one gives batches: a NumPy array for each variable of `use_var`."""
+
+import contextlib
+import datetime
+import os
+import pickle
+import warnings
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...dialects.errors import PirkitError, PirkitWarning, suggest
+from ..collectives.communication import all_gather_object, alltoall
+from ..collectives.groups import Group, get_rank, get_world_size
+from .reader import Loading, stream
+from .settings import Settings, whole_number
+from .slots import Batch, Ragged, Samples, Slot, regroup
+
+__all__ = ["BoxPSDataset", "InMemoryDataset", "QueueDataset", "Slot"]
+
+
+class DatasetBase:
+    def __init__(self) -> None:
+        self._settings = Settings()
+        self.filelist: list[str] = []
+
+    def init(
+        self,
+        batch_size: int = 1,
+        thread_num: int = 1,
+        use_var: Iterable[Any] = (),
+        pipe_command: str = "cat",
+        **settings: Any,
+    ) -> None:
+        """A variable is anything with a name, a shape and a dtype. `thread_num` files are read at once."""
+        given = {"batch_size": batch_size, "thread_num": thread_num, "use_var": use_var, "pipe_command": pipe_command}
+        self._adopt(Settings().updated(given | settings))
+
+    def update_settings(self, **settings: Any) -> None:
+        """As `init`, but what is not given stays."""
+        self._adopt(self._settings.updated(settings))
+
+    _init_distributed_settings = update_settings
+
+    def _adopt(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @property
+    def batch_size(self) -> int:
+        return self._settings.batch_size
+
+    @property
+    def use_var(self) -> list[Slot]:
+        return list(self._settings.use_var)
+
+    def set_filelist(self, filelist: Iterable[str | os.PathLike[str]]) -> None:
+        try:
+            if isinstance(filelist, str):
+                raise TypeError
+            self.filelist = list(map(os.fsdecode, filelist))
+        except TypeError:
+            raise PirkitError(f"set_filelist takes a list of file names, not {filelist!r:.80}") from None
+
+    def __iter__(self) -> Generator[Batch]:
+        return self.batches()
+
+    def batches(self, trainer: int = 0, trainers: int = 1, *, drop_last: bool = False) -> Generator[Batch]:
+        """One trainer's share: the batches are dealt to the trainers in turn, and the last may be short.
+
+        `drop_last` drops the last round unless it is whole, so that all trainers get as many batches, all full.
+        """
+        if whole_number("trainer", trainer, 0) >= whole_number("trainers", trainers, 1):
+            raise PirkitError(f"there is no trainer {trainer} among {trainers}; they count from 0")
+        return self._share(trainer, trainers, drop_last)
+
+    def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
+        raise NotImplementedError
+
+    def _deal(self, parts: Generator[Samples], trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
+        size, slots = self.batch_size, self._settings.use_var
+        with contextlib.closing(parts):
+            for whole in regroup(parts, size * trainers):
+                if len(whole) > (size * trainers - 1 if drop_last else size * trainer):
+                    own = whole if trainers == 1 else whole[size * trainer : size * (trainer + 1)]
+                    yield own.batch(slots)
+
+
+class QueueDataset(DatasetBase):
+    """Reads its files anew on each iteration, and holds only a few chunks of them."""
+
+    def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
+        settings = self._settings
+        parts = stream(list(self.filelist), settings.pipe_command, settings.format(), settings.thread_num)
+        return self._deal(parts, trainer, trainers, drop_last)
+
+
+class InMemoryDataset(DatasetBase):
+    """Holds its samples, so that they can be shuffled. A shuffle with a seed is repeatable."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Copies of a dataset must shuffle alike, or their shares would overlap.
+        self._seeds = np.random.default_rng()
+        self._loading: Loading | None = None
+        self.date: datetime.date | None = None
+        self._hold(None)
+
+    def _hold(self, samples: Samples | None) -> None:
+        self._samples = samples
+        self._displaced: list[int] = []
+        """The slots that `slots_shuffle` mixed. Their own columns follow those of the slots."""
+        self._dealt: tuple[int, int, int] | None = None
+        """After a shuffle between processes: this trainer, the trainers, and the fewest samples that one has."""
+
+    def _adopt(self, settings: Settings) -> None:
+        if settings.use_var != self._settings.use_var:
+            self._cancel_loading()
+            self.release_memory()
+        super()._adopt(settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds what iterating would give now."""
+        if self._samples is None:
+            self.wait_preload_done()
+        return self.__dict__ | {"_loading": None}
+
+    def load_into_memory(self, is_shuffle: bool = False) -> None:
+        """The files' samples replace those in memory."""
+        self.release_memory()
+        self.preload_into_memory()
+        self.wait_preload_done()
+        if is_shuffle:
+            self.local_shuffle()
+
+    def preload_into_memory(self, thread_num: int | None = None) -> None:
+        """Starts to load in the background. The samples in memory stay in use until `wait_preload_done`."""
+        settings = self._settings if thread_num is None else self._settings.updated({"thread_num": thread_num})
+        self._cancel_loading()
+        self._loading = Loading(self.filelist, settings.pipe_command, settings.format(), settings.thread_num)
+
+    def wait_preload_done(self) -> None:
+        loading, self._loading = self._loading, None
+        if loading:
+            self._hold(None)  # after an error, the last files must not pass for these
+            columns = loading.result().columns
+            self._hold(Samples([c.without_zeros() if isinstance(c, Ragged) else c for c in columns]))
+
+    def _cancel_loading(self) -> None:
+        if self._loading:
+            self._loading.cancel()
+        self._loading = None
+
+    def release_memory(self) -> None:
+        """Frees the samples. A preload goes on."""
+        self._hold(None)
+
+    def _loaded(self) -> Samples:
+        if self._samples is None:
+            self.wait_preload_done()
+        if self._samples is None:
+            raise PirkitError("the dataset holds no samples; call load_into_memory() first")
+        return self._samples
+
+    def get_memory_data_size(self, fleet: Any = None) -> int:
+        """The samples in this process; or, given a group or anything else but None, in all trainers."""
+        size = 0 if self._samples is None else len(self._samples)
+        return size if fleet is None else sum(_of_each_trainer(size, fleet))
+
+    get_shuffle_data_size = get_memory_data_size
+
+    def _random(self, seed: int | None, *more: int) -> np.random.Generator:
+        first = int(self._seeds.integers(2**63)) if seed is None else whole_number("seed", seed, 0)
+        return np.random.default_rng([first, *more])
+
+    def local_shuffle(self, *, seed: int | None = None) -> None:
+        samples = self._loaded()
+        self._samples = samples[self._random(seed).permutation(len(samples))]
+
+    def global_shuffle(self, fleet: Any = None, thread_num: int = 12, *, seed: int | None = None) -> None:
+        """Deals all trainers' samples out again, evenly. In a job of several processes, each must call this."""
+        group = _group_of(fleet)
+        trainer, trainers = get_rank(group), get_world_size(group)
+        if trainers == 1:
+            return self.local_shuffle(seed=seed)
+        samples, random = self._loaded(), self._random(seed, trainer)
+        layout = [(slot.name, slot.sample_shape, slot.dtype, slot.lod_level) for slot in self.use_var], self._displaced
+        sizes, layouts = zip(*_of_each_trainer((len(samples), layout), fleet))
+        if any(other != layout for other in layouts):
+            raise PirkitError("global_shuffle: the trainers differ in use_var, or in their last slots_shuffle")
+        # Each trainer deals on from where the one before it stopped, so the shares differ by one sample at most.
+        order, dealt = random.permutation(len(samples)), sum(sizes[:trainer])
+        parts = (samples[order[(peer - dealt) % trainers :: trainers]] for peer in range(trainers))
+        received: list[np.ndarray] = []
+        alltoall(received, [np.frombuffer(pickle.dumps(part, -1), np.uint8) for part in parts], group)
+        samples = Samples.join([pickle.loads(message.data) for message in received])
+        self._samples = samples[random.permutation(len(samples))]
+        self._dealt = trainer, trainers, sum(sizes) // trainers
+
+    def slots_shuffle(self, slots: Sequence[str], *, seed: int | None = None) -> None:
+        """Gives each sample another's values in these slots, and puts back those of the call before."""
+        names = [slot.name for slot in self.use_var]
+        if isinstance(slots, str):
+            raise PirkitError(f"slots_shuffle takes a list of names, such as [{slots!r}]")
+        for name in slots:
+            if name not in names:
+                raise PirkitError(f"slots_shuffle: use_var has no slot {name!r}{suggest(str(name), names)}")
+        samples = self._loaded()
+        order, columns = self._random(seed).permutation(len(samples)), list(samples.columns[: len(names)])
+        for index, own in zip(self._displaced, samples.columns[len(names) :]):
+            columns[index] = own
+        self._displaced = [index for index, name in enumerate(names) if name in slots]
+        for index in self._displaced:
+            columns.append(columns[index])
+            columns[index] = columns[index][order]
+        self._samples = Samples(columns)
+
+    def set_date(self, date: str) -> None:
+        """Keeps the day of the data, given as YYYYMMDD, in `date`."""
+        try:
+            self.date = datetime.date(int(date[:4]), int(date[4:6]), int(date[6:]))
+        except (TypeError, ValueError):
+            raise PirkitError(f"set_date takes a day as YYYYMMDD, not {date!r}") from None
+
+    def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
+        samples = self._loaded()
+        if self._dealt:
+            if (trainer, trainers) not in ((0, 1), self._dealt[:2]):
+                raise PirkitError(
+                    f"global_shuffle left this process the share of trainer {self._dealt[0]} of {self._dealt[1]}, "
+                    f"so it cannot give that of trainer {trainer} of {trainers}"
+                )
+            trainer, trainers = 0, 1
+            samples = samples[: self._dealt[2]] if drop_last else samples
+        return self._deal((part for part in [samples]), trainer, trainers, drop_last)
+
+
+class BoxPSDataset(InMemoryDataset):
+    """Trains in passes, such as a day's files, while the next pass loads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_in_pass = False
+
+    def begin_pass(self) -> None:
+        """What was preloaded becomes the pass's samples."""
+        if self._is_in_pass:
+            raise PirkitError("begin_pass: the last pass has not ended; call end_pass() first")
+        self.wait_preload_done()
+        self._is_in_pass = True
+
+    def end_pass(self, need_save_delta: bool = False) -> None:
+        if not self._is_in_pass:
+            raise PirkitError("end_pass: no pass has begun; call begin_pass() first")
+        self._is_in_pass = False
+        if need_save_delta:
+            message = "end_pass saves no delta: the servers hold the tables, so save a checkpoint of the job"
+            warnings.warn(message, PirkitWarning, stacklevel=2)
+
+    def pass_ids(self) -> dict[str, np.ndarray]:
+        """The distinct ids of each int64 slot: the rows that this pass can touch."""
+        return {
+            slot.name: np.unique(column.values if isinstance(column, Ragged) else column)
+            for slot, column in zip(self.use_var, self._loaded().columns)
+            if slot.dtype == "int64"
+        }
+
+
+def _group_of(fleet: Any) -> Group | None:
+    if not isinstance(fleet, Group):
+        return None
+    if not fleet.is_member():
+        raise PirkitError(f"rank {get_rank()} is not one of the trainers {fleet.ranks}")
+    return fleet
+
+
+def _of_each_trainer(own: Any, fleet: Any) -> list[Any]:
+    group, found = _group_of(fleet), list[Any]()
+    if get_world_size(group) == 1:
+        return [own]
+    all_gather_object(found, own, group)
+    return found

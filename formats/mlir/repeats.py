@@ -1,0 +1,67 @@
+"""Parse each distinct line of a `.mlir` file once: layers repeat, and xDSL's parser is slow.
+
+Lines are alike if they differ only in the names of their values and in their attribute dictionary.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from xdsl.ir import Operation
+from xdsl.parser import Parser
+from xdsl.utils.lexer import Span
+
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.syntax import parse_dictionary
+from ...dialects.ir.types import meta_of_type
+
+_LINE = re.compile(
+    r"""(?:(?P<results>%\w+(?:,\ %\w+)*)\ =\ )?
+    (?P<call>[a-z_]+\.\w+\([^()\n]*\))
+    (?:\ (?P<dictionary>\{[^{}\n]*\}))?
+    (?P<types>\ :\ [^()/\n]*)?
+    \n\s*(?=[%}]|[a-z_]+\.)""",
+    re.VERBOSE | re.ASCII,
+)
+_VALUE = re.compile(r"%(\w+)", re.ASCII)
+
+
+class Repeats:
+    def __init__(self, parser: Parser) -> None:
+        self.parser = parser
+        self.first: dict[tuple[Any, ...], DefinedOp] = {}
+        self.dictionaries: dict[str | None, Any] = {None: {}}
+
+    def parse(self, parse_anew: Callable[[], Operation]) -> Operation:
+        parser, source = self.parser, self.parser.lexer.input
+        line = _LINE.match(source.content, parser.pos)
+        if line is None:
+            return parse_anew()
+        pieces, names = _VALUE.split(line["call"]), _VALUE.findall(line["results"] or "")
+        operands = [values[0] for name in pieces[1::2] if (values := parser.ssa_values.get(name))]
+        key = (*pieces[::2], *[meta_of_type(value.type) for value in operands], line["types"], len(names))
+        first = self.first.get(key)
+        if first is None or not self.is_known(line):
+            op = parse_anew()
+            is_as_matched = parser.pos == line.end() and list(op.operands) == operands and len(op.results) == len(names)
+            if isinstance(op, DefinedOp) and is_as_matched and len(operands) == len(pieces) // 2:
+                self.first[key] = op
+            return op
+        attributes = self.dictionaries[line["dictionary"]]
+        op = first.from_call(first.call, operands, first.result_types, first.result_sizes, attributes)
+        for name, result in zip(names, op.results):
+            parser._register_ssa_definition(name, (result,), Span(*line.span("results"), source))
+        parser._resume_from(line.end())
+        return op
+
+    def is_known(self, line: re.Match[str]) -> bool:
+        """Whether the line's dictionary can be had, and ends where it seems to."""
+        parser, text = self.parser, line["dictionary"]
+        if text not in self.dictionaries:
+            parser._resume_from(line.start("dictionary"))
+            found, end = parse_dictionary(parser), parser.pos
+            parser._resume_from(line.start())
+            if end < line.end("dictionary") or parser.lexer.input.content[line.end("dictionary") : end].strip():
+                return False
+            self.dictionaries[text] = found
+        return True

@@ -1,0 +1,87 @@
+"""The `.mlir` form."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects import get_all_dialects
+from xdsl.dialects.builtin import ModuleOp, UnknownLoc
+from xdsl.ir import Dialect, Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+
+from ...dialects.errors import PirkitError, suggest
+from ...dialects.ir.program import location
+from ...dialects.registration import DIALECT_ATTRIBUTES, op_class, op_names
+from ..limits import MAX_NESTING
+from .repeats import Repeats
+
+
+class _LazyContext(Context):
+    """Makes an op's class when the op is first seen, so that ops defined at any time are found."""
+
+    def get_optional_op(self, name: str, *, dialect_stack: Sequence[str] = ()) -> type[Operation] | None:
+        return op_class(name) or super().get_optional_op(name, dialect_stack=dialect_stack)
+
+
+def new_context(allow_unregistered: bool = False) -> Context:
+    context = _LazyContext(allow_unregistered=allow_unregistered)
+    for name, factory in get_all_dialects().items():
+        context.register_dialect(name, factory)
+    for name, attributes in DIALECT_ATTRIBUTES.items():
+        context.load_dialect(Dialect(name, [], attributes))
+    return context
+
+
+class _Parser(Parser):
+    """Gives each op its line, and suggests a name for an unknown one."""
+
+    def __init__(self, context: Context, text: str, name: str, first_line: int) -> None:
+        super().__init__(context, text, name)
+        self._line, self._counted, self._depth = first_line, 0, 0
+        self._repeats = Repeats(self)
+
+    def parse_operation(self) -> Operation:
+        source, start = self.lexer.input, self.pos
+        self._line += source.content.count("\n", self._counted, start)
+        self._counted = start
+        here = location(source.name, self._line, start - source.content.rfind("\n", 0, start))
+        self._depth += 1
+        if self._depth > MAX_NESTING + 3:  # the module, the function and the op itself
+            self.raise_error(f"regions are nested more than {MAX_NESTING} deep")
+        op = self._repeats.parse(super().parse_operation)
+        self._depth -= 1
+        if isinstance(op.location, UnknownLoc):
+            op.location = here
+        return op
+
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        return found or self.raise_error(f"there is no op {name}{suggest(name, op_names())}")
+
+
+def parse_mlir(text: str, name: str, context: Context | None = None, first_line: int = 1) -> ModuleOp:
+    parser: Any = None
+    try:
+        parser = _Parser(context or new_context(), text, name, first_line)
+        module = parser.parse_module()
+    except ParseError as error:
+        position, cause = error.span.start, error.msg
+    except RecursionError:
+        position, cause = parser.pos, "regions or attributes are nested too deeply"
+    except (DiagnosticException, PirkitError, ValueError, OverflowError) as error:
+        position, cause = parser.pos if parser else 0, str(error)
+    else:
+        if isinstance(module.location, UnknownLoc):
+            module.location = location(name, 0, 0)
+        return module
+    line, column = first_line + text.count("\n", 0, position), position - text.rfind("\n", 0, position)
+    raise PirkitError(f"{name}:{line}:{column}: {cause[:500]}")
+
+
+def print_mlir(module: ModuleOp, generic: bool = False) -> str:
+    stream = io.StringIO()
+    Printer(stream, print_generic_format=generic).print_op(module)
+    return stream.getvalue() + "\n"

@@ -1,0 +1,1 @@
+"""Paddle's JSON and printed text."""

@@ -1,0 +1,95 @@
+"""The files that Paddle needs: a program and its weights, and for one rank of several, its process groups."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects.dist.placement import Mesh
+from ...dialects.errors import PirkitError
+from ...dialects.ir.program import Port, interface, is_local, main_function, mesh_of, ops_in, place
+from ...dialects.ir.types import DYNAMIC, is_half
+from ...dialects.ps import expect_no_job
+from ..weights.tensors import write_pdiparams
+from .rank.program import Exporter, Ring, needs_resolving
+from .rank.random import repeated_keys
+from .write.writer import write_paddle
+
+GROUPS_VERSION = 1
+
+
+def _cut(port: Port, mesh: Mesh, rank: int) -> dict[str, Any]:
+    shape, parts = port.meta.shape, port.placement.piece(port.meta.shape, mesh, rank)
+    return {
+        "shape": shape,
+        "dtype": port.meta.dtype.name,
+        "split": port.placement.dims,
+        "piece": [None if size == DYNAMIC else [part.start, part.stop] for size, part in zip(shape, parts)],
+    }
+
+
+def _groups(program: ModuleOp, rank: int, target: str, rings: list[Ring]) -> bytes:
+    function = main_function(program)
+    mesh, ports = mesh_of(function), interface(function)
+    sides = {"inputs": ports.inputs, "state": ports.writes | ports.state, "fetches": ports.fetches}
+    description = {
+        "version": GROUPS_VERSION,
+        "target": target,
+        "rank": rank,
+        "world_size": mesh.size,
+        "mesh": dict(zip(mesh.names, mesh.sizes)),
+        "coordinates": mesh.coordinates(rank),
+        "groups": [asdict(ring) for ring in rings],
+        **{key: {name: _cut(port, mesh, rank) for name, port in side.items()} for key, side in sides.items()},
+    }
+    return json.dumps(description, ensure_ascii=False).encode()
+
+
+def _check_rank(program: ModuleOp, rank: int | None) -> None:
+    function = main_function(program)
+    count = mesh_of(function).size
+    if count > 1 and not is_local(function):
+        raise PirkitError(
+            f"{place(program)}: the program is annotated for {count} ranks, but not lowered; "
+            "run spmd-propagate and spmd-lower, and choose a rank with --rank"
+        )
+    if count > 1 and rank is None:
+        raise PirkitError(f"{place(program)}: the program is for {count} ranks; choose one with --rank")
+    if rank is not None and not 0 <= rank < count:
+        ranks = f"ranks 0 to {count - 1}" if count > 1 else "only rank 0"
+        raise PirkitError(f"{place(program)}: there is no rank {rank}: the program has {ranks}")
+
+
+def paddle_files(
+    program: ModuleOp,
+    path: Path,
+    weights: Mapping[str, np.ndarray] | None,
+    rank: int | None = None,
+    target: str = "cpu",
+) -> dict[Path, bytes]:
+    """`weights` are whole tensors, whatever the rank."""
+    expect_no_job(program, "Paddle's JSON")
+    _check_rank(program, rank)
+    function, files, written = main_function(program), dict[Path, bytes](), program
+    block = function.body.block
+    if rank is not None:
+        own = Exporter(program, target).for_rank(rank)
+        written, files[path.with_suffix(".groups.json")] = own.program, _groups(program, rank, target, own.rings)
+    elif repeated_keys(block) or any(map(needs_resolving, ops_in(block))):
+        written = Exporter(program, target, unfuse=False).for_rank(0).program
+    files[path] = write_paddle(written).encode()
+    state, pieces = interface(function).state, dict[str, np.ndarray]()
+    if weights is not None and state:
+        for name, port in state.items():
+            whole = port.value_in(weights)
+            if whole is not None and whole.dtype == np.float32 and is_half(port.meta.dtype):
+                whole = whole.astype(port.meta.dtype)
+            if whole is None or not port.meta.admits(whole.shape, whole.dtype):
+                raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
+            pieces[name] = port.piece_of(whole, mesh_of(function), rank or 0)
+        files[path.with_suffix(".pdiparams")] = write_pdiparams(pieces)
+    return files

@@ -1,0 +1,1 @@
+"""One rank's program, in ops that Paddle has."""

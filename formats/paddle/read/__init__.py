@@ -1,0 +1,1 @@
+"""Paddle's programs as pure IR."""

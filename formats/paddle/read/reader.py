@@ -1,0 +1,183 @@
+"""Turn Paddle's JSON into pure IR: its inputs, state and fetches here, and its other ops by kind.
+
+`combine` and `split` become lists, and state that in-place ops changed gets a write-back.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ....dialects.define.call import Call
+from ....dialects.define.definition import pd
+from ....dialects.define.kinds import BOOLS, TEXT, ListKind
+from ....dialects.dist.attributes import MeshAttr
+from ....dialects.errors import PirkitError, ShapeError
+from ....dialects.ir.builder import LAYER_PATH, Builder, append
+from ....dialects.ir.program import MESH, SAVED_STATE, location, main_function, new_program
+from ....dialects.ir.types import meta_of, meta_of_type
+from ...limits import MAX_NESTING
+from ..codec import VERSION, Json, full_name, read_type, read_value
+from .dist import placed, read_annotation
+from .ops import read_op
+from .regions import read_control_flow
+from .reshape_targets import fold_reshape_targets
+from .scope import Scope, attributes_of, ids_of
+
+_MALFORMED = (KeyError, TypeError, IndexError, ValueError, AttributeError, OverflowError)
+_NAMES = ListKind(TEXT)
+_SCRATCH = "dropout_state__non_persistable"
+"""A recurrent layer's room for cuDNN. `jit.save` makes it a parameter, but leaves it out of the weights."""
+
+
+def _read_program(scope: Scope) -> ModuleOp:
+    _read_ops(scope, scope.ops)
+    for name, (id, original) in scope.ports.items():
+        if name in scope.state and (final := scope.values.required(id)) is not original:
+            scope.stores[name] = (final, False)
+    for name, (value, is_parameter) in scope.stores.items():
+        call = Call.flat(pd.write_back, (1,), (meta_of(value),), {"name": name, "is_parameter": is_parameter})
+        append(scope.top, pd.write_back.cls.from_call(call, [value], []))
+    fold_reshape_targets(scope.top)
+    module = new_program(scope.top)
+    if scope.mesh is not None:
+        main_function(module).attributes[MESH] = MeshAttr(scope.mesh)
+    module.location = location(scope.file, 0, 0)
+    return module
+
+
+def _read_ops(scope: Scope, ops: Sequence[Json]) -> None:
+    for raw in ops:
+        scope.count += 1
+        name, line, column = "", scope.count, 0
+        try:
+            line, column = map(int, raw["line"]) if "line" in raw else (line, column)
+            scope.location = location(scope.file, line, column)
+            name = "builtin.parameter" if raw["#"] == "p" else full_name(raw["#"])
+            _SPECIAL.get(name, read_op)(scope, name, raw)
+        except (ShapeError, RecursionError, *_MALFORMED) as error:
+            where = f"{scope.file}:{line}" if column else f"{scope.file}: op {line}"
+            raise PirkitError(f"{where}: {_cause(name, raw, error)}") from None
+
+
+def _cause(name: str, raw: Json, error: Exception) -> str:
+    if isinstance(error, ShapeError):
+        return f"{name}{_layer(raw)}: {error}"
+    if isinstance(error, RecursionError):
+        return f"{name}: regions or lists are nested more than {MAX_NESTING} deep"
+    cause = f"field {error} is missing" if isinstance(error, KeyError) else str(error)
+    return f"{name or 'an op'} is malformed: {cause[:200]}"
+
+
+def _layer(raw: Json) -> str:
+    try:
+        return f" in {read_value(attributes_of(raw)[LAYER_PATH])}"
+    except _MALFORMED:
+        return ""
+
+
+def _read_port(scope: Scope, name: str, raw: Json) -> None:
+    given: dict[str, Any]
+    if name == "builtin.parameter":
+        result, extras, definition = raw["O"], {}, pd.parameter
+        given = dict(zip(("is_distributed", "is_parameter", "need_clip", "name"), raw["A"], strict=True))
+        is_saved, stops, given["trainable"] = raw.get("OA") or (result["TT"]["D"][1] == [0], 0, 1)
+        if not is_saved and _SCRATCH in given["name"]:
+            with Builder(scope.block) as builder:
+                builder.location = scope.location
+                scope.values.current[result["%"]] = pd.full(shape=[0], value=0, dtype="uint8").value
+            return
+        if stops:
+            extras["stop_gradient"] = BOOLS.encode((True,))
+    else:
+        result, attributes, definition = raw["O"][0], attributes_of(raw), pd.data
+        given = {key: read_value(attributes[key]) for key in ("name", "place") if key in attributes}
+        given["persistable"] = "persistable" in attributes and any(read_value(attributes["persistable"]))
+        extras = scope.extras(name, {k: v for k, v in attributes.items() if k not in (*definition.attribute, "col")})
+    if given["name"] in scope.ports:
+        scope.values.alias(result["%"], scope.ports[given["name"]][0])
+        return
+    tensor = meta_of_type(read_type(result["TT"]))
+    if tensor is None:
+        raise ShapeError(f"{given['name']!r} is not a dense tensor")
+    call = Call.flat(definition, (), (), {**given, "shape": tensor.shape, "dtype": tensor.dtype})
+    op = definition.cls.from_call(call, [], [tensor.type], attributes=extras, location=scope.location)
+    append(scope.top, op)
+    value = op.results[0] if scope.depth else placed(scope, op.results[0], result["TT"])
+    scope.ports[given["name"]] = (result["%"], value)
+    scope.values.current[result["%"]] = scope.stores.pop(given["name"], [value])[0]
+    if given.get("persistable", True):
+        scope.state.add(given["name"])
+
+
+def _read_fetch(scope: Scope, name: str, raw: Json) -> None:
+    attributes, value = attributes_of(raw), scope.values.required(raw["I"][0]["%"])
+    with Builder(scope.block) as builder:
+        builder.location = scope.location
+        pd.fetch(value, **{key: read_value(attributes[key]) for key in ("name", "col")})
+    scope.values.current.update(dict.fromkeys(ids_of(raw, "O"), value))
+
+
+def _read_store(scope: Scope, name: str, raw: Json) -> None:
+    is_parameter = name == "builtin.set_parameter"
+    target = read_value(attributes_of(raw)["parameter_name" if is_parameter else "output_name"])
+    value = scope.values.required(raw["I"][0]["%"])
+    if target in scope.state:
+        scope.values.overwrite(scope.ports[target][0], value)
+    elif scope.depth:
+        raise ShapeError("state cannot be created inside a region")
+    else:
+        scope.stores[target] = (value, is_parameter)
+
+
+def _read_assignment(scope: Scope, name: str, raw: Json) -> None:
+    source, target = ids_of(raw, "I")
+    scope.values.overwrite(target, scope.values.required(source))
+    scope.values.alias(raw["O"][0]["%"], target)
+
+
+def _read_combine(scope: Scope, name: str, raw: Json) -> None:
+    scope.values.lists[raw["O"][0]["%"]] = ids_of(raw, "I")
+
+
+def _read_split(scope: Scope, name: str, raw: Json) -> None:
+    members = scope.values.members(raw["I"][0]["%"])
+    if name == "builtin.slice":
+        members = [members[read_value(attributes_of(raw)["index"])]]
+    for id, member in zip(ids_of(raw, "O"), members, strict=True):
+        scope.values.alias(id, member)
+
+
+_SPECIAL = {
+    **dict.fromkeys(("builtin.parameter", "pd_op.data", "pd_op.feed"), _read_port),
+    **dict.fromkeys(("builtin.set_parameter", "builtin.shadow_output"), _read_store),
+    **dict.fromkeys(("builtin.split", "builtin.slice"), _read_split),
+    **dict.fromkeys(("pd_op.if", "pd_op.while"), read_control_flow),
+    **dict.fromkeys(("dist_op.shard_tensor", "dist_op.reshard"), read_annotation),
+    "builtin.combine": _read_combine,
+    "pd_op.assign_out_": _read_assignment,
+    "pd_op.fetch": _read_fetch,
+}
+
+
+def read_paddle(document: Any, file: str) -> ModuleOp:
+    try:
+        header, (region,) = document["base_code"], document["program"]["regions"]
+        (block,), is_newer = region["blocks"], header["version"] > VERSION
+        saved = _NAMES.coerce(document["saved_state"]) if "saved_state" in document else None
+        if header["magic"] != "pir" or not isinstance(block["ops"], list):
+            raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise PirkitError(
+            f"{file}: this JSON is not a Paddle program: it needs base_code and one block of ops"
+        ) from None
+    scope = Scope(file, block["ops"], _read_ops)
+    if is_newer:
+        scope.warn("version", f"format version {header['version']} is newer than {VERSION}, the newest known")
+    try:
+        module = _read_program(scope)
+    except ShapeError as error:
+        raise PirkitError(f"{file}: its state cannot be stored: {error}") from None
+    if saved is not None and set(saved) != scope.state:
+        main_function(module).attributes[SAVED_STATE] = _NAMES.encode(saved)
+    return module

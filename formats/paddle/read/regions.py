@@ -1,0 +1,126 @@
+"""Read the ops that may hold regions: `if`, `while`, and those that pirkit does not know."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Attribute, Block, Region, SSAValue
+
+from ....dialects.define.definition import OPS, pd
+from ....dialects.errors import ShapeError, suggest
+from ....dialects.ir.builder import Builder
+from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
+from ....dialects.ir.opaque import OpaqueOp
+from ....dialects.ir.types import DYNAMIC, meta_of_type
+from ....dialects.pd_op.host import HOST_KERNELS, works_in_place
+from ...limits import MAX_NESTING
+from ..codec import DISTRIBUTED, Json, full_name, read_type, read_value
+from .scope import Scope, attributes_of, blocks_of, ids_of
+from .values import Id
+
+_NO: Json = {"#": "", "D": 0}
+
+
+def _reshaped_like(scope: Scope, value: SSAValue, before: SSAValue) -> SSAValue:
+    """Paddle lets a buffer change between a scalar and a vector of one element, as a loop's condition often does."""
+    now, old = meta_of_type(value.type), meta_of_type(before.type)
+    if now is None or old is None or {now.shape, old.shape} != {(), (1,)}:
+        return value
+    with Builder(scope.block) as builder:
+        builder.location = scope.location
+        return pd.reshape(value, shape=old.shape).value
+
+
+def _read_region(scope: Scope, raw: Json, types: Sequence[Attribute] = (), carried: Sequence[Id] = ()) -> Block:
+    """`carried` are outer buffers that the region overwrites: it yields them too, and a loop receives them."""
+    if scope.depth >= MAX_NESTING:
+        raise ShapeError(f"regions are nested more than {MAX_NESTING} deep")
+    outer, where = scope.block, scope.location
+    before = {id: scope.values.required(id) for id in carried}
+    scope.block, scope.depth = Block(arg_types=types), scope.depth + 1
+    scope.values.current.update(zip([*(arg["#"] for arg in raw["args"]), *carried], scope.block.args))
+    ops = raw["ops"]
+    ends = bool(ops) and ops[-1]["#"] == "2.yield"
+    scope.read_ops(scope, ops[:-1] if ends else ops)
+    scope.count += ends
+    own = [scope.values.required(id) for id in (ids_of(ops[-1], "I") if ends else ())]
+    kept = [_reshaped_like(scope, scope.values.required(id), before[id]) for id in carried]
+    scope.add(YieldOp.create(operands=own + kept))
+    block, scope.block, scope.location, scope.depth = scope.block, outer, where, scope.depth - 1
+    scope.values.current.update(before)
+    return block
+
+
+def _overwritten_within(scope: Scope, raw: Json, lists: dict[Id, list[Id]]) -> Iterator[Id]:
+    """Buffers that an op's regions may overwrite. Too many do no harm."""
+    for inner in (op for block in blocks_of(raw) for op in block["ops"] if op["#"] != "p"):
+        if inner["#"] == "0.combine":
+            lists[inner["O"][0]["%"]] = ids_of(inner, "I")
+        elif inner["#"] in ("0.set_parameter", "0.shadow_output"):
+            names = (read_value(attribute) for attribute in attributes_of(inner).values())
+            yield from (scope.ports[name][0] for name in names if isinstance(name, str) and name in scope.state)
+        elif works_in_place(full_name(inner["#"])) and read_value(attributes_of(inner).get("is_test", _NO)) != 1:
+            yield from (member for id in ids_of(inner, "I") for member in lists.get(id) or scope.values.members(id))
+        yield from _overwritten_within(scope, inner, lists)
+
+
+def read_control_flow(scope: Scope, name: str, raw: Json) -> None:
+    buffers = dict.fromkeys(map(scope.values.buffer, _overwritten_within(scope, raw, {})))
+    carried = [id for id in buffers if id in scope.values.current]
+    initial = [scope.values.required(id) for id in carried]
+    operands = [scope.values.required(id) for id in ids_of(raw, "I")]
+    types = [read_type(result["TT"]) for result in raw["O"]] + [value.type for value in initial]
+    if name == "pd_op.if":
+        blocks = [_read_region(scope, block, (), carried) for block in blocks_of(raw)]
+        blocks += [_read_region(scope, {"args": [], "ops": []}, (), carried)] * (len(blocks) == 1)
+    else:
+        (body,) = blocks_of(raw)
+        arguments = [read_type(arg["TT"]) for arg in body["args"]] + [value.type for value in initial]
+        blocks, operands = [_read_region(scope, body, arguments, carried)], operands + initial
+    cls, extras = IfOp if name == "pd_op.if" else WhileOp, scope.extras(name, attributes_of(raw))
+    op = cls.create(operands=operands, result_types=types, regions=list(map(Region, blocks)), attributes=extras)
+    scope.add(op)
+    scope.values.current.update(zip([*ids_of(raw, "O"), *carried], op.results))
+
+
+def is_partitioned(raw: Json) -> bool:
+    """Whether the op is one of the collectives that Paddle puts between distributed tensors of whole shapes."""
+    return any(result["TT"]["#"] == DISTRIBUTED for result in raw["O"]) and "ring_id" in attributes_of(raw)
+
+
+def read_unknown(scope: Scope, name: str, raw: Json) -> None:
+    if is_partitioned(raw):
+        scope.warn("partitioned", "Paddle has partitioned this program, so it cannot be run; use the annotated one")
+    elif name not in HOST_KERNELS:
+        scope.warn(name, f"op {name} is unknown; it is kept, but cannot be run, fused or split{suggest(name, OPS)}")
+    ids, layouts, types = ids_of(raw, "I"), ([], []), []
+    members = [member for id in ids for member in scope.values.members(id) if scope.values.tensor(member)]
+    operands = [scope.values.required(member) for member in members]
+    for id in ids:
+        is_list = scope.values.is_list(id)
+        layouts[0].append(str(len(scope.values.members(id))) if is_list else "t" if scope.values.tensor(id) else "-")
+    for type in (result["TT"] for result in raw["O"]):
+        layouts[1].append(str(len(type["D"])) if type["#"] == "0.t_vec" else "t")
+        types += map(read_type, type["D"] if type["#"] == "0.t_vec" else [type])
+    if name == "pd_op.array_pop":
+        # Paddle declares a scalar; the list's type knows the rank.
+        element, shape = json.loads(operands[0].type.data)["D"][:2]  # pyright: ignore[reportAttributeAccessIssue]
+        if not raw["O"][1]["TT"]["D"][1]:
+            types[1] = read_type({"#": "0.t_dtensor", "D": [element, [DYNAMIC] * len(shape)]})
+    blocks = [_read_region(scope, b, [read_type(arg["TT"]) for arg in b["args"]]) for b in blocks_of(raw)]
+    op = OpaqueOp.create(
+        operands=operands,
+        result_types=types + [value.type for value in operands if works_in_place(name)],
+        properties={
+            key: StringAttr(text)
+            for key, text in zip(("op_name", "operand_layout", "result_layout"), (name, *map(" ".join, layouts)))
+        },
+        attributes=scope.extras(name, attributes_of(raw), known=False),
+        regions=list(map(Region, blocks)),
+    )
+    scope.add(op)
+    results = iter(op.results)
+    for id, shape in zip(ids_of(raw, "O"), layouts[1]):
+        scope.define(id, next(results) if shape == "t" else [next(results) for _ in range(int(shape))])
+    for member, value in zip(members, results):
+        scope.values.overwrite(member, value)

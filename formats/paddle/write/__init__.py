@@ -1,0 +1,1 @@
+"""Pure IR as Paddle's JSON."""

@@ -1,0 +1,233 @@
+"""Write pure IR as Paddle's JSON: constants become operands again, and updates happen in place where that is safe."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from ....dialects.define import kinds
+from ....dialects.define.definition import pd
+from ....dialects.define.dims import flatten
+from ....dialects.define.kinds import python_value
+from ....dialects.errors import PirkitError, ShapeError
+from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
+from ....dialects.ir.expansion import expand_all, is_foreign
+from ....dialects.ir.opaque import OpaqueOp
+from ....dialects.ir.operation import DefinedOp, is_op
+from ....dialects.ir.program import describe, interface, main_function, mesh_of, ops_in, place
+from ....dialects.ir.types import is_absent
+from ..codec import VERSION, compact, write_type
+from .spelling import Constant, Flags, entry_text, extra_text, op_text, parameter_text, spelling_of, type_text
+
+_FLAGS = ("persistable", "stop_gradient", "trainable")
+_END = math.inf
+
+
+class _Writer:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.ports = interface(function)
+        self.ops: list[str] = []
+        self.ids: dict[SSAValue, int] = {}
+        self.last_id = self.last_argument = self.regions = 0
+        self.homes = {port.value: name for name, port in (self.ports.inputs | self.ports.state).items()}
+        """The named buffer in which a value lives."""
+        fetches = sorted(self.ports.fetches.values(), key=lambda port: port.op["col"])
+        self.columns = {port.name: column for column, port in enumerate(fetches)}
+        """Paddle returns results by column, so none may be skipped or repeated."""
+        self.last_use: dict[SSAValue, float] = {}
+        self.order: dict[Operation, int] = {}
+        self.number(function.body.block)
+
+    def number(self, block: Block) -> None:
+        for op in block.ops:
+            start = len(self.order)
+            self.order[op] = start
+            for region in op.regions:
+                for inner in region.blocks:
+                    self.number(inner)
+            moment = _END if is_op(op, pd.write_back) else start
+            for value in op._operands:
+                if self.last_use.get(value, -1) < moment:
+                    self.last_use[value] = moment
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[int],
+        types: Sequence[str],
+        attributes: Sequence[str] = (),
+        flags: Flags = (),
+        regions: Sequence[str] = (),
+    ) -> range:
+        ids = range(self.last_id + 1, self.last_id + 1 + len(types))
+        self.last_id += len(types)
+        self.ops.append(op_text(name, operands, ids, types, attributes, flags, regions))
+        return ids
+
+    def emit_op(
+        self, op: Operation, name: str, operands: Sequence[int], results: Sequence[Any], attributes: Sequence[str] = ()
+    ) -> None:
+        """Emit with the op's extra attributes and its regions, and open its list results."""
+        is_state = isinstance(op, DefinedOp) and op.DEFINITION is pd.data and op["persistable"]
+        flags, attributes = {"persistable": (True,)} if is_state else {}, list(attributes)
+        regions = [self.write_region(region.block) for region in op.regions]
+        for key, attribute in op.attributes.items():
+            if key in _FLAGS:
+                flags[key] = kinds.BOOLS.coerce(python_value(attribute))
+            elif (extra := extra_text(key, attribute)) is not None:
+                attributes.append(extra)
+        types = [type_text(entry) for entry in results]
+        for entry, id in zip(results, self.emit(name, operands, types, attributes, tuple(flags.items()), regions)):
+            if not isinstance(entry, list):
+                self.ids[entry] = id
+            elif any(value.first_use for value in entry):
+                self.ids.update(zip(entry, self.emit("builtin.split", [id], list(map(type_text, entry)))))
+
+    def operand(self, entry: SSAValue | list[SSAValue] | None, copies: Mapping[SSAValue, int] = {}) -> int:
+        if isinstance(entry, list):
+            members = [copies.get(value) or self.ids[value] for value in entry]
+            return self.emit("builtin.combine", members, [type_text(entry)])[0]
+        return 0 if entry is None else copies.get(entry) or self.ids[entry]
+
+    def constant(self, constant: Constant) -> int:
+        return self.emit(constant.name, [], [constant.type], constant.attributes, (("stop_gradient", (True,)),))[0]
+
+    def copy(self, value: SSAValue) -> int:
+        name = "pd_op.assign_array" if write_type(value.type)["#"] == "1.t_dense_tensor_array" else "pd_op.assign"
+        return self.emit(name, [self.ids[value]], [type_text(value)])[0]
+
+    def overwrite(self, op: Operation, pairs: Iterable[tuple[SSAValue, SSAValue]]) -> dict[SSAValue, int]:
+        """For an op that overwrites operands with results: copies of the operands that must survive it."""
+        copies: dict[SSAValue, int] = {}
+        for operand, result in pairs:
+            home, owner = self.homes.get(operand), operand.owner
+            is_spent = (
+                isinstance(owner, Operation) and owner.parent is op.parent and self.last_use[operand] <= self.order[op]
+            )
+            if not is_spent or owner.regions or (home is not None and home not in self.ports.writes):  # pyright: ignore[reportAttributeAccessIssue]
+                copies[operand] = self.copy(operand)
+            elif home is not None:
+                self.homes[result] = home
+        return copies
+
+    def write_defined(self, op: DefinedOp) -> None:
+        definition, call, given = op.DEFINITION, op.call, tuple(op._operands)
+        spelling, entries, results, copies = spelling_of(call), call.nest(given), op.nested_results(), {}
+        if call.is_in_place:
+            named = call.named(given)
+            written = [
+                (named.get(definition.overwrites.get(s.name, "")), r) for s, r in zip(definition.results, results)
+            ]
+            pairs = (pair for old, new in written if old is not None for pair in zip(flatten([old]), flatten([new])))
+            copies = self.overwrite(op, pairs)
+        operands = [self.operand(entry, copies) for entry in entries]
+        for fed in spelling.fed:
+            if isinstance(fed, Constant):
+                operands.append(self.constant(fed))
+            else:
+                tensors = call.fed(given)[fed]
+                operands.append(self.operand(tensors if len(tensors) > 1 else tensors[0]))
+        self.emit_op(op, definition.name + "_" * call.is_in_place, operands, results, spelling.attributes)
+
+    def write_parameter(self, op: DefinedOp) -> None:
+        self.ids[op.results[0]] = self.last_id = self.last_id + 1
+        self.ops.append(parameter_text(op, self.last_id))
+
+    def write_fetch(self, op: DefinedOp) -> None:
+        name, x = op["name"], op["x"]
+        attributes = [entry_text("name", kinds.TEXT, name), entry_text("col", kinds.INT32, self.columns[name])]
+        self.emit(op.name, [self.ids[x]], [type_text(x)], attributes, (("persistable", (True,)),))
+
+    def write_state(self) -> None:
+        """Last of all, since every op reads state as it was when the step began."""
+        moving = {name: port for name, port in self.ports.writes.items() if self.homes.get(port.value) != name}
+        sources = {n: self.copy(p.value) if p.value in self.homes else self.ids[p.value] for n, p in moving.items()}
+        # Paddle orders ops by value, not by buffer. Through the newest value, a write waits for all readers.
+        newest = {home: value for value, home in self.homes.items() if not is_absent(value)}
+        for name, port in moving.items():
+            if read := self.ports.state.get(name):
+                target = self.ids[newest[name]]
+                self.emit("pd_op.assign_out_", [sources[name], target], [type_text(read.value)])
+            elif port.op["is_parameter"]:
+                self.emit(
+                    "builtin.set_parameter", [sources[name]], [], [entry_text("parameter_name", kinds.TEXT, name)]
+                )
+            else:
+                self.emit("builtin.shadow_output", [sources[name]], [], [entry_text("output_name", kinds.TEXT, name)])
+
+    def write_opaque(self, op: OpaqueOp) -> None:
+        def regroup(values: Sequence[SSAValue], layout: str) -> list[Any]:
+            rest = iter(values)
+            try:
+                return [
+                    None if shape == "-" else next(rest) if shape == "t" else [next(rest) for _ in range(int(shape))]
+                    for shape in layout.split()
+                ]
+            except (StopIteration, ValueError):
+                raise ShapeError(f"layout {layout!r} does not fit it") from None
+
+        results = regroup(op.results, op.result_layout.data)
+        afterwards = list(zip(op.operands, op.results[len(list(flatten(results))) :]))
+        copies = self.overwrite(op, afterwards)
+        operands = [self.operand(entry, copies) for entry in regroup(op.operands, op.operand_layout.data)]
+        self.emit_op(op, op.paddle_name, operands, results)
+        self.ids.update((new, copies.get(old) or self.ids[old]) for old, new in afterwards)
+
+    def write_region(self, block: Block) -> str:
+        number, outer, arguments = self.regions, self.ops, []
+        self.regions, self.ops = number + 1, []
+        for argument in block.args:
+            self.ids[argument] = self.last_argument = self.last_argument - 1
+            arguments.append({"#": self.last_argument, "TT": write_type(argument.type)})
+        for op in block.ops:
+            try:
+                self.write(op)
+            except ShapeError as error:
+                raise PirkitError(f"{describe(op)}: cannot be written for Paddle: {error}") from None
+        ops, self.ops = self.ops, outer
+        block_text = f'{{"#":"block_{number}","args":{compact(arguments)},"ops":[{",".join(ops)}]}}'
+        return f'{{"#":"region_{number}","blocks":[{block_text}]}}'
+
+    def write(self, op: Operation) -> None:
+        if isinstance(op, DefinedOp):
+            if op.DEFINITION is pd.parameter:
+                self.write_parameter(op)
+            elif op.DEFINITION is pd.fetch:
+                self.write_fetch(op)
+            elif op.DEFINITION is not pd.write_back:
+                self.write_defined(op)
+        elif isinstance(op, YieldOp):
+            # Paddle hands over a yielded buffer, so it must be the region's own, and yielded once.
+            own = {v for v in op.operands if isinstance(v.owner, Operation) and v.owner.parent is op.parent}
+            ids = [self.ids[v] if v in own and not own.remove(v) else self.copy(v) for v in op.operands]
+            self.emit("cf.yield", ids, [])
+        elif isinstance(op, IfOp | WhileOp):
+            # Paddle's loop takes over its operands' buffers, so each must be the loop's alone.
+            shared = {
+                v for v in op.operands if not v.has_one_use() or v in self.homes or v.owner.parent is not op.parent
+            }
+            ids = [self.copy(v) if v in shared and isinstance(op, WhileOp) else self.ids[v] for v in op.operands]
+            self.emit_op(op, op.name, ids, op.results)
+        elif isinstance(op, OpaqueOp):
+            self.write_opaque(op)
+        elif isinstance(op, func.ReturnOp) and not op.operands:
+            self.write_state()
+        else:
+            raise ShapeError("Paddle has no such op")
+
+
+def write_paddle(module: ModuleOp) -> str:
+    function = main_function(module)
+    if mesh_of(function).size > 1:
+        raise PirkitError(f"{place(module)}: the program is for {mesh_of(function).size} ranks; choose one with --rank")
+    if function.body.block.args:
+        raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
+    if any(map(is_foreign, ops_in(function.body.block))):
+        function = function.clone()
+        expand_all(function.body.block, is_foreign)
+    region = _Writer(function).write_region(function.body.block)
+    header = {"magic": "pir", "trainable": True, "version": VERSION}
+    return f'{{"base_code":{compact(header)},"program":{{"regions":[{region}]}}}}'

@@ -1,0 +1,174 @@
+"""Mixed precision: ops in 16 bits, and with auto-parallel-fp16 the parameters too."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.dialects import func
+from xdsl.ir import Operation, SSAValue, Use
+
+from ...analysis.training_step import Role, TrainingStep, analyse, source_of
+from ...dialects.define.definition import dist, pd
+from ...dialects.define.kinds import python_value
+from ...dialects.errors import PirkitError, suggest
+from ...dialects.ir.builder import LAYER_PATH, Builder
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import Port, interface, place
+from ...dialects.ir.types import to_dtype
+from ...spmd.annotation.plan import matching
+from ..base import Form, Pass, PassType, Report
+from ..state import add_state
+from .casting import SINGLE, Caster, Policy, operand_names
+from .loss_scaling import scale_loss
+from .op_lists import AMPLists
+
+_TOLERANCES = {"float16": 200.0, "bfloat16": 800.0}
+"""2% and 8% of a tensor's largest value."""
+
+
+@dataclass(frozen=True)
+class AMPPass(Pass):
+    """Run products and convolutions in 16 bits. Parameters and results stay float32."""
+
+    name = "auto-parallel-amp"
+    priority, needs, type = -30, Form.WHOLE, PassType.CALC_OPT
+    is_pure: ClassVar[bool] = False
+
+    dtype: str = "float16"
+    custom_white_list: tuple[str, ...] = ()
+    custom_black_list: tuple[str, ...] = ()
+    custom_black_varnames: tuple[str, ...] = ()
+    """Globs over inputs, state and fetches. The ops that read or make them stay float32."""
+    init_loss_scaling: float = 32768.0
+    incr_every_n_steps: int = 1000
+    decr_every_n_nan_or_inf: int = 2
+    incr_ratio: float = 2.0
+    decr_ratio: float = 0.8
+    use_dynamic_loss_scaling: bool = True
+
+    @property
+    def tolerance(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return _TOLERANCES[self.dtype]
+
+    def requirements(self) -> Iterator[tuple[str, bool, str]]:
+        yield "dtype", self.dtype in _TOLERANCES, "float16 or bfloat16"
+        yield "init_loss_scaling", 0 < self.init_loss_scaling < math.ldexp(1, 127), "a positive float32"
+        yield "incr_every_n_steps", 0 < self.incr_every_n_steps < 2**31, "a positive int32"
+        yield "decr_every_n_nan_or_inf", 0 < self.decr_every_n_nan_or_inf < 2**31, "a positive int32"
+        yield "incr_ratio", self.incr_ratio > 1, "more than 1"
+        yield "decr_ratio", 0 < self.decr_ratio < 1, "between 0 and 1"
+
+    def __post_init__(self) -> None:
+        for option, holds, wanted in self.requirements():
+            if not holds:
+                raise PirkitError(
+                    f"option {option} of pass {self.name} must be {wanted}, not {getattr(self, option)!r}"
+                )
+        self.lists()
+
+    def lists(self) -> AMPLists:
+        given = (self.custom_white_list, self.custom_black_list, self.custom_black_varnames)
+        return AMPLists(*given, self.dtype, name=self.name)
+
+    def pinned(self, function: func.FuncOp) -> set[Operation]:
+        ports, names = interface(function), set[str]()
+        known = [*ports.inputs, *ports.state, *ports.fetches]
+        for glob in self.custom_black_varnames:
+            if not (found := matching(glob, known)):
+                raise PirkitError(
+                    f"{place(function)}: {self.name}: custom_black_varnames: {glob!r} matches no input, "
+                    f"parameter or fetch{suggest(glob, known)}"
+                )
+            names.update(found)
+        readers = {op for op in function.walk() if any((s := source_of(v)) and s["name"] in names for v in op.operands)}
+        makers = (port.value.owner for name, port in ports.fetches.items() if name in names)
+        return readers | {op for op in makers if isinstance(op, Operation)}
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        lists, is_pinned = self.lists(), self.pinned(function).__contains__
+        policy = Policy(to_dtype(self.dtype), lists.white_list, lists.black_list, is_pinned, self.is_pure)
+        step = analyse(function)
+        is_scaled = self.dtype == "float16" and (self.use_dynamic_loss_scaling or self.init_loss_scaling != 1)
+        if is_scaled and step.updates:
+            options = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio")
+            schedule = {option: getattr(self, option) for option in options} if self.use_dynamic_loss_scaling else None
+            report.count("gradients unscaled", scale_loss(function, step, self.init_loss_scaling, schedule))
+            step = analyse(function)
+        caster = Caster(policy, function.body.block, step.roles)
+        self.lower_parameters(function, step, caster)
+        caster.run()
+        report.count("parameters in 16 bits", len(caster.state))
+        for what, times in caster.counts.items():
+            report.count(what, times)
+
+    def lower_parameters(self, function: func.FuncOp, step: TrainingStep, caster: Caster) -> None:
+        """They stay float32."""
+
+
+def _uses(value: SSAValue) -> Iterator[Use]:
+    """Looking through annotations."""
+    for use in list(value.uses):
+        yield from _uses(use.operation.results[0]) if is_op(use.operation, dist.shard_tensor) else [use]
+
+
+@dataclass(frozen=True)
+class FP16Pass(AMPPass):
+    """Hold parameters in 16 bits, and run all but the sensitive ops so. The optimizer updates float32 copies."""
+
+    name = "auto-parallel-fp16"
+    conflicts = (AMPPass.name,)
+    is_pure = True
+
+    level: str = "o2"
+    use_optimizer_fp16: bool = False
+    """As level o3: no float32 copies."""
+    use_fp16_guard: bool = False
+    """Lower only the ops whose layer path holds Paddle's `__use_fp16__`."""
+
+    def requirements(self) -> Iterator[tuple[str, bool, str]]:
+        yield from super().requirements()
+        yield "level", self.level.lower() in ("o2", "o3"), "o2 or o3"
+
+    def pinned(self, function: func.FuncOp) -> set[Operation]:
+        if not self.use_fp16_guard:
+            return super().pinned(function)
+        ops = list(function.walk())
+        guarded = {op for op in ops if "__use_fp16__" in str(python_value(op.attributes.get(LAYER_PATH)))}
+        if not guarded:
+            raise PirkitError(f"{place(function)}: {self.name}: use_fp16_guard is set, but no op is under a guard")
+        return super().pinned(function) | (set(ops) - guarded)
+
+    def lower_parameters(self, function: func.FuncOp, step: TrainingStep, caster: Caster) -> None:
+        ports = interface(function)
+        for name, port in ports.state.items():
+            if port.op.DEFINITION is not pd.parameter or port.meta.dtype != SINGLE:
+                continue
+            uses = [use for use in _uses(port.value) if step.roles.get(use.operation, Role.FORWARD) is Role.FORWARD]
+            if uses and all(_takes_16_bits(use, caster.policy) for use in uses):
+                if name in ports.writes and self.level.lower() != "o3" and not self.use_optimizer_fp16:
+                    _add_master(function, step, port, ports.writes[name])
+                caster.lower_state(port.op)
+
+
+def _takes_16_bits(use: Use, policy: Policy) -> bool:
+    op = use.operation
+    if not isinstance(op, DefinedOp) or op.DEFINITION.effect:
+        return False
+    name = operand_names(op)[use.index]
+    return bool(name) and not policy.keeps_single(op, name)
+
+
+def _add_master(function: func.FuncOp, step: TrainingStep, read: Port, write: Port) -> None:
+    """The update moves to the copy, whatever the optimizer; the parameter becomes the rounded result."""
+    name = f"{read.name}@MASTER"
+    master = add_state(function, name, read.value, initial_from=read.name)
+    pins = [use.operation for use in read.value.uses if is_op(use.operation, dist.shard_tensor)]
+    if pins and isinstance(pins[0], DefinedOp):
+        with Builder(pins[0]):
+            master = dist.shard_tensor(master, placement=pins[0]["placement"]).value
+    for use in list(_uses(read.value)):
+        if step.roles.get(use.operation) is Role.OPTIMIZE:
+            use.operation.operands[use.index] = master
+    with Builder(write.op):
+        pd.write_back(write.op.operands[0], name=name)

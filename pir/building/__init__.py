@@ -1,0 +1,1 @@
+"""The calls and operators that add ops."""

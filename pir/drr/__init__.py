@@ -1,0 +1,1 @@
+"""Rewrite rules in Paddle's spelling."""

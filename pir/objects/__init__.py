@@ -1,0 +1,1 @@
+"""Programs, blocks, ops and values, as handles on the xDSL module."""

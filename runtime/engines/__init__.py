@@ -1,0 +1,1 @@
+"""What runs the ranks: a simulation, MPI or Paddle."""

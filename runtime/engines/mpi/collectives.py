@@ -1,0 +1,148 @@
+"""The collectives on MPI. Tensors travel as bytes, so any dtype and any size of piece will do.
+
+A reduction scatters the pieces and combines them in the group's order. That sends what a ring would, and gives the
+simulator's result to the bit.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....dialects.define.definition import Op, dist
+from ....dialects.dist.ops import COLLECTIVES, combine, part
+from ....dialects.dist.placement import Mesh
+from ....formats.paddle.rank.facts import permute_source
+from .meetings import wait_until
+
+Shape = tuple[int, ...]
+_UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+_BURST = 32
+"""Polls between two pauses. Each poll moves a few pages through shared memory, so single ones would slow the data."""
+
+
+def raw(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def _room(shapes: Sequence[Shape], dtype: np.dtype) -> tuple[list[Any], list[np.ndarray]]:
+    """A message to receive, and the tensors that it will hold."""
+    counts = [math.prod(shape) for shape in shapes]
+    flat = np.empty(sum(counts), dtype)
+    pieces = [piece.reshape(shape) for piece, shape in zip(np.split(flat, np.cumsum(counts)[:-1]), shapes)]
+    return [raw(flat), [count * dtype.itemsize for count in counts]], pieces
+
+
+class Group(NamedTuple):
+    """A communicator whose ranks are in the order of `over`, and the shape that each of them hands in."""
+
+    comm: Any
+    over: Mesh
+    shapes: Sequence[Shape]
+    wait: Callable[[Callable[[], Any]], None] = wait_until
+
+    def gather(self, x: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+        (message, pieces), outgoing = _room(shapes, x.dtype), raw(x)
+        self.wait(self.comm.Iallgatherv(outgoing, message).Test)
+        return pieces
+
+    def exchange(self, outgoing: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
+        """Send each member a tensor, and get one of the given shape from each."""
+        message, pieces = _room(shapes, outgoing[0].dtype)
+        packed = np.concatenate([raw(x) for x in outgoing])
+        self.wait(self.comm.Ialltoallv([packed, [x.nbytes for x in outgoing]], message).Test)
+        return pieces
+
+    def swap(self, outgoing: Sequence[np.ndarray], rooms: Sequence[np.ndarray]) -> None:
+        """Send each other member its flat tensor, and fill its flat room with what it sends."""
+        comm, requests = self.comm, list[Any]()
+        for peer in range(len(rooms)):
+            if peer != comm.rank:
+                requests += comm.Irecv(rooms[peer].view("B"), peer, 0), comm.Isend(outgoing[peer].view("B"), peer, 0)
+        if requests:
+            self.wait(lambda: any(map(requests[0].Testall, [requests] * _BURST)))
+
+    def parts(self, x: np.ndarray, dim: int) -> list[np.ndarray]:
+        return [part(x, dim, self.over, self.over.coordinates(i)) for i in range(self.over.size)]
+
+    def scatter(self, x: np.ndarray, dim: int) -> list[np.ndarray]:
+        """This rank's part of each member's tensor."""
+        here = self.over.coordinates(self.comm.rank)
+        shapes = [part(np.broadcast_to(False, shape), dim, self.over, here).shape for shape in self.shapes]
+        return self.exchange(self.parts(x, dim), shapes)
+
+
+def _combine_into(own: np.ndarray, terms: Sequence[np.ndarray], kind: str) -> None:
+    """As `combine`, without new memory. `own` is one of the terms, and the first is overwritten."""
+    if kind not in _UFUNCS or own.dtype.kind not in "biufc" or own.dtype.char == "e":
+        own[...] = combine(terms, kind)
+        return
+    for term in terms[1:]:
+        _UFUNCS[kind](terms[0], term, out=own if term is terms[-1] else terms[0])
+
+
+@np.errstate(all="ignore")
+def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
+    """Each member reduces one part and hands it round. The parts travel from and to where they lie."""
+    comm, buffer = group.comm, x if x.flags.c_contiguous else np.array(x, order="C")
+    rank, count, flat = comm.rank, comm.size, buffer.reshape(-1)
+    parts = [flat[len(flat) * i // count : len(flat) * (i + 1) // count] for i in range(count)]
+    own = parts[rank]
+    terms = [own if i == rank else np.empty_like(own) for i in range(count)]
+    group.swap(parts, terms)
+    _combine_into(own, terms, kind)
+    group.swap([own] * count, parts)
+    if buffer is not x:
+        x[...] = buffer
+
+
+def _all_reduce(x: np.ndarray, group: Group, kind: str) -> np.ndarray:
+    if len(set(group.shapes)) > 1:
+        raise ValueError(f"the ranks hand in different shapes: {list(group.shapes)}")
+    all_reduce_in_place(result := np.array(x, order="C"), group, kind)
+    return result
+
+
+def _all_gather(x: np.ndarray, group: Group, dim: int) -> np.ndarray:
+    return np.concatenate(group.gather(x, group.shapes), dim)
+
+
+def _reduce_scatter(x: np.ndarray, group: Group, dim: int, kind: str) -> np.ndarray:
+    return combine(group.scatter(x, dim), kind)
+
+
+def _all_to_all(x: np.ndarray, group: Group, split_dim: int, concat_dim: int) -> np.ndarray:
+    return np.concatenate(group.scatter(x, split_dim), concat_dim)
+
+
+def _broadcast(x: np.ndarray, group: Group, root: int) -> np.ndarray:
+    buffer = np.array(x, order="C") if group.comm.rank == root else np.empty(group.shapes[root], x.dtype)
+    group.wait(group.comm.Ibcast(raw(buffer), root).Test)
+    return buffer
+
+
+def _permute(x: np.ndarray, group: Group, to: Sequence[str]) -> np.ndarray:
+    sources, own = [permute_source(group.over, to, i) for i in range(group.over.size)], group.comm.rank
+    outgoing, buffer = raw(x), np.empty(group.shapes[sources[own]], x.dtype)
+    requests = [group.comm.Isend(outgoing, sources.index(own)), group.comm.Irecv(raw(buffer), sources[own])]
+    group.wait(lambda: all(request.Test() for request in requests))
+    return buffer
+
+
+SERVICES: dict[Op, Callable[..., np.ndarray]] = {
+    dist.all_reduce: _all_reduce,
+    dist.all_reduce_start: _all_reduce,
+    dist.all_gather: _all_gather,
+    dist.reduce_scatter: _reduce_scatter,
+    dist.all_to_all: _all_to_all,
+    dist.broadcast: _broadcast,
+    dist.permute: _permute,
+}
+
+
+def serve(op: Op, x: np.ndarray, group: Group, attributes: dict[str, Any]) -> np.ndarray:
+    """A collective that the table lacks gets all pieces, and is computed by its kernel."""
+    if op not in SERVICES:
+        return np.array(COLLECTIVES[op](group.gather(x, group.shapes), **attributes))
+    return SERVICES[op](x, group, **{name: value for name, value in attributes.items() if name != "over"})

@@ -1,0 +1,75 @@
+"""Hand whole tensors out to the ranks, and put their pieces together again."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..dialects.dist.ops import combine
+from ..dialects.dist.placement import Mesh
+from ..dialects.errors import PirkitError, suggest
+from ..dialects.ir.program import Port
+from ..dialects.ir.types import is_bfloat16, is_float, show_shape
+from .comparison import ROUNDING, difference
+
+
+class ReplicasDiffer(PirkitError):
+    """Ranks that should hold the same piece of a result do not."""
+
+
+def conformed(
+    ports: Mapping[str, Port], given: Mapping[str, np.ndarray], what: str, source: str
+) -> dict[str, np.ndarray]:
+    """The tensors that the ports name, checked against their types."""
+    tensors: dict[str, np.ndarray] = {}
+    for name, port in ports.items():
+        if (value := port.value_in(given)) is None:
+            near = suggest(name, set(given) - set(ports)).replace("did you mean", "is it")
+            raise PirkitError(f"{source}: {what} {name!r} ({port.meta}) is missing{near}")
+        tensor = _converted(np.asarray(value), port.meta.dtype)
+        if not port.meta.admits(tensor.shape, tensor.dtype):
+            found = f"{show_shape(tensor.shape)} {tensor.dtype}"
+            raise PirkitError(f"{source}: {what} {name!r} is {found}, but the program needs {port.meta}")
+        tensors[name] = tensor
+    return tensors
+
+
+def _converted(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats are rounded to the program's precision, and integers are resized if they fit."""
+    if is_bfloat16(dtype) and tensor.dtype == np.uint16:
+        return tensor.view(dtype)  # how Paddle hands out bfloat16
+    if is_float(dtype) and is_float(tensor.dtype) and (dtype.kind == "c") == (tensor.dtype.kind == "c"):
+        return tensor.astype(dtype, copy=False)
+    if dtype.kind in "iu" and tensor.dtype.kind in "iu" and np.array_equal(tensor.astype(dtype), tensor):
+        return tensor.astype(dtype, copy=False)
+    return tensor
+
+
+def pieces_for(
+    rank: int, mesh: Mesh, ports: Mapping[str, Port], whole: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    return {name: port.piece_of(whole[name], mesh, rank) for name, port in ports.items() if port.is_on(mesh, rank)}
+
+
+def assemble(name: str, port: Port, mesh: Mesh, held: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
+    """The whole tensor, from what each rank holds. Every replica of each piece must agree."""
+    pieces = {rank: own[port.name] for rank, own in enumerate(held) if port.name in own}
+    if len(pieces) == 1:
+        return next(iter(pieces.values()))
+    dims, partial = port.placement
+    if partial:
+        over = mesh.along(axis for axis, _ in partial)
+        pieces = {rank: combine([pieces[r] for r in mesh.group(rank, over)], partial[0][1]) for rank in pieces}
+    lowest = min(pieces)
+    shape = [sum(pieces[r].shape[i] for r in mesh.group(lowest, mesh.along(axes))) for i, axes in enumerate(dims)]
+    whole, first = np.empty(shape, pieces[lowest].dtype), dict[str, int]()
+    for rank, piece in pieces.items():
+        key = (*port.placement.piece(shape, mesh, rank), ...)
+        if whole[key].shape != piece.shape:
+            wanted = show_shape(whole[key].shape)
+            raise ReplicasDiffer(f"{name}: rank {rank} holds {show_shape(piece.shape)}, but its piece is {wanted}")
+        holder = first.setdefault(repr(key), rank)
+        if holder == rank:
+            whole[key] = piece
+        elif difference(piece, pieces[holder], ROUNDING):
+            raise ReplicasDiffer(f"{name}: ranks {holder} and {rank} should hold the same values, but differ")
+    return whole

@@ -1,0 +1,1 @@
+"""What the user asks for: a plan's placements, as constraints in the program."""

@@ -1,0 +1,1 @@
+"""From placements to local shapes and collectives."""

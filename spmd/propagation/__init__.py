@@ -1,0 +1,1 @@
+"""Sharding propagation: from a few constraints to a placement for every op."""

@@ -1,0 +1,1 @@
+"""Sharding rules under Paddle's names and calls."""

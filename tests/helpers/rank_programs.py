@@ -1,0 +1,176 @@
+"""Hand-written programs for four ranks, and a reference for Paddle's collectives that runs exported programs."""
+
+import json
+from unittest import mock
+
+import numpy as np
+from pirkit.dialects import Builder, Mesh, Placement, Symbol, pd
+from pirkit.dialects.define.context import Site
+from pirkit.dialects.define.definition import OPS, dist
+from pirkit.dialects.dist.attributes import MeshAttr, ShardedAttr
+from pirkit.dialects.dist.ops import combine
+from pirkit.dialects.dist.placement import Sharded
+from pirkit.dialects.ir.control_flow import IfOp, WhileOp, YieldOp
+from pirkit.dialects.ir.program import LOCAL, MESH, SHARDED, interface, main_function, mesh_of, new_program, verify
+from pirkit.formats import load, load_weights, save
+from pirkit.runtime import interpreter
+from pirkit.runtime.interpreter import Interpreter, Lifetimes
+from pirkit.runtime.runner import ENGINES
+from pirkit.runtime.shards import pieces_for
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Block, Region
+
+GRID = Mesh(("a", "b"), (2, 2))
+A, B, AB, BA = (GRID.along(axes) for axes in ("a", "b", "ab", "ba"))
+SHAPES = [(shape, dynamic) for shape in [(4, 8), (5, 3), (1, 2), (0, 3)] for dynamic in (False, True)]
+DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64"]
+
+
+class Local:
+    """Builds a local program. Fetches may differ between ranks, so they are compared rank by rank."""
+
+    def __init__(self):
+        self.block, self.inputs = Block(), {}
+        self.builder = Builder(self.block)
+
+    def input(self, shape, split, dtype="float32", dynamic=False):
+        name, placement = f"x{len(self.inputs)}", Placement(tuple(map(tuple, split)))
+        self.inputs[name] = np.random.default_rng(len(self.inputs)).integers(0, 4, shape).astype(dtype)
+        whole = (-1,) * len(shape) if dynamic else shape
+        x = pd.data(name=name, shape=placement.local_shape(whole, GRID), dtype=dtype)
+        x.value.owner.attributes[SHARDED] = ShardedAttr(Sharded(whole, placement))
+        return x
+
+    def fetch(self, x, label=""):
+        column = len(self.builder.ops)
+        pd.fetch(x, name=f"{x.value.owner.name} {x.dtype} {label} {column}", col=column)
+
+    def region(self, body, types=()):
+        block, outer = Block(arg_types=types), self.builder.at
+        self.builder.at = block
+        block.add_op(YieldOp.create(operands=[x.value for x in body(*map(Symbol, block.args))]))
+        self.builder.at = outer
+        return Region(block)
+
+    def branch(self, condition, then, otherwise):
+        regions = [self.region(then), self.region(otherwise)]
+        types = [value.type for value in regions[0].block.last_op.operands]
+        self.builder.insert(op := IfOp.create(operands=[condition.value], result_types=types, regions=regions))
+        return Symbol(op.results[0])
+
+    def repeat(self, count, body, x):
+        def step(i, x):
+            return pd.less_than(i + 1, limit), i + 1, body(x)
+
+        start, limit = (pd.full(shape=[1], value=n, dtype="int64") for n in (0, count))
+        operands, types = [pd.less_than(start, limit).value, start.value, x.value], [start.value.type, x.value.type]
+        self.builder.insert(
+            op := WhileOp.create(operands=operands, result_types=types, regions=[self.region(step, types)])
+        )
+        return Symbol(op.results[1])
+
+    def program(self):
+        program = new_program(self.block)
+        main_function(program).attributes.update({MESH: MeshAttr(GRID), LOCAL: UnitAttr()})
+        verify(program)
+        return program
+
+
+def every_collective(shapes=SHAPES, dtypes=DTYPES, more=lambda local: None):
+    """Each collective on even, uneven, empty and dynamic pieces, in each dtype, and within control flow."""
+    local = Local()
+    with local.builder:
+        more(local)
+        for shape, dynamic in shapes:
+            label = f"{shape} dynamic={dynamic}"
+            rows, grid = (local.input(shape, split, dynamic=dynamic) for split in (["ba", ""], ["a", "b"]))
+            partial = local.input(shape, ["a", ""], dynamic=dynamic) + pd.cast(dist.axis_index(over=B), dtype="float32")
+            for result in [
+                dist.all_gather(rows, over=BA, dim=0),
+                dist.all_gather(grid, over=B, dim=-1),
+                dist.all_to_all(rows, over=BA, split_dim=1, concat_dim=0),
+                dist.all_to_all(grid, over=A, split_dim=1, concat_dim=0),
+                dist.all_to_all(grid, over=B, split_dim=1, concat_dim=1),
+                dist.permute(grid, over=AB, to=["b", "a"]),
+                dist.broadcast(grid, over=AB, root=2),
+                dist.all_reduce(partial, over=B),
+                dist.reduce_scatter(partial, over=B, dim=1),
+                dist.reduce_scatter(partial, over=B, dim=0, kind="max"),
+                dist.slice(grid, over=BA, dim=0),
+                dist.all_reduce(dist.to_partial(partial, over=B, kind="min"), over=B, kind="min"),
+            ]:
+                local.fetch(result, label)
+        for dtype in dtypes:
+            x, uneven = local.input((4, 4), ["a", "b"], dtype), local.input((3, 2), ["a", ""], dtype)
+            kinds = (
+                ["any", "all"] if dtype == "bool" else ["sum"] if "complex" in dtype else ["sum", "max", "min", "prod"]
+            )
+            for kind in kinds:
+                local.fetch(dist.all_reduce(x, over=AB, kind=kind), kind)
+            local.fetch(dist.all_gather(uneven, over=A, dim=0))
+            local.fetch(dist.permute(x, over=AB, to=["b", "a"]))
+            local.fetch(dist.reduce_scatter(x, over=A, dim=0, kind=kinds[0]))
+        x, uneven = local.input((4, 4), ["a", "b"]), local.input((3, 2), ["a", ""])
+        local.fetch(dist.all_reduce(pd.sum(x), over=AB), "scalar")
+        local.fetch(dist.broadcast(pd.sum(x), over=A, root=1), "scalar")
+        is_large = pd.less_than(pd.full(shape=(), value=1), dist.all_reduce(pd.sum(x), over=AB))
+        local.fetch(local.branch(is_large, lambda: [dist.all_reduce(x, over=B)], lambda: [dist.broadcast(x, over=B)]))
+        local.fetch(local.repeat(3, lambda x: dist.all_reduce(x, over=A) * 0.25, x))
+        local.fetch(local.repeat(2, lambda x: dist.all_gather(x, over=A, dim=0), uneven), "growing")
+        local.fetch(dist.all_reduce(x * 3.0, over=A), "after")
+    return local.program(), local.inputs
+
+
+def handed_out(program, inputs, state={}):  # noqa: B006
+    function = main_function(program)
+    mesh, ports = mesh_of(function), interface(function)
+    sides = [(ports.inputs, inputs), (ports.state, state)]
+    return [[pieces_for(rank, mesh, *side) for rank in range(mesh.size)] for side in sides]
+
+
+def on_each_rank(engine, program, inputs, state={}, steps=1):  # noqa: B006
+    return ENGINES[engine](main_function(program), *handed_out(program, inputs, state), steps, 0, ())
+
+
+def _paddle_collective(op, pieces, position):
+    name, count = op.DEFINITION.short_name, len(pieces)
+    assert len({(x.shape, x.dtype) for x in pieces}) == 1, f"{name} needs equal pieces"
+    assert pieces[0].size, f"{name} fails on an empty tensor"
+    if name == "all_reduce":
+        return combine(pieces, ["sum", "max", "min", "prod"][op["reduce_type"]])
+    if name == "broadcast":
+        return pieces[op["root"]]
+    if name == "all_gather":
+        return np.concatenate(pieces)
+    parts = [np.split(x, count)[position] for x in pieces]
+    return combine(parts, "sum") if name == "reduce_scatter" else np.concatenate(parts)
+
+
+def run_exported(program, folder, inputs, state={}, target="cpu"):  # noqa: B006
+    """Writes each rank's files, reads them back, and runs them on NumPy. Gives each rank's fetches and writes."""
+    ranks, rings = [], []
+    for rank, own_inputs in enumerate(handed_out(program, inputs, state)[0]):
+        save(program, folder / f"{rank}.json", state, rank=rank, target=target)
+        own = load(folder / f"{rank}.json")
+        weights = load_weights(folder / f"{rank}.pdiparams", own) if state else {}
+        block, groups = main_function(own).body.block, json.loads((folder / f"{rank}.groups.json").read_text())
+        running = Interpreter(Lifetimes().of(block), Site({}, (rank,)), own_inputs, weights)
+        ranks.append((running, running.run(block)))
+        rings.append({group["ring_id"]: group["ranks"] for group in groups["groups"]})
+    assert target == "gpu" or all(len(own) <= 1 for own in rings), "Paddle's CPU build has one ring a process"
+    ready, waiting = [(rank, None) for rank in range(len(ranks))], {}
+    collectives = {op: None for op in OPS.values() if op.effect and "ring_id" in op.attribute}
+    with mock.patch.dict(interpreter.COLLECTIVES, collectives), np.errstate(all="ignore"):
+        while ready:
+            rank, reply = ready.pop()
+            try:
+                op = (waiting.setdefault(rank, ranks[rank][1].send(reply))).op
+            except StopIteration:
+                continue
+            members = rings[rank][op["ring_id"]]
+            if all(m in waiting and waiting[m].op.call.attributes == op.call.attributes for m in members):
+                assert all(rings[m][op["ring_id"]] == members for m in members)
+                pieces = [waiting.pop(m).tensor for m in members]
+                ready += [(m, _paddle_collective(op, pieces, i)) for i, m in enumerate(members)]
+    assert not waiting, {rank: request.op.name for rank, request in waiting.items()}
+    return [running.fetched | running.written for running, _ in ranks]

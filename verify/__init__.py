@@ -1,0 +1,1 @@
+"""Check that a rewrite keeps a program's results."""
