@@ -13,7 +13,9 @@ SMALL = Path(__file__).resolve().parent.parent / "tests/models/mlp/model.json"
 
 
 def our_json(path):
-    return cpu_seconds(lambda: save(load(path), f"{path}.ours.json"))
+    loaded = []
+    reading = cpu_seconds(lambda: loaded.append(load(path)))
+    return reading, cpu_seconds(save, loaded[0], f"{path}.ours.json")
 
 
 def paddles_json(path):
@@ -21,12 +23,8 @@ def paddles_json(path):
 
     paddle.enable_static()
     program = paddle.static.Program()
-
-    def load_and_save():
-        paddle.base.core.deserialize_pir_program(path, program)
-        paddle.base.core.serialize_pir_program(program, f"{path}.paddles.json")
-
-    return cpu_seconds(load_and_save)
+    reading = cpu_seconds(paddle.base.core.deserialize_pir_program, path, program)
+    return reading, cpu_seconds(paddle.base.core.serialize_pir_program, program, f"{path}.paddles.json")
 
 
 def whole(*command):
@@ -42,8 +40,10 @@ def main(folder):
     generic.write_text(print_mlir(program, generic=True))
     times = best_in_turn(whole("pirkit-opt", text), whole("xdsl-opt", generic, "--print-op-generic"), runs=2)
     show(f"read and write {sum(1 for _ in program.walk())} ops of .mlir / xdsl-opt", *times, 0.4)
-    times = best_in_turn(lambda: in_child(our_json, saved), lambda: in_child(paddles_json, saved))
-    show("load and save JSON / Paddle", *times, 1)
+    turns = [(*in_child(our_json, saved), *in_child(paddles_json, saved)) for _ in range(3)]
+    our_load, our_save, their_load, their_save = map(min, zip(*turns))
+    show("load JSON / Paddle", our_load, their_load)
+    show("load and save JSON / Paddle", our_load + our_save, their_load + their_save, 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The interpreter's CPU time on ResNet-50 at batch 8, as a ratio to Paddle's. Both get one thread."""
+"""The interpreter's CPU time on ResNet-50 at batch 8, as a ratio to Paddle Inference with oneDNN. One thread each."""
 
 import os
 
@@ -26,16 +26,30 @@ def best_time(function):
     return min(times), result
 
 
+def predictor(prefix):
+    config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+    config.enable_onednn()
+    config.set_cpu_math_library_num_threads(1)
+    config.disable_glog_info()
+    made = paddle.inference.create_predictor(config)
+
+    def predict(x):
+        made.get_input_handle("x").copy_from_cpu(x)
+        made.run()
+        return made.get_output_handle(made.get_output_names()[0]).copy_to_cpu()
+
+    return predict
+
+
 def main():
     paddle.seed(0)
     net, x = paddle.vision.models.resnet50(), np.random.default_rng(0).standard_normal(SHAPE, np.float32)
     net.eval()
     with tempfile.TemporaryDirectory() as folder:
         paddle.jit.save(net, f"{folder}/model", [paddle.static.InputSpec(SHAPE, "float32", "x")])
-        program, saved = load(f"{folder}/model.json"), paddle.jit.load(f"{folder}/model")
+        program, predict = load(f"{folder}/model.json"), predictor(f"{folder}/model")
         weights = load_weights(f"{folder}/model.pdiparams", program)
-    with paddle.no_grad():
-        theirs, want = best_time(lambda: saved(paddle.to_tensor(x)).numpy())
+    theirs, want = best_time(lambda: predict(x))
     ours, result = best_time(lambda: run(program, {"x": x}, weights))
     (got,), (rank,) = result.outputs.values(), result.ranks
     error = np.abs(got - want).max() / np.abs(want).max()

@@ -1,7 +1,7 @@
 """Propagating and lowering a Llama AdamW step on dp=2 x mp=2, beside Paddle's partition step and Shardy's propagation.
 
 All three get the model of llama.py with Megatron's annotations. Paddle infers placements while it builds a program,
-so its figure holds no propagation; Shardy's holds no lowering.
+so its figure holds only its passes that partition, reshard and clean up. Shardy's holds no lowering and no verifying.
 """
 
 import partition_jax
@@ -31,7 +31,7 @@ def main():
         runs=2,
     )
     show("propagate and lower / Paddle's partition step", we, paddle, 0.5)
-    show("propagate and lower / Shardy's propagation", we, shardy, 0.5)
+    show("propagate and lower / Shardy's propagation", we, shardy, 0.3)
     times = best_in_turn(lambda: in_child(ours, 128, WIDE), lambda: in_child(ours, 2, WIDE))
     show("propagate and lower for 16,384 ranks / for 4", *times, 1.5)
 

@@ -29,4 +29,5 @@ def seconds(layers, shard):
     with mlir.make_ir_context():
         module = mlir.ir.Module.parse(text)
         pipeline = mlir.passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
+        pipeline.enable_verifier(False)  # it would run after each of Shardy's passes, and ours is not timed either
         return cpu_seconds(pipeline.run, module.operation)

@@ -68,8 +68,8 @@ def llama(paddle, mesh, layers):
         return Llama()
 
 
-def leave_out(spent, owner, name):
-    """Note the time of a step that the engine takes on the way, and that is not partitioning."""
+def count(spent, owner, name):
+    """Note the time of one of the engine's steps."""
     original = getattr(owner, name)
 
     def noting(*args, **options):
@@ -88,19 +88,21 @@ def seconds(layers):
     os.environ["PADDLE_TRAINER_ENDPOINTS"] = ",".join(endpoints)
     import paddle
     from paddle.distributed import ProcessMesh, Replicate, Shard
+    from paddle.distributed.auto_parallel.static import engine as engines
     from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
-    from paddle.distributed.auto_parallel.static.engine import Engine
     from timing import cpu_seconds
 
     mesh = ProcessMesh([[0, 1], [2, 3]], dim_names=["dp", "mp"])
     model, spent = llama(paddle, mesh, layers), []
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), grad_clip=paddle.nn.ClipGradByGlobalNorm(0.5))
-    engine = Engine(model, paddle.nn.CrossEntropyLoss(), optimizer)
+    engine = engines.Engine(model, paddle.nn.CrossEntropyLoss(), optimizer)
     engine._inputs_spec, engine._labels_spec = (
         [DistributedInputSpec([BATCH, *rest], "int64", name, True, mesh, [Shard(0), Replicate()], [BATCH // 2, *rest])]
         for name, rest in (("input_ids", [SEQUENCE]), ("label", [SEQUENCE, 1]))
     )
     engine._build("train")
-    leave_out(spent, paddle.autograd.ir_backward, "append_backward")
-    leave_out(spent, type(optimizer), "_apply_optimize")
-    return cpu_seconds(engine._parallel_pir, "train") - sum(spent)
+    count(spent, engines, "apply_partition_pass")
+    count(spent, engines.ReshardPasses, "apply_reshard_pass")
+    count(spent, engines.RemovePasses, "apply_all")
+    cpu_seconds(engine._parallel_pir, "train")
+    return sum(spent)

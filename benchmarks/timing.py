@@ -46,6 +46,6 @@ def best_in_turn(*measures, runs=3):
     return [min(series) for series in zip(*([measure() for measure in measures] for _ in range(runs)))]
 
 
-def show(work, ours, theirs, target):
-    verdict = "" if ours <= target * theirs else "  MISSED"
-    print(f"{work:58}{ours:7.2f}{theirs:8.2f}   ratio {ours / theirs:.3f}, target {target}{verdict}", flush=True)
+def show(work, ours, theirs, target=None):
+    verdict = "" if target is None else f", target {target}" + "  MISSED" * (ours > target * theirs)
+    print(f"{work:58}{ours:7.2f}{theirs:8.2f}   ratio {ours / theirs:.3f}{verdict}", flush=True)

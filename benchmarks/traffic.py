@@ -1,7 +1,8 @@
 """Bytes that a rank sends in one step, beside JAX's partitioner on the same model and plan.
 
 Both sides get the same weights, and their results must agree. Collectives count as rings. Ours are recorded while
-the step runs; JAX's are read from the program that it compiles for CPU devices. Exits 1 if we send more.
+the step runs; JAX's are read from its program for CPU devices, once partitioned and once compiled, with separate
+and with packed projections, and the least counts. Exits 1 if we send more.
 """
 
 import json
@@ -88,7 +89,8 @@ def main():
         sys.exit("the JAX side failed")
     print(f"{'bytes sent per rank':22}{'pirkit':>10}{'JAX':>10}{'ratio':>8}")
     sends_more = False
-    for name, (collectives, result, _), theirs in zip(CASES, runs, json.loads(done.stdout), strict=True):
+    for name, (collectives, result, _), ways in zip(CASES, runs, json.loads(done.stdout), strict=True):
+        theirs = min(ways, key=lambda way: total(way["collectives"]))
         np.testing.assert_allclose(result, theirs["result"], rtol=1e-3, atol=1e-3, err_msg=f"{name}: models differ")
         we, they = total(collectives), total(theirs["collectives"])
         sends_more |= we > they

@@ -1,9 +1,12 @@
 """The JAX side of traffic.py: reads its jobs on stdin, and prints each one's collectives and first result."""
 
+import functools
 import json
 import math
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective
 DEVICES, HEAD_SIZE = 4, 4
 
 
-def llama_loss(w, ids, label, constrain):
+def llama_loss(w, ids, label, constrain, is_packed):
     batch, sequence = ids.shape
     frequencies = jnp.exp(jnp.arange(HEAD_SIZE // 2) * (-18.4 / HEAD_SIZE))
     angles = jnp.arange(sequence).reshape(1, -1, 1, 1) * jnp.tile(frequencies, 2)
@@ -26,6 +29,18 @@ def llama_loss(w, ids, label, constrain):
     def linear(x, name):
         return constrain(name, x @ w[name])
 
+    def side_by_side(x, names, groups):
+        """One product for weights that read the same input, as in Megatron. Their gradient is one all-reduce."""
+        blocks = [w[name].reshape(x.shape[-1], groups, -1) for name in names]
+        packed = jnp.einsum("bsh,hgn->bsgn", x, jnp.concatenate(blocks, -1))
+        parts = jnp.split(packed, np.cumsum([block.shape[-1] for block in blocks])[:-1], -1)
+        return [part.reshape(batch, sequence, -1) for part in parts]
+
+    def projections(x, names):
+        if is_packed:
+            return side_by_side(x, names, w[names[-1]].shape[1] // HEAD_SIZE)
+        return [linear(x, name) for name in names]
+
     def rotate(x):
         low, high = jnp.split(x, 2, -1)
         return x * jnp.cos(angles) + jnp.concatenate([-high, low], -1) * jnp.sin(angles)
@@ -34,20 +49,21 @@ def llama_loss(w, ids, label, constrain):
     for index in range(sum(name.endswith(".q.weight") for name in w)):
         name = f"layers.{index}.{{}}.weight".format
         y = norm(x, name("norm1"))
-        q, k, v = (linear(y, name(part)).reshape(batch, sequence, -1, HEAD_SIZE) for part in "qkv")
+        q, k, v = (t.reshape(batch, sequence, -1, HEAD_SIZE) for t in projections(y, list(map(name, "qkv"))))
         k, v = (jnp.repeat(t, q.shape[2] // t.shape[2], 2) for t in (rotate(k), v))
         scores = jnp.einsum("bqhd,bkhd->bhqk", rotate(q) * HEAD_SIZE**-0.5, k) + mask
         x += linear(jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(x.shape), name("o"))
         y = norm(x, name("norm2"))
-        x += linear(jax.nn.silu(linear(y, name("gate"))) * linear(y, name("up")), name("down"))
+        gate, up = projections(y, [name("gate"), name("up")])
+        x += linear(jax.nn.silu(gate) * up, name("down"))
     logits = linear(norm(x, "norm.weight"), "head.weight")
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), label[..., None], -1).mean()
 
 
-def llama(t, constrain):
+def llama(t, constrain, is_packed=False):
     """A clipped AdamW step. Gives the results, and the state that it writes."""
     weights = {name: value for name, value in t.items() if name.endswith(".weight")}
-    loss, gradients = jax.value_and_grad(llama_loss)(weights, t["input_ids"], t["label"], constrain)
+    loss, gradients = jax.value_and_grad(llama_loss)(weights, t["input_ids"], t["label"], constrain, is_packed)
     factor = 0.5 / jnp.maximum(jnp.sqrt(sum((g**2).sum() for g in gradients.values())), 0.5)
     new = {}
     for name, gradient in gradients.items():
@@ -89,6 +105,12 @@ def group_size(line):
     raise ValueError(f"cannot read the group of {line}")
 
 
+def is_only_sliced(name, text):
+    """XLA makes a reduce-scatter of such an all-reduce for GPUs, but not for CPUs."""
+    readers = re.findall(rf" ([\w-]+)\([^()\n]*{re.escape(name)}[,)]", text)
+    return set(readers) == {"dynamic-slice"}
+
+
 def collectives(text):
     """As in pirkit's statistics: a collective's bytes are those that a rank hands in."""
     sizes, found = {}, []
@@ -97,12 +119,14 @@ def collectives(text):
             sizes[made[1]] = int(made[2] or 8) // 8 * math.prod(map(int, re.findall(r"\d+", made[3])))
         if call := re.search(rf" ({'|'.join(KINDS)})(?:-start)?\((.*?)\)", line):
             kind = call[1].removeprefix("collective-").replace("-", "_")
+            if kind == "all_reduce" and made and is_only_sliced(made[1], text):
+                kind = "reduce_scatter"
             size = sum(sizes[name] for name in re.findall(r"%[^\s,]+", call[2]))
             found.append({"kind": kind, "bytes": size, "group_size": 2 if kind == "permute" else group_size(line)})
     return found
 
 
-def measure(job):
+def measure(job, model):
     mesh = Mesh(np.reshape(jax.devices(), list(job["mesh"].values())), tuple(job["mesh"]))
 
     def sharding(entries):
@@ -116,15 +140,24 @@ def measure(job):
         return jax.lax.with_sharding_constraint(value, sharding(entries)) if entries else value
 
     def step(tensors):
-        results, state = {"llama": llama, "moe": moe}[job["model"]](tensors, constrain)
+        results, state = model(tensors, constrain)
         return results, {name: jax.lax.with_sharding_constraint(value, stored(name)) for name, value in state.items()}
 
     tensors = {name: jax.device_put(value, stored(name)) for name, value in np.load(job["tensors"]).items()}
-    compiled = jax.jit(step).lower(tensors).compile()
-    return {"collectives": collectives(compiled.as_text()), "result": compiled(tensors)[0][0].tolist()}
+    with tempfile.TemporaryDirectory() as folder:
+        dump = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
+        compiled = jax.jit(step).lower(tensors).compile(dump)
+        partitioned = next(Path(folder).glob("*after_spmd-partitioning*.txt")).read_text()
+    result = compiled(tensors)[0][0].tolist()
+    return [{"collectives": collectives(text), "result": result} for text in (partitioned, compiled.as_text())]
+
+
+def every_way(job):
+    models = [moe] if job["model"] == "moe" else [llama, functools.partial(llama, is_packed=True)]
+    return [way for model in models for way in measure(job, model)]
 
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    print(json.dumps([measure(job) for job in json.load(sys.stdin)]))
+    print(json.dumps([every_way(job) for job in json.load(sys.stdin)]))
