@@ -1,17 +1,19 @@
-"""Open and save programs. The form of a file is told by its content."""
+"""Open and save programs, and take one in any of its three kinds. The form of a file is told by its content."""
 
 import json
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import verify
+from ..dialects.ir.program import verify as verify_module
 from .files import STDIN, decode, read_bytes, write_files
 from .limits import MAX_PROGRAM_BYTES
 from .locating import OP_LINE, find_program
@@ -70,7 +72,7 @@ def parse(text: str, name: str = "<text>", context: Context | None = None, first
         raise PirkitError(f"{name}:{line}: Paddle's JSON starts here; remove the text around it")
     else:
         module = parse_mlir(text, name, context, first_line)
-    verify(module)
+    verify_module(module)
     return module
 
 
@@ -80,13 +82,70 @@ def load(path: str | os.PathLike[str]) -> ModuleOp:
     return parse(read_text(file), file)
 
 
-def load_weights(path: str | os.PathLike[str], program: ModuleOp) -> Tensors:
+class WithWeights(Protocol):
+    """A `pir.Program`, which this layer cannot import, or a `StoredProgram`."""
+
+    @property
+    def module(self) -> ModuleOp: ...
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]: ...
+
+
+OpenProgram = ModuleOp | WithWeights
+AnyProgram = OpenProgram | str | os.PathLike[str]
+"""What every public function takes as a program."""
+
+
+class StoredProgram:
+    """A program read from a path. The weights beside it are read when they are first needed."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.module = load(path)
+        beside = weights_beside(path)
+        self._weights_file = beside and beside.absolute()
+
+    @cached_property
+    def weights(self) -> Tensors:
+        return read_weights(self._weights_file, self.module) if self._weights_file else {}
+
+
+def open_program(program: AnyProgram) -> OpenProgram:
+    """Read a path, and give anything else back as it is. A function that edits in place gives this as `.program`."""
+    if isinstance(program, str | os.PathLike):
+        return StoredProgram(program)
+    if not isinstance(getattr(program, "module", program), ModuleOp):
+        kind = f"{type(program).__module__}.{type(program).__name__}".removeprefix("builtins.")
+        raise PirkitError(f"expected a pirkit.pir.Program, an xDSL module or a path, not a {kind}")
+    return program
+
+
+def module_of(program: AnyProgram) -> ModuleOp:
+    opened = open_program(program)
+    return opened if isinstance(opened, ModuleOp) else opened.module
+
+
+def module_to_edit(program: OpenProgram) -> ModuleOp:
+    """A `pir.Program` forgets what it knows of the module, and looks again when it is next built upon."""
+    getattr(program, "_forget_index", lambda: None)()
+    return module_of(program)
+
+
+def weights_of(program: OpenProgram) -> Mapping[str, np.ndarray]:
+    return {} if isinstance(program, ModuleOp) else program.weights
+
+
+def verify(module: AnyProgram) -> None:
+    """Check every op, and that each value is defined before it is used. Errors name one op, not the module."""
+    verify_module(module_of(module))
+
+
+def load_weights(path: str | os.PathLike[str], program: AnyProgram) -> Tensors:
     """A program's weights by name, from `.pdiparams`, `.pdparams`, `.safetensors` or `.npz`."""
-    return read_weights(Path(path), program)
+    return read_weights(Path(path), module_of(program))
 
 
 def save(
-    program: ModuleOp,
+    program: AnyProgram,
     path: str | os.PathLike[str],
     weights: Mapping[str, np.ndarray] | None = None,
     *,
@@ -95,15 +154,18 @@ def save(
 ) -> None:
     """Write Paddle's JSON, with any weights beside it, if the name ends in `.json`; otherwise `.mlir`.
 
-    With `rank`, the JSON is that rank's program for a `target` of "cpu" or "gpu". Its pieces of the weights and its
-    process groups go beside it.
+    `weights` override the program's own. With `rank`, the JSON is that rank's program for a `target` of "cpu" or
+    "gpu". Its shards of the weights and its process groups go beside it.
     """
-    path = Path(path)
+    path, program = Path(path), open_program(program)
+    module = module_of(program)
     if path.suffix.lower() == ".json":
         from .paddle.files import paddle_files
 
-        write_files(paddle_files(program, path, weights, rank, target))
+        if own := weights_of(program):
+            weights = {**own, **(weights or {})}
+        write_files(paddle_files(module, path, weights, rank, target))
     elif rank is None:
-        write_files({path: print_mlir(program).encode()})
+        write_files({path: print_mlir(module).encode()})
     else:
         raise PirkitError(f"{path}: a rank's program is Paddle's JSON, so its name must end in .json")

@@ -11,9 +11,9 @@ from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
 from ..dialects.ir.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
-from ..dialects.ir.wrapped import AnyProgram, module_of, module_to_edit
 from ..formats.mlir.text import new_context
 from ..formats.plan import Plan
+from ..formats.programs import AnyProgram, OpenProgram, module_of, module_to_edit, open_program
 from ..spmd.annotation.plan import annotate
 from .base import Pass, Phase, Report
 from .registry import canonical, new_pass
@@ -25,13 +25,32 @@ class PassContext:
     def __init__(self) -> None:
         self.passes: list[ModulePass] = []
         self.reports: list[Report] = []
+        self.programs: list[OpenProgram] = []
+        """The main programs that were last rewritten. One that was given as a path is found only here."""
         self._attributes: dict[str, Any] = {}
+
+    @property
+    def program(self) -> OpenProgram:
+        """The first of `programs`."""
+        return self.programs[0]
 
     def set_attr(self, key: str, value: Any) -> None:
         self._attributes[key] = value
 
     def get_attr(self, key: str, default: Any = None) -> Any:
         return self._attributes.get(key, default)
+
+
+class Reports(list[Report]):
+    """Each pass's report, and the `program` that the passes rewrote."""
+
+    def __init__(self, context: PassContext) -> None:
+        super().__init__(context.reports)
+        self.program = context.program
+
+
+def _listed(programs: Any) -> Sequence[Any]:
+    return programs if isinstance(programs, Sequence) and not isinstance(programs, str) else [programs]
 
 
 def _slot(step: ModulePass) -> tuple[int, int]:
@@ -93,9 +112,10 @@ class PassManager:
     ) -> PassContext:
         """Startup programs are left alone: state that a pass adds carries its own value, and a parameter-server job
         takes a copy."""
-        modules = list(map(module_to_edit, main_programs if isinstance(main_programs, Sequence) else [main_programs]))
+        self.context.programs = [open_program(program) for program in _listed(main_programs)]
+        modules = [module_to_edit(program) for program in self.context.programs]
         context = new_context()
-        startups = startup_programs if isinstance(startup_programs, Sequence) else [startup_programs]
+        startups = _listed(startup_programs)
         for step in self.passes:
             for module, startup in zip(modules, chain(startups, repeat(None))):
                 if take := getattr(step, "take_surroundings", None):
@@ -140,10 +160,11 @@ def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
 
 def apply_plan(
     program: AnyProgram, plan: Plan, *, after_each: Callable[[ModulePass, ModuleOp], None] | None = None
-) -> list[Report]:
+) -> Reports:
     """Annotate a program as the plan says, and run the plan's passes, propagation and lowering on it."""
-    program = module_to_edit(program)
-    for function in functions(program):
+    program = open_program(program)
+    module = module_to_edit(program)
+    for function in functions(module):
         annotate(function, plan)
-    manager = PassManager(passes_of(plan, program), auto_solve_conflict=False)
-    return manager.apply(program, after_each=after_each).reports
+    manager = PassManager(passes_of(plan, module), auto_solve_conflict=False)
+    return Reports(manager.apply(program, after_each=after_each))

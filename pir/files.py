@@ -10,6 +10,7 @@ from ..dialects.ir.program import SAVED_STATE, main_function, saved_state
 from ..formats.files import write_files
 from ..formats.locating import weights_beside
 from ..formats.mlir.text import print_mlir
+from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from ..formats.weights.tensors import write_pdiparams
 from .objects.program import Program
 
@@ -22,13 +23,20 @@ def load(path: PathLike, weights: PathLike | None = None) -> Program:
     return Program.from_module(module, formats.load_weights(source, module) if source else None)
 
 
-def save(program: Program, path: PathLike, *, rank: int | None = None, target: str = "cpu") -> None:
+def as_program(program: AnyProgram) -> Program:
+    """The `Program` of a module or of a path. Nothing is copied."""
+    opened = open_program(program)
+    if isinstance(opened, Program):
+        return opened
+    return Program.from_module(module_of(opened), weights_of(opened) or None)
+
+
+def save(program: AnyProgram, path: PathLike, *, rank: int | None = None, target: str = "cpu") -> None:
     """Write Paddle's JSON if the name ends in `.json`, or else `.mlir`. Weights go to a `.pdiparams` beside it.
 
     A program for several ranks has a JSON file for each `rank`, for a `target` of "cpu" or "gpu".
     """
-    if not isinstance(program, Program):
-        raise PirkitError(f"{path}: expected a Program to save, got {type(program).__name__}")
+    program = as_program(program)
     program.verify()
     path = Path(path)
     if path.suffix.lower() == ".json" or rank is not None or not program.weights:

@@ -10,10 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.ir.wrapped import AnyProgram, module_of
 from ..drr.errors import PatternError
 from ..drr.rewriter import Outcome
 from ..formats.mlir.text import print_mlir
+from ..formats.programs import AnyProgram, module_of, open_program
 from ..passes import manager
 from ..passes.base import PatternPass, Report
 from ..passes.registry import new_pass
@@ -86,8 +86,9 @@ class PassManager:
         """Write to standard error what each pass did, and why a rule that nearly matched did not."""
         self._prints_statistics = True
 
-    def run(self, program: AnyProgram) -> list[Report]:
+    def run(self, program: AnyProgram) -> manager.Reports:
         """Change the program in place. Gives each pass's report."""
+        program = open_program(program)
         module, names = module_of(program), iter(self.passes())
         passes = manager.PassManager([step for _, step in self._queue], auto_solve_conflict=False)
 
@@ -100,7 +101,7 @@ class PassManager:
 
         if self._prints_ir:
             sys.stderr.write(f"// Before any pass\n{print_mlir(module)}\n")
-        return passes.apply(program, after_each=show, explain=self._prints_statistics).reports
+        return manager.Reports(passes.apply(program, after_each=show, explain=self._prints_statistics))
 
 
 def _write_statistics(name: str, report: Report, stream: TextIO) -> None:

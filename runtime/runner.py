@@ -23,10 +23,10 @@ from ..dialects.ir.program import (
     ops_in,
 )
 from ..dialects.ir.types import Meta, meta_of_type
-from ..dialects.ir.wrapped import AnyProgram, module_of, weights_of
 from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
 from ..dialects.ps import expect_no_job, is_job
 from ..formats.limits import memory_bytes, show_bytes
+from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from .engines.sim import simulate
 from .rank import RankResult, Tensors
 from .shards import assemble, conformed, pieces_for
@@ -93,8 +93,9 @@ def run(
     With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
 
     `engine` is "sim", "mpi" or "paddle". MPI's ranks first import the Python files in `load`, for their ops.
-    A `pir.Program` brings its own weights, which `params` override. The run does not change them.
+    A `pir.Program` or a path brings its own weights, which `params` override. The run does not change them.
     """
+    program = open_program(program)
     module, params = module_of(program), {**weights_of(program), **params}
     function = main_function(module)
     if engine == "paddle":

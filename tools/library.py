@@ -13,9 +13,8 @@ from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
 from ..dialects.ir.program import verify
-from ..dialects.ir.wrapped import module_of
 from ..formats.plan import Plan, load_plan
-from ..formats.programs import load, weights_beside
+from ..formats.programs import StoredProgram, module_of, open_program, weights_of
 from ..formats.weights.tensors import read_tensors, read_weights
 from ..passes.registry import parse_passes
 from ..verify.checker import Checker
@@ -112,11 +111,13 @@ def compile_program(
     if check and given and any(isinstance(value, tuple) for value in given.values()):
         raise PirkitError("inputs: the check needs arrays, not only their shapes")
     with collector_paused():
-        if isinstance(program, str | os.PathLike):
-            copy, params = load(program), weights_beside(program) if check and params is None else params
+        opened: Any = open_program(program)
+        if isinstance(opened, StoredProgram):
+            copy = opened.module.clone() if opened is program else opened.module
+            if check and params is None:
+                params = weights_of(opened) or None
         else:
-            module_of(program)  # refuses anything else
-            copy = program.clone()
+            copy = opened.clone()
         module = module_of(copy)
         weights = read_weights(Path(params), module) if isinstance(params, str | os.PathLike) else params
         job = Compilation(module, chosen, pipeline, is_reported=True)

@@ -15,8 +15,8 @@ from ..dialects.ir.control_flow import IfOp
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.program import Port, place
 from ..dialects.ir.types import DYNAMIC, is_float, meta_of, product
-from ..dialects.ir.wrapped import AnyProgram, module_of, weights_of
 from ..dialects.ps import ports_of
+from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from ..runtime.comparison import ROUNDING, difference, nudged, sensitivity
 from ..runtime.rank import Tensors
 from ..runtime.runner import run
@@ -83,7 +83,7 @@ class Checker:
     """Runs a program, and compares the results of each later form of it with those before.
 
     Tensors that are not given are drawn from the seed. A program that writes state runs for two steps.
-    A `pir.Program` brings its own weights, which `params` override.
+    A `pir.Program` or a path brings its own weights, which `params` override.
     """
 
     def __init__(
@@ -93,6 +93,7 @@ class Checker:
         params: Mapping[str, np.ndarray] | None = None,
         seed: int = 0,
     ) -> None:
+        program = open_program(program)
         program, own = module_of(program), weights_of(program)
         ports = ports_of(program)
         if params is not None or (own and all(name in own or port.is_added for name, port in ports.state.items())):

@@ -22,19 +22,15 @@ from ...dialects.errors import PirkitError, PirkitWarning
 from ...dialects.ir.program import interface, main_function
 from ...dialects.ir.types import is_bfloat16
 from ...formats.files import read_bytes, write_files
+from ...formats.programs import AnyProgram
 from ...formats.weights.tensors import read_pdparams
 from ...pir import Program
+from ...pir.files import as_program
 from ...runtime.shards import conformed
 
 _MODEL, _OPTIMIZER = "model.pdmodel", "model.pdopt"
 _RECORD, _VERSION = "PirkitCheckpoint@@", 1
 """An entry of the model's file: the version, and the digest of the optimizer's file if there is one."""
-
-
-def _function(caller: str, model: Any) -> func.FuncOp:
-    if not isinstance(model, Program):
-        raise PirkitError(f"{caller}: the model must be a pir.Program, not {type(model).__name__}")
-    return main_function(model.module)
 
 
 def _model_state(function: func.FuncOp) -> set[str]:
@@ -63,9 +59,10 @@ def _pending(folder: Path, digest: bytes) -> Path:
     return folder / f"{_OPTIMIZER}.{digest.hex()}"
 
 
-def save_group_sharded_model(model: Program, output: str | os.PathLike[str], optimizer: Any = None) -> None:
+def save_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str], optimizer: Any = None) -> None:
     """Write the program's `weights` to the folder `output`, atomically. With `optimizer`, its state is written too."""
-    function, folder = _function("save_group_sharded_model", model), Path(output)
+    model = as_program(model)
+    function, folder = main_function(model.module), Path(output)
     own = _model_state(function)
     ports = {name: port for name, port in interface(function).state.items() if optimizer is not None or name in own}
     state = conformed(ports, model.weights, "state", "save_group_sharded_model: the program's weights")
@@ -109,12 +106,13 @@ def _read(folder: Path) -> tuple[dict[str, np.ndarray], bool]:
     return (tensors, False) if data is None else (read_pdparams(data, str(beside)) | tensors, True)
 
 
-def load_group_sharded_model(model: Program, output: str | os.PathLike[str]) -> None:
+def load_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str]) -> Program:
     """Set a program's `weights` from the folder `output`; none, unless all fit. Its mesh and stage may be any.
 
-    If the checkpoint has no optimizer's state, that state starts afresh.
+    If the checkpoint has no optimizer's state, that state starts afresh. Gives the program back.
     """
-    function, folder = _function("load_group_sharded_model", model), Path(output)
+    model = as_program(model)
+    function, folder = main_function(model.module), Path(output)
     ports, own = interface(function).state, _model_state(function)
     tensors, has_optimizer = _read(folder)
     # State that copies other state, such as a tied weight on a second stage, comes and goes with the mesh.
@@ -129,3 +127,4 @@ def load_group_sharded_model(model: Program, output: str | os.PathLike[str]) -> 
     for name in (name for name in absent if ports[name].is_added):
         model.weights.pop(name, None)
     model.weights.update(state)
+    return model

@@ -8,9 +8,11 @@ from ...dialects.dist.meshes import Grid
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitWarning, require
 from ...dialects.ir.program import interface, is_local, main_function, mesh_of
+from ...formats.programs import AnyProgram
 from ...passes.manager import PassManager
 from ...passes.training.zero import ShardingPass
 from ...pir import Program
+from ...pir.files import as_program
 from ...spmd.annotation.constraints import annotation_of
 from ...spmd.annotation.plan import pin
 from ..collectives.groups import Group, get_world_size
@@ -36,7 +38,7 @@ def _where(own: Grid | None, group: Group | None) -> tuple[Grid, str | None]:
 
 
 def group_sharded_parallel(
-    model: Program,
+    model: AnyProgram,
     optimizer: Any,
     level: str,
     scaler: Any = None,
@@ -53,7 +55,7 @@ def group_sharded_parallel(
     The last four arguments tune Paddle's run time, and change nothing here.
     """
     with called_as("group_sharded_parallel"):
-        require(isinstance(model, Program), f"the model must be a pir.Program, not {type(model).__name__}")
+        model = as_program(model)
         require(level in _STAGES, f"level must be 'os', 'os_g' or 'p_g_os', not {level!r}")
         require(not offload, "offload is not supported")
         function = main_function(model.module)
@@ -70,8 +72,5 @@ def group_sharded_parallel(
     if mesh_of(function).size == 1:
         message = "group_sharded_parallel: there is one rank, so nothing is sliced; pass group=mesh.get_group(name)"
         warnings.warn(message, PirkitWarning, stacklevel=2)
-    try:
-        PassManager([ShardingPass(stage=_STAGES[level], axis=axis)]).apply(model.module)
-    finally:
-        model._forget_index()
+    PassManager([ShardingPass(stage=_STAGES[level], axis=axis)]).apply(model)
     return model, optimizer, scaler

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...dialects.errors import PirkitError, PirkitWarning
 from ...dialects.ir.types import product
-from ...dialects.ir.wrapped import AnyProgram, module_of, weights_of
+from ...formats.programs import AnyProgram, module_of, open_program, weights_of
 from ...runtime.rank import Tensors
 
 Progress = Callable[[int, dict[str, float]], None]
@@ -87,6 +87,7 @@ def train_from_dataset(
     from ...runtime.ps.running import Run
     from ...runtime.ps.task import Task
 
+    program = open_program(program)
     run = Run(module_of(program))
     _expect_count("epochs", epochs)
     if isinstance(dataset, str | bytes | Mapping) or not (hasattr(dataset, "batches") or isinstance(dataset, Iterable)):

@@ -1,10 +1,11 @@
 """One stage's schedule, as Paddle's schedulers hand it out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...dialects.dist.jobs import Action
 from ...dialects.dist.pipeline import Pipeline
+from ...formats.programs import OpenProgram
 
 
 class Job(NamedTuple):
@@ -24,6 +25,8 @@ class Job(NamedTuple):
 class JobPlan:
     jobs: tuple[Job, ...]
     micro_batches: int
+    program: OpenProgram | None = field(default=None, compare=False, repr=False)
+    """What `apply_pass` rewrote."""
 
     @staticmethod
     def of(pipeline: Pipeline, stage: int) -> "JobPlan":

@@ -1,7 +1,7 @@
 """What every pipeline pass does: micro-batch the program, cut it into jobs, and attach the schedule."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xdsl.dialects import func
@@ -23,7 +23,7 @@ from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError, ShapeError, suggest
 from ...dialects.ir.program import MESH, functions, is_local, mesh_of, place
-from ...dialects.ir.wrapped import AnyProgram
+from ...formats.programs import AnyProgram
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.solver import propagate
 from ..base import Form, Pass, PassType, Phase, Report
@@ -138,7 +138,8 @@ def apply_pass(
 ) -> JobPlan:
     """Pipeline a program with a schedule such as "1F1B", and give the jobs of the stage `pp_stage`."""
     step = new_pass(f"pipeline_scheduler_{pass_name}", pass_attr)
-    return PassManager([step]).apply(main_program, startup_program).get_attr("plan")
+    context = PassManager([step]).apply(main_program, startup_program)
+    return replace(context.get_attr("plan"), program=context.program)
 
 
 @dataclass(frozen=True)

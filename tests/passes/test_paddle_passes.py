@@ -42,8 +42,8 @@ def test_a_pass_is_applied_to_programs_as_in_paddle():
     assert step.apply([first, second], [pir.Program(), pir.Program()], context) is context
     assert context.passes == [step] and count(first.module, "matmul") == count(second.module, "matmul") == 0
     model.compare(run(first, model.inputs()).outputs)
-    with pytest.raises(PirkitError, match="expected a pirkit.pir.Program or an xDSL module, not a str"):
-        passes.PassManager([step]).apply(["model.json"])
+    with pytest.raises(PirkitError, match="expected a pirkit.pir.Program, an xDSL module or a path, not a dict"):
+        passes.PassManager([step]).apply([{}])
 
 
 def test_options_are_set_and_checked_as_attributes():
