@@ -13,6 +13,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.program import place
 from ..dialects.ir.types import meta_of
+from .dataflow import enclosing_op, producers
 
 
 class Role(IntEnum):
@@ -36,6 +37,7 @@ class Update:
 
 @dataclass(frozen=True)
 class TrainingStep:
+    block: Block
     roles: dict[Operation, Role]
     """For each op of the function's own block, in order. An op that no gradient feeds, such as a constant or
     recomputed work, has the earliest role of its readers."""
@@ -43,16 +45,10 @@ class TrainingStep:
     seeds: list[DefinedOp]
     """The ops that start the backward pass: a `full_like` of the loss, or a `full`."""
 
-
-def inputs_of(op: Operation) -> Iterable[SSAValue]:
-    """Its operands, and what its regions read."""
-    return [value for inner in op.walk() for value in inner.operands] if op.regions else op._operands
-
-
-def producers(op: Operation) -> Iterator[Operation]:
-    """The ops of its own block whose results it reads."""
-    owners = (value.owner for value in inputs_of(op))
-    return (owner for owner in owners if isinstance(owner, Operation) and owner.parent is op.parent)
+    def role_of(self, op: Operation) -> Role | None:
+        """Also of an op in a region. None for an op that is newer than this analysis."""
+        outermost = enclosing_op(op, self.block)
+        return None if outermost is None else self.roles.get(outermost)
 
 
 def is_update(op: Operation) -> bool:
@@ -167,7 +163,7 @@ def analyse(function: func.FuncOp) -> TrainingStep:
         named = op.call.named(op.operands)
         params, grads = (flatten([named.get(name) or named[f"{name}s"]]) for name in ("param", "grad"))
         updates += [Update(op, param, grad, _raw(grad, roles)) for param, grad in zip(params, grads)]
-    return TrainingStep(roles, updates, seeds)
+    return TrainingStep(block, roles, updates, seeds)
 
 
 def training_step(function: func.FuncOp, user: str) -> TrainingStep:

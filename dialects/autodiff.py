@@ -1,6 +1,6 @@
 """Gradients of straight-line code, from the ops' definitions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
@@ -10,6 +10,7 @@ from .define.dims import flatten
 from .define.signature import call_by_name, parameter_names
 from .errors import PirkitError
 from .ir.builder import Symbol, named_symbols, symbols
+from .ir.dataflow import data_read
 from .ir.operation import DefinedOp
 from .ir.types import is_absent, is_float, meta_of_type
 
@@ -69,13 +70,6 @@ def declared_gradients(op: Operation, incoming: Sequence[Symbol | None], active:
     if not isinstance(op, DefinedOp):
         raise NoGradient(f"{op.name} has no gradient")
     return zip(op.operands, emit_gradient(op, incoming))
-
-
-def data_read(op: Operation) -> Iterator[SSAValue]:
-    """The values of which an op, or an op in its regions, reads more than the shape."""
-    for inner in op.walk() if op.regions else [op]:
-        skipped = inner.call.shape_only if isinstance(inner, DefinedOp) else ()
-        yield from (value for index, value in enumerate(inner.operands) if index not in skipped)
 
 
 def _can_carry_gradient(value: SSAValue) -> bool:

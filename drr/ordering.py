@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
+from ..analysis.dataflow import enclosing_op
+from ..analysis.order import Order, Position
 from ..dialects.ir.builder import insert_after
 from ..dialects.ir.operation import DefinedOp
-
-Position = tuple[int, ...]
 
 
 class Refusal(Exception):
@@ -17,26 +17,6 @@ class Refusal(Exception):
     def __init__(self, op: Operation, cause: str) -> None:
         super().__init__(cause)
         self.op, self.cause = op, cause
-
-
-class Order:
-    """Order numbers for one block. A place just after an op extends that op's number, so nothing is renumbered."""
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
-        self.position: dict[Operation, Position] = {op: (index,) for index, op in enumerate(block.ops)}
-        self._stamp = 0
-
-    def just_after(self, position: Position) -> Position:
-        self._stamp -= 1
-        return (*position, self._stamp)
-
-    def ancestor(self, op: Operation) -> Operation | None:
-        """The op of this block that holds `op`."""
-        found: Operation | None = op
-        while found is not None and found.parent is not self.block:
-            found = found.parent_op()
-        return found
 
 
 class Arrangement:
@@ -87,7 +67,7 @@ class Arrangement:
 
     def _readers(self, value: SSAValue) -> Iterator[Operation]:
         for use in value.uses:
-            reader = use.operation if use.operation in self.new else self.order.ancestor(use.operation)
+            reader = use.operation if use.operation in self.new else enclosing_op(use.operation, self.order.block)
             if reader is not None and reader not in self.removed:
                 yield reader
 

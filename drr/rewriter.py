@@ -8,6 +8,8 @@ from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue, SSAValues
 
+from ..analysis.dead_code import erase_unused
+from ..analysis.order import Order
 from ..dialects.define.definition import Op
 from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import ON, Builder, value_of
@@ -19,7 +21,7 @@ from .errors import PatternError
 from .graph import Outline, SourceOp, Term, evaluate, terms_in
 from .language import Pattern
 from .matcher import Bindings, Matcher, NearMiss, bound_value, term_value
-from .ordering import Arrangement, Order, Refusal
+from .ordering import Arrangement, Refusal
 
 
 @dataclass
@@ -143,9 +145,7 @@ class _BlockRewriter:
             except Exception:  # from a function of the pattern's author
                 builder.discard()
                 raise
-            for op in reversed([op for op in matched if op.parent is self.block]):
-                if all(result.first_use is None for result in op.results):
-                    self.block.erase_op(op)
+            erase_unused([op for op in matched if op.parent is self.block])
             self.count(pattern, touched, has_backward=gradient is not None)
             return touched
         assert refusal is not None

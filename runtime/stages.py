@@ -8,8 +8,9 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
+from ..analysis.dataflow import outer_reads
 from ..dialects.define.definition import dist, pd
-from ..dialects.dist.jobs import SCHEDULED, Action, JobOp, holders, outer_reads
+from ..dialects.dist.jobs import SCHEDULED, Action, JobOp, holders
 from ..dialects.dist.ops import combine
 from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_batch
 from ..dialects.dist.placement import MICRO

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..errors import ShapeError
 from ..ir.builder import Builder, Symbol, value_of
+from ..ir.dataflow import erase_unused
 from ..ir.operation import DefinedOp
 from ..ir.types import is_absent, meta_of
 from .definition import map_tensors
@@ -62,9 +63,7 @@ def trace_body(call: Call) -> Body:
         made = call.op.body_function(*call.nest([Symbol(arg) for arg in block.args]), **call.attributes)
     results = map_tensors(value_of, [made] if len(call.op.results) == 1 else made)
     returned = set(flatten(results))
-    for op in reversed(list(block.ops)):
-        if all(result.first_use is None and result not in returned for result in op.results):
-            block.erase_op(op)
+    erase_unused(list(block.ops), lambda op: returned.isdisjoint(op.results))
     unread = frozenset(i for i, arg in enumerate(block.args) if arg not in returned and not data_uses(arg))
     return Body(block, results, unread)
 

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple, Self
 
 from xdsl import irdl
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect
 from xdsl.utils.exceptions import VerifyException
 
-from ..ir.control_flow import yielded
-from ..errors import ShapeError
 from ..define.kinds import INT64, TEXT, python_value
+from ..errors import ShapeError
+from ..ir.control_flow import yielded
+from ..ir.dataflow import outer_reads
 from ..ir.syntax import parse_dictionary, parse_results, show_dictionary, show_results
 
 PIPELINE, SCHEDULE, MICRO_BATCHES, STAGES = "pipeline", "schedule", "micro_batches", "stages"
@@ -169,16 +170,6 @@ def _plain(attribute: Any) -> Any:
 def holders(port: Operation) -> tuple[int, ...] | None:
     """The stages that hold a port's tensor; None means all."""
     return python_value(port.attributes[STAGES]) if STAGES in port.attributes else None
-
-
-def outer_reads(op: Operation) -> list[SSAValue]:
-    """The values of its own block that an op, or an op within it, reads."""
-    values = (value for inner in op.walk() for value in inner.operands)
-    return [
-        value
-        for value in dict.fromkeys(values)
-        if isinstance(value.owner, Operation) and value.owner.parent is op.parent
-    ]
 
 
 def job_needs(jobs: Iterable[JobOp]) -> dict[Key, list[Key]]:

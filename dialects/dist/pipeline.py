@@ -7,10 +7,11 @@ from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from ..define.definition import dist, pd
-from ..errors import ShapeError
 from ..define.kinds import INT64, TEXT, ListKind, checked, python_value
+from ..errors import ShapeError
+from ..ir.dataflow import outer_reads
 from ..ir.operation import DefinedOp, is_op
-from .jobs import MICRO_BATCHES, SCHEDULE, SCHEDULED, JobOp, Schedule, holders, job_needs, outer_reads, settings_of
+from .jobs import MICRO_BATCHES, SCHEDULE, SCHEDULED, JobOp, Schedule, holders, job_needs, settings_of
 from .placement import MICRO, Mesh
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.ir import Operation
 
+from ...analysis.dataflow import backward_slice
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError, PirkitWarning
 from ...dialects.ir.program import interface, main_function
@@ -36,13 +36,7 @@ _RECORD, _VERSION = "PirkitCheckpoint@@", 1
 def _model_state(function: func.FuncOp) -> set[str]:
     """The parameters, and the other state that a fetch depends on. The rest is the optimizer's."""
     ports = interface(function)
-    pending: list[Operation] = [port.op for port in ports.fetches.values()]
-    needed = set(pending)
-    while pending:
-        for value in (value for op in pending.pop().walk() for value in op.operands):
-            if isinstance(owner := value.owner, Operation) and owner not in needed:
-                needed.add(owner)
-                pending.append(owner)
+    needed = backward_slice(port.op for port in ports.fetches.values())
     return {name for name, port in ports.state.items() if port.op.DEFINITION is pd.parameter or port.op in needed}
 
 

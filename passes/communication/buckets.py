@@ -7,6 +7,8 @@ from typing import ClassVar
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation
 
+from ...analysis.dataflow import enclosing_op
+from ...analysis.order import Order
 from ...dialects.define.definition import Op, dist, pd
 from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError
@@ -14,7 +16,6 @@ from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import describe
 from ...dialects.ir.types import meta_of
-from ...drr.ordering import Order
 from ...spmd.lowering.reasons import reasons_of, set_reasons
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks
@@ -82,7 +83,7 @@ class _BucketPass(CommunicationPass):
             first = members[0]
             scalings = [op for op in map(_scaling, members) if op] if self.factor(first) is not None else []
             ends = scalings or members
-            readers = [order.ancestor(use.operation) for op in ends for use in op.results[0].uses]
+            readers = [enclosing_op(use.operation, order.block) for op in ends for use in op.results[0].uses]
             needed_at = min((leader.get(op, op) for op in readers if op), key=position.__getitem__, default=None)
             gap = position[needed_at][0] - position[members[-1]][0] - 1 - len(scalings) if needed_at else 0
             is_started = self.overlaps and first.DEFINITION is dist.all_reduce and gap > 0

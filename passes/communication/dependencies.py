@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...analysis.training_step import producers
+from ...analysis.dataflow import producers
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder

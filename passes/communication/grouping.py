@@ -1,12 +1,12 @@
 """Choose the collectives of a block that can share a message, and bring them together."""
 
-import heapq
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import Block, Operation
 
-from ...analysis.training_step import producers
+from ...analysis.dataflow import backward_slice, producers
+from ...analysis.order import move_to_end, topological_order
 from ...dialects.ir.operation import DefinedOp
 from .base import is_movable
 
@@ -22,15 +22,6 @@ Claim = tuple[Hashable, int, int]
 """What a collective must share with the rest of its bucket, its own size, and the most that a bucket may hold."""
 
 
-def _urgent(ops: Sequence[Operation], above: dict[Operation, list[Operation]]) -> set[Operation]:
-    """The forward and backward passes. Delaying them would run later work first, and keep more values alive."""
-    found: set[Operation] = set()
-    for op in reversed(ops):
-        if op in found or op.name.endswith("_grad"):
-            found.update([op, *above[op]])
-    return found
-
-
 def plan_buckets(block: Block, divergent: frozenset[str], claim: Callable[[DefinedOp], Claim | None]) -> list[Bucket]:
     """A bucket takes members until it is full, or until an op that cannot wait needs one of its results.
 
@@ -38,7 +29,9 @@ def plan_buckets(block: Block, divergent: frozenset[str], claim: Callable[[Defin
     """
     ops = list(block.ops)
     above = {op: list(producers(op)) for op in ops}
-    urgent, buckets = _urgent(ops, above), list[Bucket]()
+    # Delaying the forward and backward passes would run later work first, and keep more values alive.
+    urgent = backward_slice((op for op in ops if op.name.endswith("_grad")), producers_of=above.__getitem__)
+    buckets: list[Bucket] = []
     filling: dict[Hashable, Bucket] = {}
     awaited: dict[Operation, set[Bucket]] = {}
     for op in ops:
@@ -75,22 +68,9 @@ def bring_together(block: Block, buckets: Sequence[Bucket]) -> None:
             del units[turn[member]]
             turn[member] = last
         units[last] = bucket.members
-    readers: dict[int, list[int]] = {index: [] for index in units}
-    missing: dict[int, int] = {}
-    for index, unit in units.items():
-        sources = {turn[other] for op in unit for other in producers(op)}
-        missing[index] = len(sources)
-        for source in sources:
-            readers[source].append(index)
-    ready, order = sorted(index for index, count in missing.items() if not count), list[Operation]()
-    while ready:
-        index = heapq.heappop(ready)
-        order += units[index]
-        for reader in readers[index]:
-            missing[reader] -= 1
-            if not missing[reader]:
-                heapq.heappush(ready, reader)
-    assert len(order) == len(ops), "buckets wait for each other"
-    for op in ops:
-        block.detach_op(op)
-    block.add_ops(order)
+
+    def needs(index: int) -> list[int]:
+        return [turn[producer] for op in units[index] for producer in producers(op)]
+
+    order = topological_order(sorted(units), needs)
+    move_to_end(block, [op for index in order for op in units[index]])

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.dataflow import enclosing_op
+from ...analysis.order import Order
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Builder, Symbol, named_symbols
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.types import meta_of
 from ...dialects.pd_op.common.bodies import sum_over
 from ...dialects.pd_op.fused.linear import activation_gradient
-from ...drr.ordering import Order
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks, is_movable
 
@@ -49,7 +50,7 @@ def _early_readers(
     """The ops before the reduction that need the layer's weight gradients, or None if one cannot wait."""
     found, values = set[Operation](), list[SSAValue](layer.results[1:])
     for value in values:
-        for reader in (order.ancestor(use.operation) for use in value.uses):
+        for reader in (enclosing_op(use.operation, order.block) for use in value.uses):
             if reader and reader not in found and order.position[reader] <= order.position[reduction]:
                 if reader is reduction or reader.name.endswith("_grad") or not is_movable(reader, divergent):
                     return None

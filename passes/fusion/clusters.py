@@ -1,15 +1,15 @@
 """Outline clusters of ops for a kernel compiler."""
 
-import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region
 from xdsl.traits import is_side_effect_free
-from xdsl.transforms.dead_code_elimination import region_dce
 
-from ...analysis.training_step import producers
+from ...analysis.dataflow import producers
+from ...analysis.dead_code import remove_dead_code
+from ...analysis.order import topological_order
 from ...dialects.define.definition import OPS, Op, pd
 from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError, suggest
@@ -61,19 +61,8 @@ def _clusters(block: Block, is_chosen: Callable[[Operation], bool]) -> dict[Oper
     for op in ops:
         members.setdefault(find(op), []).append(op)
     waits = {unit: {find(p) for op in inside for p in above[op]} - {unit} for unit, inside in members.items()}
-    readers: dict[Operation, list[Operation]] = {}
-    for unit, needed in waits.items():
-        for producer in needed:
-            readers.setdefault(producer, []).append(unit)
-    ready, ordered = sorted(position[unit] for unit in members if not waits[unit]), {}
-    while ready:
-        unit = ops[heapq.heappop(ready)]
-        ordered[unit] = members[unit]
-        for reader in readers.get(unit, ()):
-            waits[reader].remove(unit)
-            if not waits[reader]:
-                heapq.heappush(ready, position[reader])
-    return ordered
+    units = sorted(members, key=position.__getitem__)
+    return {unit: members[unit] for unit in topological_order(units, waits.__getitem__)}
 
 
 def _outline(ops: Sequence[Operation]) -> GroupOp:
@@ -114,7 +103,7 @@ class BuildCINNPass(Pass):
                 op.DEFINITION in allowed if allowed else _is_compilable(op.DEFINITION)
             )
 
-        self._prune(function)
+        self._keep_wanted(function)
         blocks = [function.body.block]
         for block in blocks:
             blocks += [region.block for op in block.ops if isinstance(op, IfOp | WhileOp) for region in op.regions]
@@ -133,7 +122,7 @@ class BuildCINNPass(Pass):
             raise PirkitError(f"{self.name}: there is no op {name!r}{suggest(name, dir(pd))}")
         return found
 
-    def _prune(self, function: func.FuncOp) -> None:
+    def _keep_wanted(self, function: func.FuncOp) -> None:
         ports, block = interface(function), function.body.block
         for option, names, known in (("feed", self.feed, ports.inputs), ("fetch_list", self.fetch_list, ports.fetches)):
             for name in (name for name in names if name not in known):
@@ -145,7 +134,7 @@ class BuildCINNPass(Pass):
         for name, port in ports.fetches.items():
             if self.fetch_list and name not in self.fetch_list:
                 block.erase_op(port.op)
-        region_dce(function.body)
+        remove_dead_code(block)
         for name, port in ports.inputs.items():
             if self.feed and name not in self.feed:
                 if port.value.first_use is not None:

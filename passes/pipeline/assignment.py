@@ -6,14 +6,15 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, analyse, is_grad_op, producers
+from ...analysis.dataflow import producers, reads_only_static_shape
+from ...analysis.training_step import Role, analyse, is_grad_op
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import is_state
 from ...dialects.ir.types import ABSENT, meta_of_type
 from ...spmd.routes import whole_bytes
 from .balance import forward_chunks
-from .dataflow import Dataflow, is_source, needs_only_outline
+from .dataflow import Dataflow, is_source
 
 BEFORE, FORWARD, BACKWARD, WEIGHTS, AFTER = range(5)
 
@@ -94,7 +95,7 @@ class Assignment:
         readers = {self.chunk.get(use.operation) for result in op.results for use in result.uses}
         if len(readers) != 1 or (earlier := readers.pop()) is None or earlier >= chunk or self.state_read_by(op):
             return chunk
-        read = {value for index, value in enumerate(op.operands) if not needs_only_outline(op, index)}
+        read = {value for index, value in enumerate(op.operands) if not reads_only_static_shape(op, index)}
         made = (result for result in op.results if result.first_use)
         return earlier if not op.regions and sum(map(_bytes, read)) < sum(map(_bytes, made)) else chunk
 

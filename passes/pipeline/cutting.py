@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.transforms.dead_code_elimination import region_dce
 
+from ...analysis.dataflow import backward_slice, outer_reads, reads_only_static_shape
+from ...analysis.dead_code import remove_dead_code
 from ...analysis.training_step import is_fused_update
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import LONGS
 from ...dialects.dist.attributes import MeshAttr
-from ...dialects.dist.jobs import STAGES, JobOp, outer_reads
+from ...dialects.dist.jobs import STAGES, JobOp
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO
 from ...dialects.ir.builder import Builder
@@ -21,7 +22,7 @@ from ...dialects.ir.types import meta_of
 from ..outlining import enclose
 from ..training.guard import Guard, open_guard
 from .assignment import AFTER, Assignment, Job
-from .dataflow import Dataflow, is_source, needs_only_outline, refuse_blocking, settle_ports, use_local_statistics
+from .dataflow import Dataflow, is_source, refuse_blocking, settle_ports, use_local_statistics
 
 
 def _job_op(job: Job, body: Block) -> JobOp:
@@ -45,12 +46,13 @@ class _Cutter:
     def repeat(self, job: Job, values: Iterable[SSAValue]) -> dict[SSAValue, SSAValue]:
         """Copy into a job the repeatable ops behind some values."""
         copies = self.copies.setdefault(job, {})
-        waiting, needed = [value.owner for value in values], set[Operation]()
-        while waiting:
-            op = waiting.pop()
-            if isinstance(op, Operation) and op in self.repeatable and op not in needed and op.results[0] not in copies:
-                needed.add(op)
-                waiting += self.flow.above[op]
+
+        def is_missing(op: Operation) -> bool:
+            return op in self.repeatable and op.results[0] not in copies
+
+        owners = (value.owner for value in values)
+        wanted = [op for op in owners if isinstance(op, Operation) and is_missing(op)]
+        needed = backward_slice(wanted, is_missing, self.flow.above.__getitem__)
         for op in sorted(needed, key=self.position.__getitem__):
             copy = op.clone(copies)
             self.outline_operands(job, copy)
@@ -60,7 +62,7 @@ class _Cutter:
     def outline_operands(self, job: Job, op: Operation) -> None:
         """A shape from another job is made here, so that nothing is kept or sent for it."""
         for index, value in enumerate(op.operands):
-            if needs_only_outline(op, index) and value.owner.parent is not self.body(job):
+            if reads_only_static_shape(op, index) and value.owner.parent is not self.body(job):
                 if not is_source(value.owner) or self.assignment.stage_of(value.owner) != job.stage:
                     with Builder(self.body(job), like=op):
                         op.operands[index] = pd.full(
@@ -75,7 +77,7 @@ class _Cutter:
                 v
                 for each in inner
                 for i, v in enumerate(each.operands)
-                if each is not op or not needs_only_outline(op, i)
+                if each is not op or not reads_only_static_shape(op, i)
             ),
         )
         for each in inner:
@@ -143,7 +145,7 @@ def cut(function: func.FuncOp, stages: int, chunks: int, splits_backward: bool, 
     block, guard = function.body.block, open_guard(function.body.block)
     expand_all(block, is_fused_update)
     if guard is None:
-        region_dce(function.body)
+        remove_dead_code(block)
     flow = Dataflow.of(block)
     if settle_ports(block, flow, mesh_of(function).along([MICRO])):
         flow = Dataflow.of(block)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...analysis.training_step import inputs_of
+from ...analysis.dataflow import data_producers, values_read
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
@@ -14,22 +14,10 @@ from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import describe, is_state
-from ...dialects.ir.types import meta_of
 
 
 def is_source(op: object) -> bool:
     return is_op(op, pd.data, pd.parameter)
-
-
-def needs_only_outline(op: Operation, index: int) -> bool:
-    """A static shape is known everywhere, so reading it orders nothing."""
-    return isinstance(op, DefinedOp) and index in op.call.shape_only and meta_of(op.operands[index]).is_static
-
-
-def data_producers(op: Operation) -> list[Operation]:
-    values = inputs_of(op) if op.regions else [v for i, v in enumerate(op.operands) if not needs_only_outline(op, i)]
-    owners = dict.fromkeys(value.owner for value in values)
-    return [owner for owner in owners if isinstance(owner, Operation) and owner.parent is op.parent]
 
 
 def _over_micro(op: Operation) -> bool:
@@ -117,7 +105,7 @@ def use_local_statistics(block: Block, flow: Dataflow) -> None:
             with Builder(op):
                 own = Symbol(op.operands[0])
                 local[op.results[0]] = (own * op["over"].size if op["kind"] == "sum" else own).value
-        elif any(value in local for value in inputs_of(op)):
+        elif any(value in local for value in values_read(op)):
             if op in flow.varying:
                 for inner in op.walk():
                     inner.operands = [local.get(value, value) for value in inner.operands]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, Update, analyse, is_fused_update, producers, source_of
+from ...analysis.dataflow import producers
+from ...analysis.training_step import Role, Update, analyse, is_fused_update, source_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.ir.builder import Builder

@@ -6,7 +6,8 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, TrainingStep, inputs_of, is_grad_op, source_of
+from ...analysis.dataflow import values_read
+from ...analysis.training_step import Role, TrainingStep, is_grad_op, source_of
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder, Symbol
@@ -29,18 +30,12 @@ def _scaled_gradients(function: func.FuncOp, step: TrainingStep) -> list[SSAValu
         )
     scaled = set[SSAValue](step.seeds[0].results)
     for op, role in step.roles.items():
-        if role is Role.BACKWARD and any(value in scaled for value in inputs_of(op)) and not is_op(op, pd.full_like):
+        if role is Role.BACKWARD and any(value in scaled for value in values_read(op)) and not is_op(op, pd.full_like):
             scaled.update(v for v in op.results if (dtype := dtype_of(v)) is not None and is_float(dtype))
         elif is_grad_op(op):
             raise PirkitError(f"{describe(op)}: its gradient does not come from the loss, so it cannot be scaled")
-    read = (value for op, role in step.roles.items() if role is Role.OPTIMIZE for value in inputs_of(op))
+    read = (value for op, role in step.roles.items() if role is Role.OPTIMIZE for value in values_read(op))
     return list(dict.fromkeys(value for value in read if value in scaled and value.owner not in step.seeds))
-
-
-def _role(op: Operation, step: TrainingStep) -> Role | None:
-    while op not in step.roles and (parent := op.parent_op()) is not None:
-        op = parent
-    return step.roles.get(op)
 
 
 def scale_loss(function: func.FuncOp, step: TrainingStep, initial: float, schedule: Mapping[str, Any] | None) -> int:
@@ -52,14 +47,14 @@ def scale_loss(function: func.FuncOp, step: TrainingStep, initial: float, schedu
     seed = step.seeds[0].results[0]
     with Builder(step.seeds[0].next_op):
         scaled = pd.multiply(seed, as_dtype(pd.reshape(scale, shape=[]), meta_of(seed).dtype))
-    seed.replace_uses_with_if(scaled.value, lambda use: _role(use.operation, step) is Role.BACKWARD)
+    seed.replace_uses_with_if(scaled.value, lambda use: step.role_of(use.operation) is Role.BACKWARD)
     with Builder(block.last_op) as builder:
         flags: list[Symbol] = []
         # One op for each gradient, so that each keeps its own placement and pipeline stage.
         for gradient in gradients:
             (unscaled,), flag = pd.check_finite_and_unscale([widen(Symbol(gradient))], scale)
             unscaled = as_dtype(unscaled, meta_of(gradient).dtype)
-            gradient.replace_uses_with_if(unscaled.value, lambda use: _role(use.operation, step) is Role.OPTIMIZE)
+            gradient.replace_uses_with_if(unscaled.value, lambda use: step.role_of(use.operation) is Role.OPTIMIZE)
             flags.append(flag)
         found = pd.any(pd.concat(flags), axis=[0], keepdim=True)
         for op, role in step.roles.items():

@@ -8,7 +8,9 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from ...analysis.training_step import Role, inputs_of, is_update, training_step
+from ...analysis.dataflow import values_read
+from ...analysis.dead_code import erase_dead_chains
+from ...analysis.training_step import Role, is_update, training_step
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
@@ -36,17 +38,9 @@ def _widened(value: SSAValue) -> SSAValue:
         return pd.cast(value, dtype=SINGLE).value
 
 
-def _prune(op: object) -> None:
-    if isinstance(op, DefinedOp) and op.parent and op.operands and not any(v.first_use for v in op.results):
-        above = [value.owner for value in op.operands]
-        op.parent.erase_op(op)
-        for owner in above:
-            _prune(owner)
-
-
 def _hoist(cast: Operation) -> None:
     cast.results[0].replace_all_uses_with(_widened(cast.operands[0]))
-    _prune(cast)
+    erase_dead_chains([cast])
 
 
 @dataclass(frozen=True)
@@ -62,7 +56,7 @@ class MasterGradPass(Pass):
     def run(self, function: func.FuncOp, report: Report) -> None:
         step = training_step(function, self.name)
         readers = [op for op, role in step.roles.items() if role is Role.OPTIMIZE]
-        read = dict.fromkeys(v for op in readers for v in inputs_of(op) if is_half(dtype_of(v)))
+        read = dict.fromkeys(v for op in readers for v in values_read(op) if is_half(dtype_of(v)))
         gradients = [value for value in read if step.roles.get(value.owner) is Role.BACKWARD]  # pyright: ignore
         if not gradients:
             return
@@ -74,10 +68,10 @@ class MasterGradPass(Pass):
                 op = use.operation
                 if is_op(op, pd.cast) and dtype_of(op.results[0]) == SINGLE:
                     op.results[0].replace_all_uses_with(wide[-1])
-                    _prune(op)
+                    erase_dead_chains([op])
                 elif not is_op(op, pd.fetch, pd.write_back):
                     op.operands[use.index] = wide[-1]
-            _prune(gradient.owner)
+            erase_dead_chains([gradient.owner])
         _follow([op for op in readers if op.parent], set(wide))
         report.count("gradients in float32", len(gradients))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from ...analysis.dataflow import backward_slice
 from ...analysis.training_step import training_step
 from ...dialects.define.definition import pd
 from ...dialects.errors import require, suggest
@@ -16,7 +17,7 @@ from ...spmd.annotation.plan import insert_after
 from ..base import Report
 from ..state import add_state
 from .base import PsPass
-from .editing import above, at_end
+from .editing import at_end
 
 COUNTER = "@LR_DECAY_COUNTER@"
 SCHEDULERS = ("ExponentialDecay", "NaturalExpDecay", "InverseTimeDecay", "NoamDecay")
@@ -64,7 +65,7 @@ class AddLrDecayTablePass(PsPass):
         require(COUNTER not in interface(job.main).state, "the learning rate already decays")
         updates = [update.op for update in training_step(job.main, self.name).updates]
         makers = [op["learning_rate"].owner for op in updates if "learning_rate" in op.call.named(op.operands)]
-        rates = [op for op in above(makers) if isinstance(op, DefinedOp) and is_state(op)]
+        rates = [op for op in backward_slice(makers) if isinstance(op, DefinedOp) and is_state(op)]
         is_plain = len(rates) == 1 and rates[0]["name"] not in interface(job.main).writes
         require(is_plain, "the updates must share one learning rate, which the program does not change itself")
         counter = Symbol(add_state(job.main, COUNTER, shape=(), dtype="int64", initial=[0]))

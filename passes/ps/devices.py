@@ -6,7 +6,8 @@ from itertools import islice
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from ...analysis.training_step import Role, analyse, is_update, producers
+from ...analysis.dataflow import backward_slice, producers
+from ...analysis.training_step import Role, analyse, is_update
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import TEXT, python_value
 from ...dialects.errors import require, suggest
@@ -15,7 +16,7 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import is_state
 from ...dialects.ps import ops as ps
 from ...spmd.annotation.plan import matching
-from .editing import above, name_of, own_ops
+from .editing import name_of, own_ops
 
 DEVICE, CPU = "op_device", "cpu"
 _MANY_READERS = 16
@@ -48,7 +49,7 @@ def _from_globs(forward: list[Operation], globs: Mapping[str, str]) -> dict[Oper
         for op in (op for op in forward if names.intersection(_names(op))):
             require(found.setdefault(op, label) == label, f"devices: {glob!r} and another glob disagree on {op.name}")
     # An op between two of one device, as an activation between layers, stays there.
-    leading_to = {label: above(op for op in found if found[op] == label) for label in set(found.values())}
+    leading_to = {label: backward_slice(op for op in found if found[op] == label) for label in set(found.values())}
     for op in forward:
         labels = {found.get(producer, "") for producer in producers(op) if not is_source(producer)}
         if len(labels) == 1 and op in leading_to.get(label := labels.pop(), ()):

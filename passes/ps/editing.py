@@ -1,14 +1,12 @@
 """Small edits and walks over a function's own block."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.traits import is_side_effect_free
 
-from ...analysis.training_step import producers
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp
@@ -69,13 +67,6 @@ def rebuild(op: DefinedOp, **changed: Any) -> DefinedOp:
     return made
 
 
-def prune(function: func.FuncOp, may_go: Callable[[Operation], bool] = lambda op: False) -> None:
-    """Remove what nothing reads. An op with an effect, such as a port, stays unless it `may_go`."""
-    for op in reversed(own_ops(function)):
-        if not any(value.first_use for value in op.results) and (is_side_effect_free(op) or may_go(op)):
-            erase([op])
-
-
 def is_input(op: object) -> bool:
     return isinstance(op, DefinedOp) and op.DEFINITION is pd.data and not op["persistable"]
 
@@ -84,43 +75,10 @@ def name_of(port: Any) -> str:
     return port["name"]
 
 
-def above(ops: Iterable[Operation], through: Callable[[Operation], bool] = lambda op: True) -> set[Operation]:
-    """The ops, and all that they read."""
-    found = set(ops)
-    waiting = list(found)
-    while waiting:
-        new = {op for op in producers(waiting.pop()) if op not in found and through(op)}
-        found |= new
-        waiting += new
-    return found
-
-
-def below(function: func.FuncOp, ops: Iterable[Operation]) -> set[Operation]:
-    """The ops, and all that read them."""
-    found = set(ops)
-    for op in own_ops(function):
-        if any(producer in found for producer in producers(op)):
-            found.add(op)
-    return found
-
-
 def reorder(function: func.FuncOp, ops: Iterable[Operation]) -> None:
     for op in ops:
         op.detach()
         append(function, op)
-
-
-def hoist_producers(function: func.FuncOp) -> None:
-    """Restore a legal order, moving only what is read too early."""
-    placed: dict[Operation, None] = {}
-    for root in own_ops(function):
-        stack = [root]
-        while stack:
-            if missing := [op for op in producers(stack[-1]) if op not in placed]:
-                stack += reversed(missing)
-            else:
-                placed.setdefault(stack.pop())
-    reorder(function, placed)
 
 
 def copy_into(function: func.FuncOp, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:

@@ -8,7 +8,9 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import is_grad_op, producers
+from ...analysis.dataflow import backward_slice, producers
+from ...analysis.order import hoist_producers
+from ...analysis.training_step import is_grad_op
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitWarning, ShapeError, require, suggest
 from ...dialects.ir.builder import Builder
@@ -22,7 +24,7 @@ from ...spmd.annotation.plan import matching
 from ..base import Report
 from .base import PsPass
 from .devices import device_of
-from .editing import above, erase, hoist_producers, own_ops, replace, unique
+from .editing import erase, own_ops, replace, unique
 from .rows import NotByRow, row_values
 
 
@@ -46,7 +48,7 @@ def merge_lookups(function: func.FuncOp, table: str) -> None:
             made = iter(ops[0].DEFINITION(ops[0]["weight"], ids, table=table, padding_idx=padding))
         for op in ops:
             replace(op, [next(made).value for _ in op.results])
-        hoist_producers(function)
+        hoist_producers(function.body.block)
 
 
 def _joined(ops: Sequence[DefinedOp], name: str) -> list[Any]:
@@ -123,7 +125,7 @@ def _distribute(job: Job, table: SSAValue, name: str, report: Report) -> None:
             _drop_term(part.results[0])
         parts[-1].results[0].replace_all_uses_with(merged)
         erase(parts)
-    hoist_producers(job.main)
+    hoist_producers(job.main.body.block)
     merge_lookups(job.main, name)
 
 
@@ -139,7 +141,7 @@ class DistributedOpsPass(PsPass):
             return
         require(not is_local(job.main) and not job.has_roles, "it must run before the trainer is split")
         ports, settings = interface(job.main), job.settings
-        backward = above(op for op in own_ops(job.main) if is_grad_op(op) or is_op(op, *ps.PUSHES))
+        backward = backward_slice(op for op in own_ops(job.main) if is_grad_op(op) or is_op(op, *ps.PUSHES))
         weights = {op["weight"] for op in ops_of(job.main, pd.embedding)}
         tables, kept = dict[str, SSAValue](), dict[str, str]()
         for name, port in ports.state.items():

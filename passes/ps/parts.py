@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import inputs_of, producers
+from ...analysis.dataflow import producers, values_read
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder
@@ -92,7 +92,7 @@ class _Sharing:
             rest = map(self.ops.__getitem__, range(index, len(self.ops)))
             run = list(takewhile(lambda op: self.homes.get(op) == part.name, rest))
         within = set(run)
-        read = (value for op in run for value in inputs_of(op) if not op.is_ancestor(value.owner))
+        read = (value for op in run for value in values_read(op) if not op.is_ancestor(value.owner))
         return [value for value in dict.fromkeys(read) if value not in part.values and value.owner not in within]
 
     def make(self) -> int:

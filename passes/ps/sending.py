@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
+from ...analysis.dead_code import remove_dead_code
+from ...analysis.order import hoist_producers
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.errors import require
@@ -19,7 +21,7 @@ from ...spmd.propagation.solver import propagate
 from ..base import Report
 from .base import PsPass
 from .batches import Estimates, place_batch
-from .editing import at_end, at_start, erase, hoist_producers, prune, replace
+from .editing import at_end, at_start, erase, replace
 from .lookups import merge_lookups, merge_pushes, singly
 from .updates import DeleteOptimizesPass
 
@@ -42,7 +44,7 @@ class _Link:
         if self.job.server is not None:
             self._receive()
             self._send()
-        prune(self.main)
+        remove_dead_code(self.main.body.block)
         if self.estimates:
             self.estimates.replace_collectives()
         self.report.count("collectives", len(ops_of(self.main, *COLLECTIVES)))
@@ -84,7 +86,7 @@ class _Link:
         for gradient, ops in parts.items():
             merge_pushes(self.job, ops, gradient, is_remote=True)
             erase(ops)
-        hoist_producers(self.main)
+        hoist_producers(self.main.body.block)
         for table in dict.fromkeys(op["table"] for op in ops_of(self.main, *ps.LOOKUPS)):
             merge_lookups(self.main, table)
 

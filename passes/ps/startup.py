@@ -7,6 +7,7 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 
+from ...analysis.dead_code import remove_dead_code
 from ...dialects.define.definition import dist, pd
 from ...dialects.errors import PirkitError, require
 from ...dialects.ir.builder import Builder
@@ -29,7 +30,7 @@ from ...formats.programs import load
 from ..base import Report
 from . import editing
 from .base import PsPass
-from .editing import erase, prune
+from .editing import erase
 from .sending import AppendSendOpsPass
 from .serving import optimizer_pass
 
@@ -67,7 +68,7 @@ def _startups(job: Job) -> list[func.FuncOp]:
 def _keep_only(startup: func.FuncOp, names: Collection[str], report: Report) -> None:
     dropped = [port.op for name, port in interface(startup).writes.items() if name not in names]
     erase(dropped)
-    prune(startup)
+    remove_dead_code(startup.body.block)
     report.count("initialisers removed", len(dropped))
 
 
@@ -119,7 +120,7 @@ class FakeInitOpsPass(StartupPass):
                     else:
                         port.op.operands = [fake]
                     report.count("ps.fake_init")
-            prune(function)
+            remove_dead_code(function.body.block)
 
 
 def _by_row(port: Port) -> bool:
@@ -162,7 +163,7 @@ class BuildPserverStartupProgramPass(StartupPass):
                         port.op.operands = [dist.slice(port.value, over=servers, dim=0).value]
                     port.op.attributes[SHARDED] = state[name].op.attributes[SHARDED]
                     report.count("shares")
-            prune(startup)
+            remove_dead_code(startup.body.block)
 
 
 @dataclass(frozen=True)

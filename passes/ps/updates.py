@@ -7,7 +7,9 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import is_side_effect_free
 
-from ...analysis.training_step import analyse, inputs_of, is_grad_op, is_update, producers, source_of
+from ...analysis.dataflow import backward_slice, forward_slice, producers, values_read
+from ...analysis.dead_code import is_pure, remove_dead_code
+from ...analysis.training_step import analyse, is_grad_op, is_update, source_of
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError, require
 from ...dialects.ir.builder import Builder
@@ -19,17 +21,14 @@ from ...dialects.ps.job import SERVER, Job, ops_of
 from ..base import Report
 from .base import PsPass
 from .editing import (
-    above,
     add_function,
     at_end,
     at_start,
-    below,
     copy_into,
     erase,
     is_input,
     name_of,
     own_ops,
-    prune,
     remember_saved_state,
     replace,
     unique,
@@ -45,13 +44,13 @@ def _trainers_work(function: func.FuncOp, excluded: Collection[Operation]) -> se
     shapes = {meta_of(update.param).shape for update in analyse(function).updates}
     batched, found = set[SSAValue](), set[Operation]()
     for op in (op for op in own_ops(function) if op not in excluded):
-        if is_input(op) or is_op(op, *_REMOTE) or is_grad_op(op) or batched.intersection(inputs_of(op)):
+        if is_input(op) or is_op(op, *_REMOTE) or is_grad_op(op) or batched.intersection(values_read(op)):
             found.add(op)
             tensors = ((value, meta_of_type(value.type)) for value in op.results)
             batched.update(x for x, own in tensors if own and own.shape not in shapes and product(own.shape) != 1)
         elif is_op(op, pd.add_n) and all(part in found for part in producers(op)):
             found.add(op)
-    return above(found)
+    return backward_slice(found)
 
 
 class _Cut:
@@ -62,11 +61,13 @@ class _Cut:
         self.tables = {op["table"]: row_values(op["weight"], self.ports) for op in ops_of(job.main, *_REMOTE)}
         rows = {value for values in self.tables.values() for value in values}
         first = [op for op in self.ops if rows.intersection(op.operands) and not is_op(op, *_REMOTE)]
-        late = below(job.main, first + [op for op in self.ops if is_update(op) and not tables_only])
+        late = forward_slice(job.main.body.block, first + [op for op in self.ops if is_update(op) and not tables_only])
         sources = [op for op in self.ops if op.results and not is_state(op) and not is_side_effect_free(op)]
-        self.varying = below(job.main, [*sources, *late, *filter(is_update, self.ops), *ops_of(job.main, *_REMOTE)])
-        early = (above(late) & self.varying) - _trainers_work(job.main, late)
-        self.moved = below(job.main, late | early)
+        self.varying = forward_slice(
+            job.main.body.block, [*sources, *late, *filter(is_update, self.ops), *ops_of(job.main, *_REMOTE)]
+        )
+        early = (backward_slice(late) & self.varying) - _trainers_work(job.main, late)
+        self.moved = forward_slice(job.main.body.block, late | early)
         steady = {port.op for port in self.ports.writes.values()} - self.varying
         while more := {op for op in steady - self.moved if self._state_op(op) in self._with_copies()}:
             self.moved |= more
@@ -76,7 +77,7 @@ class _Cut:
         return port and port.op
 
     def _with_copies(self) -> set[Operation]:
-        return above(self.moved, lambda op: op not in self.varying)
+        return backward_slice(self.moved, lambda op: op not in self.varying)
 
     def _name(self, value: SSAValue, gradients: dict[SSAValue, str], taken: Collection[str]) -> str:
         if isinstance(value.owner, DefinedOp) and value.owner.DEFINITION in ps.PUSHES:
@@ -102,7 +103,7 @@ class _Cut:
         }
         server, values, sent = add_function(self.job, SERVER), dict[SSAValue, SSAValue](), dict[str, SSAValue]()
         for op in (op for op in self.ops if op in copied):
-            for value in inputs_of(op):
+            for value in values_read(op):
                 if value not in values and value.owner in self.ops:
                     sent[name := self._name(value, gradients, sent)] = value
                     with at_start(server):
@@ -116,7 +117,7 @@ class _Cut:
         report.count("tensors of state moved", len(interface(server).state))
         report.count("servers' functions")
         erase(op for op in self.ops if op in self.moved)
-        prune(main, lambda op: is_state(op) and op in copied)
+        remove_dead_code(main.body.block, lambda op: is_pure(op) or (is_state(op) and op in copied))
 
     def _describe_tables(self, server: func.FuncOp, sent: dict[str, SSAValue]) -> None:
         for name, rows in self.tables.items():

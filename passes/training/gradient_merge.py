@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, TrainingStep, inputs_of, source_of, training_step
+from ...analysis.dataflow import enclosing_op, values_read
+from ...analysis.training_step import Role, TrainingStep, source_of, training_step
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import MICRO, Placement
 from ...dialects.errors import PirkitError
@@ -63,7 +64,7 @@ class GradientMergePass(Pass):
             return
         ops, placements = _deferred(step), solve(function) if mesh_of(function).names else {}
         inside = set(ops)
-        read = dict.fromkeys(value for op in ops for value in inputs_of(op) if value.owner not in inside)
+        read = dict.fromkeys(value for op in ops for value in values_read(op) if value.owner not in inside)
         gradients = [v for v in read if step.roles.get(v.owner) is Role.BACKWARD and is_float(meta_of(v).dtype)]  # pyright: ignore[reportArgumentType]
         names = {
             _before_scatter(update.raw_grad): source["name"]
@@ -84,19 +85,13 @@ class GradientMergePass(Pass):
                 mark = len(builder.ops)
                 merged = as_dtype(total / self.k_steps if self.avg else total, meta_of(gradient).dtype)
                 first_inside += builder.ops[mark:]
-                gradient.replace_uses_with_if(merged.value, lambda use: _top(use.operation, block) in inside)
+                gradient.replace_uses_with_if(merged.value, lambda use: enclosing_op(use.operation, block) in inside)
             unchanged = {port.value: ports.state[port.name].value for port in writes if port.name in ports.state}
             builder.insert(guarded([*first_inside, *ops], is_last.value, unchanged))
             for port in writes:
                 port.op.detach()
                 builder.insert(port.op)
         report.count("gradients merged", len(gradients))
-
-
-def _top(op: Operation, block: object) -> Operation:
-    while op.parent is not block and (parent := op.parent_op()) is not None:
-        op = parent
-    return op
 
 
 def _before_scatter(value: SSAValue) -> SSAValue:

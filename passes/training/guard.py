@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from ...analysis.dataflow import backward_slice
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.control_flow import IfOp, YieldOp, yielded
+from ...dialects.ir.operation import is_op
 from ...dialects.ir.types import meta_of
 from ..outlining import enclose
 
@@ -65,11 +67,9 @@ def open_guard(block: Block) -> Guard | None:
     op = next((op for op in block.ops if isinstance(op, IfOp) and UPDATING in op.attributes), None)
     if op is None or op.else_region.block.first_op is not op.else_region.block.last_op:
         return None
-    behind, waiting = set[Operation](), [op.condition.owner]
-    while waiting:
-        if isinstance(owner := waiting.pop(), Operation) and owner.name not in (pd.data.name, pd.parameter.name):
-            behind.add(owner)
-            waiting += [value.owner for value in owner.operands]
+    maker = op.condition.owner
+    assert isinstance(maker, Operation)
+    behind = {other for other in backward_slice([maker]) if not is_op(other, pd.data, pd.parameter)}
     copies: dict[SSAValue, SSAValue] = {}
     condition = [inner.clone(copies) for inner in block.ops if inner in behind]
     inner_ops, results = list(op.then_region.block.ops)[:-1], yielded(op.then_region)

@@ -7,7 +7,8 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, analyse, inputs_of, is_grad_op, source_of
+from ...analysis.dataflow import data_read, values_read
+from ...analysis.training_step import Role, analyse, is_grad_op, source_of
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import INT32, python_value
 from ...dialects.errors import PirkitError
@@ -16,7 +17,7 @@ from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import interface, place
 from ...dialects.ir.types import is_float, meta_of_type
 from ..base import Form, Pass, PassType, Report
-from .segments import BACKWARD_ID, FORWARD_ID, Forward, Refinement, data_inputs
+from .segments import BACKWARD_ID, FORWARD_ID, Forward, Refinement
 
 _EXTREMES = "max min amax amin pool2d pool3d lp_pool2d p_norm dist median nanmedian put_along_axis segment_pool"
 _COMPARING = {f"pd_op.{name}_grad" for name in _EXTREMES.split()}
@@ -48,11 +49,11 @@ class _Cloner:
     def run(self) -> None:
         for op, role in self.roles.items():
             if role is not Role.BACKWARD:  # what leaves a segment is a checkpoint
-                leaving = (v for v in data_inputs(op) if self.segment.get(v.owner) != self.segment.get(op))  # pyright: ignore
+                leaving = (v for v in data_read(op) if self.segment.get(v.owner) != self.segment.get(op))  # pyright: ignore
                 self.dropped.difference_update(leaving)
         gradients: set[SSAValue] = set()
         for op in (op for op, role in self.roles.items() if role is Role.BACKWARD):
-            incoming = [value for value in inputs_of(op) if value in gradients][:1]
+            incoming = [value for value in values_read(op) if value in gradients][:1]
             if incoming or is_grad_op(op):
                 gradients.update(value for value in op.results if meta_of_type(value.type))
             for missing in self.missing(op):
@@ -66,7 +67,7 @@ class _Cloner:
     def renew_result(self, gradient: Operation) -> None:
         """A kept result need not equal any element of a recomputed operand, so it is computed again from that."""
         assert isinstance(gradient, DefinedOp)
-        for kept in dict.fromkeys(value.owner for value in data_inputs(gradient)):
+        for kept in dict.fromkeys(value.owner for value in data_read(gradient)):
             if isinstance(kept, DefinedOp) and kept.DEFINITION is gradient.DEFINITION.forward and kept in self.roles:
                 if any(self.copies.get(value) in gradient.operands for value in kept.operands):
                     number = next(self.segment[v.owner] for v in kept.operands if v in self.copies)  # pyright: ignore
@@ -77,7 +78,7 @@ class _Cloner:
     def missing(self, reader: Operation) -> list[Operation]:
         found, waiting = set[Operation](), [reader]
         while waiting:
-            for value in data_inputs(waiting.pop()):
+            for value in data_read(waiting.pop()):
                 owner = value.owner
                 if value in self.dropped and value not in self.copies and isinstance(owner, Operation):
                     if owner not in found:
@@ -97,7 +98,7 @@ class _Cloner:
 
     def clone(self, op: Operation, reader: Operation, incoming: list[SSAValue]) -> None:
         assert isinstance(op, DefinedOp)
-        number, read = self.segment[op], data_inputs(op)
+        number, read = self.segment[op], list(data_read(op))
         with Builder(reader):
             operands = [
                 self.copies.get(v) or (self.gated(v, number, incoming) if v in read else v) for v in op.operands

@@ -7,7 +7,8 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, inputs_of, source_of
+from ...analysis.dataflow import data_read, values_read
+from ...analysis.training_step import Role, source_of
 from ...dialects.define.definition import OPS
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
@@ -17,12 +18,6 @@ from ...spmd.annotation.plan import matching
 
 FORWARD_ID, BACKWARD_ID = "fwd_recompute_id", "bwd_recompute_id"
 _DYNAMIC_SIZE = 16
-
-
-def data_inputs(op: Operation) -> list[SSAValue]:
-    """The values of which more than the shape is read."""
-    unread = op.call.shape_only if isinstance(op, DefinedOp) else ()
-    return [value for index, value in enumerate(inputs_of(op)) if index not in unread]
 
 
 def _bytes(value: SSAValue) -> int:
@@ -67,16 +62,16 @@ class Forward:
         for op, role in roles.items():
             is_port = isinstance(op, DefinedOp) and op.DEFINITION.effect
             if role is Role.FORWARD and not is_port and not any(map(source_of, op.results)):
-                if any(value in made or source_of(value) for value in inputs_of(op)):
+                if any(value in made or source_of(value) for value in values_read(op)):
                     made.update(dict.fromkeys(op.results, len(self.ops)))
                     self.ops.append(op)
-        last = {value: index for index, op in enumerate(self.ops) for value in data_inputs(op) if value in made}
+        last = {value: index for index, op in enumerate(self.ops) for value in data_read(op) if value in made}
         changes, self.saved = [0] * (len(self.ops) + 1), [0] * len(self.ops)
         for value, index in last.items():
             changes[made[value] + 1] += _bytes(value)
             changes[index + 1] -= _bytes(value)
         self.crossing = list(accumulate(changes))
-        for value in {v for op, role in roles.items() if role is Role.BACKWARD for v in data_inputs(op) if v in made}:
+        for value in {v for op, role in roles.items() if role is Role.BACKWARD for v in data_read(op) if v in made}:
             self.saved[made[value]] += _bytes(value)
 
     def automatic(self) -> list[list[Operation]]:
@@ -93,7 +88,7 @@ class Forward:
 
     def around(self, globs: Sequence[str], state: Sequence[str]) -> list[list[Operation]]:
         """For each glob, the ops from its first parameter to its last, widened to the narrowest cuts nearby."""
-        read = [{s["name"] for v in inputs_of(op) if (s := source_of(v))}.intersection(state) for op in self.ops]
+        read = [{s["name"] for v in values_read(op) if (s := source_of(v))}.intersection(state) for op in self.ops]
         readers, spans = [index for index, names in enumerate(read) if names], list[tuple[int, int, str]]()
         for glob in globs:
             names = set(matching(glob, state))

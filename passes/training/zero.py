@@ -7,6 +7,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.dataflow import enclosing_op
 from ...analysis.training_step import Role, TrainingStep, Update, is_fused_update, source_of, training_step
 from ...dialects.define.definition import dist
 from ...dialects.dist.attributes import MeshAttr
@@ -134,10 +135,8 @@ class _Slicer:
         block, order, roles = value.owner.parent, self.order, self.step.roles
         readers: dict[Role, list[tuple[int, Operation, Operation]]] = {}
         for use in value.uses:
-            top = use.operation
-            while top.parent is not block and (parent := top.parent_op()) is not None:
-                top = parent
-            if roles.get(top, Role.OPTIMIZE) is not Role.OPTIMIZE:
+            top = enclosing_op(use.operation, block)
+            if top is not None and roles.get(top, Role.OPTIMIZE) is not Role.OPTIMIZE:
                 readers.setdefault(roles[top], []).append((order[top], top, use.operation))
         for group in readers.values():
             with Builder(min(group, key=lambda entry: entry[0])[1]):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xdsl import ir
 
-from ...dialects.autodiff import data_read
+from ...analysis.dataflow import data_read
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import BOOLS, python_value
 from ...dialects.errors import ShapeError

@@ -7,8 +7,10 @@ from typing import Any, cast
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
+from ...analysis.dataflow import data_read
+from ...analysis.dead_code import erase_unused
 from ...analysis.training_step import Role
-from ...dialects.autodiff import Contributions, NoGradient, backpropagate, data_read, declared_gradients
+from ...dialects.autodiff import Contributions, NoGradient, backpropagate, declared_gradients
 from ...dialects.define.definition import Op, map_tensors, pd
 from ...dialects.define.kinds import INT32
 from ...dialects.errors import ShapeError
@@ -125,13 +127,12 @@ def _has_only_a_body(op: Operation) -> bool:
 
 def _prune(ops: Sequence[Operation], wanted: Set[SSAValue | None]) -> None:
     """Remove the ops and the gradients that nothing reads."""
-    for op in reversed(ops):
-        unread = [result for result in op.results if result.first_use is None and result not in wanted]
-        if len(unread) == len(op.results):
-            Rewriter.erase_op(op)
-        elif isinstance(op, DefinedOp) and op.DEFINITION.forward in _SEPARABLE:
-            for result in unread:
-                Rewriter.replace_value_with_new_type(result, ABSENT)
+    erase_unused(ops, lambda op: wanted.isdisjoint(op.results))
+    for op in ops:
+        if op.parent is not None and isinstance(op, DefinedOp) and op.DEFINITION.forward in _SEPARABLE:
+            for result in op.results:
+                if result.first_use is None and result not in wanted:
+                    Rewriter.replace_value_with_new_type(result, ABSENT)
 
 
 def differentiate(

@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from pirkit.analysis.training_step import producers
+from pirkit.analysis.dataflow import producers
 from pirkit.dialects import Builder, Mesh, PirkitError, Placement, pd, verify
 from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.attributes import MeshAttr, ShardedAttr

@@ -10,6 +10,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from ....analysis.dead_code import is_pure, remove_dead_code
 from ....dialects.define.call import Call
 from ....dialects.define.definition import AT_RUN_TIME, dist, pd
 from ....dialects.define.dims import flatten
@@ -61,21 +62,6 @@ def _nested(op: Operation) -> Iterable[Operation]:
     return (inner for region in op.regions for block in region.blocks for inner in ops_in(block))
 
 
-def _remove_unused(block: Block, kept: set[Operation]) -> None:
-    def has_effect(op: Operation) -> bool:
-        if isinstance(op, DefinedOp):
-            return op.DEFINITION.effect or op in kept
-        return op.name not in ("pd_op.if", "pd_op.while", "pd_op.yield")
-
-    for op in reversed(list(block.ops)):
-        is_used = op is block.last_op or any(value.first_use for value in op.results)
-        if is_used or has_effect(op) or any(map(has_effect, _nested(op))):
-            for inner in (inner for region in op.regions for inner in region.blocks):
-                _remove_unused(inner, kept)
-        else:
-            block.erase_op(op)
-
-
 def _sends(op: Operation) -> bool:
     return isinstance(op, DefinedOp) and op.DEFINITION in spelled.SPELLINGS and op["over"].size > 1
 
@@ -110,7 +96,7 @@ class Exporter:
         self.location = (function.parent_op() or function).location
         self.block = on_whole_mesh(function).body.block
         expand_all(self.block, lambda op: self._expands(op, unfuse))
-        _remove_unused(self.block, set())
+        remove_dead_code(self.block)
         for op in ops_in(self.block) if self.mesh.size > 1 else ():
             if is_op(op, *RING_OPS) or "ring_id" in op.attributes:
                 raise PirkitError(f"{describe(op)}: its ring_id belongs to another job, so it cannot be split again")
@@ -145,7 +131,7 @@ class Exporter:
             emitter.emit_block(self.block, block)
         program = new_program(block)
         program.location = self.location
-        _remove_unused(block, emitter.checks)
+        remove_dead_code(block, lambda op: is_pure(op) and emitter.checks.isdisjoint(op.walk()))
         return RankProgram(program, [emitter.rings[ring_id] for ring_id in sorted(emitter.rings)])
 
 

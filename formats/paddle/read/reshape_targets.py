@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 from typing import cast
 
-from xdsl.ir import Block, OpResult, SSAValue
+from xdsl.ir import Block, SSAValue
 
+from ....analysis.dead_code import erase_dead_chains
 from ....dialects.define.definition import AT_RUN_TIME, pd
 from ....dialects.errors import ShapeError
 from ....dialects.ir.builder import Builder
@@ -69,14 +70,6 @@ class _Sizes:
         return found if found.count(-1) < 2 else None
 
 
-def _erase_unused(values: list[SSAValue]) -> None:
-    while values:
-        op = value.op if isinstance(value := values.pop(), OpResult) else None
-        if isinstance(op, DefinedOp) and op.parent and not op.DEFINITION.effect and not any(r.uses for r in op.results):
-            values += op.operands
-            op.parent.erase_op(op)
-
-
 def _with_target(op: DefinedOp, target: list[int]) -> DefinedOp:
     """The op that takes over, or the same one if the target does not fit the declared type."""
     builder = Builder(op)
@@ -103,4 +96,4 @@ def fold_reshape_targets(block: Block) -> None:
             spent += op.results[: made is not op]
             op = made
         sizes.follow(op)
-    _erase_unused(spent)
+    erase_dead_chains(value.owner for value in spent)

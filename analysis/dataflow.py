@@ -1,0 +1,80 @@
+"""Which ops feed which. An op with regions counts as reading all that the ops within it read."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects.ir.dataflow import data_read, outer_reads, values_read
+from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.types import meta_of
+
+__all__ = [
+    "backward_slice",
+    "data_producers",
+    "data_read",
+    "enclosing_op",
+    "forward_slice",
+    "outer_reads",
+    "producers",
+    "reads_only_static_shape",
+    "values_read",
+]
+
+
+def _owners_beside(op: Operation, values: Iterable[SSAValue]) -> Iterator[Operation]:
+    for value in values:
+        owner = value.owner
+        if isinstance(owner, Operation) and owner.parent is op.parent:
+            yield owner
+
+
+def producers(op: Operation) -> Iterator[Operation]:
+    """The ops of its own block whose results it reads, once for each read."""
+    return _owners_beside(op, values_read(op))
+
+
+def reads_only_static_shape(op: Operation, index: int) -> bool:
+    """A static shape is known everywhere, so such an operand orders nothing."""
+    return isinstance(op, DefinedOp) and index in op.call.shape_only and meta_of(op.operands[index]).is_static
+
+
+def data_producers(op: Operation) -> list[Operation]:
+    """The producers that must run before it, each once: not those that only lend it a static shape."""
+    if op.regions:
+        values = values_read(op)
+    else:
+        values = [value for index, value in enumerate(op.operands) if not reads_only_static_shape(op, index)]
+    return list(dict.fromkeys(_owners_beside(op, values)))
+
+
+def enclosing_op(op: Operation, block: Block | None) -> Operation | None:
+    """The op of `block` that is `op` or holds it; None if `op` is outside the block."""
+    found: Operation | None = op
+    while found is not None and found.parent is not block:
+        found = found.parent_op()
+    return found
+
+
+def backward_slice(
+    ops: Iterable[Operation],
+    through: Callable[[Operation], bool] = lambda op: True,
+    producers_of: Callable[[Operation], Iterable[Operation]] = producers,
+) -> set[Operation]:
+    """The ops, and all that they depend on. A producer that `through` refuses is left out, and ends its path."""
+    found = set(ops)
+    waiting = list(found)
+    while waiting:
+        for producer in producers_of(waiting.pop()):
+            if producer not in found and through(producer):
+                found.add(producer)
+                waiting.append(producer)
+    return found
+
+
+def forward_slice(block: Block, ops: Iterable[Operation]) -> set[Operation]:
+    """The ops, and all in `block` that depend on them."""
+    found = set(ops)
+    for op in block.ops:
+        if not found.isdisjoint(producers(op)):
+            found.add(op)
+    return found

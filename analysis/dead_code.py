@@ -1,0 +1,37 @@
+"""Ops that may go: nothing reads them, and they have no effect."""
+
+from collections.abc import Callable, Iterable
+
+from xdsl.ir import Block, Operation
+from xdsl.transforms.dead_code_elimination import would_be_trivially_dead
+
+from ..dialects.ir.dataflow import erase_unused, is_unused, values_read
+from ..dialects.ir.operation import DefinedOp
+
+__all__ = ["erase_dead_chains", "erase_unused", "is_pure", "is_unused", "remove_dead_code"]
+
+
+def is_pure(op: Operation) -> bool:
+    """Whether its results are all that it does. Inputs, state, fetches, terminators and unknown ops are not pure."""
+    return not op.DEFINITION.effect if isinstance(op, DefinedOp) else would_be_trivially_dead(op)
+
+
+def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure) -> None:
+    """Erase every unread op that `may_go`, in the block and in the regions within it."""
+    for op in reversed(list(block.ops)):
+        if is_unused(op) and may_go(op):
+            block.erase_op(op)
+            continue
+        for region in op.regions:
+            for inner in region.blocks:
+                remove_dead_code(inner, may_go)
+
+
+def erase_dead_chains(ends: Iterable[Operation | Block]) -> None:
+    """Erase those of `ends` that are dead, and then what only they read. Other dead code stays."""
+    waiting = list(ends)
+    while waiting:
+        op = waiting.pop()
+        if isinstance(op, Operation) and op.parent is not None and is_unused(op) and is_pure(op):
+            waiting += [value.owner for value in values_read(op)]
+            op.parent.erase_op(op)

@@ -1,0 +1,40 @@
+"""What an op reads, and whether anything reads it. `analysis/` builds on these; they are here for the dialects' use."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from .operation import DefinedOp
+
+
+def values_read(op: Operation) -> Sequence[SSAValue]:
+    """The operands of an op, and of the ops in its regions."""
+    if not op.regions:
+        return op._operands
+    return [value for inner in op.walk() for value in inner.operands]
+
+
+def data_read(op: Operation) -> Iterator[SSAValue]:
+    """The values of which an op, or an op in its regions, reads more than the shape."""
+    for inner in op.walk() if op.regions else [op]:
+        shape_only = inner.call.shape_only if isinstance(inner, DefinedOp) else ()
+        for index, value in enumerate(inner.operands):
+            if index not in shape_only:
+                yield value
+
+
+def outer_reads(op: Operation) -> list[SSAValue]:
+    """The results of other ops in its own block that an op, or an op within it, reads. Each is listed once."""
+    values = dict.fromkeys(values_read(op))
+    return [value for value in values if isinstance(value.owner, Operation) and value.owner.parent is op.parent]
+
+
+def is_unused(op: Operation) -> bool:
+    return all(result.first_use is None for result in op.results)
+
+
+def erase_unused(ops: Sequence[Operation], may_go: Callable[[Operation], bool] = lambda op: True) -> None:
+    """Erase those of `ops` that nothing reads. They are given in order, so that a whole chain goes."""
+    for op in reversed(ops):
+        if op.parent is not None and is_unused(op) and may_go(op):
+            op.parent.erase_op(op)
