@@ -164,7 +164,7 @@ def save(
 
         if own := weights_of(program):
             weights = {**own, **(weights or {})}
-        write_files(paddle_files(module, path, weights, rank, target))
+        write_files(paddle_files(module, path, weights, rank, target).files)
     elif rank is None:
         write_files({path: print_mlir(module).encode()})
     else:

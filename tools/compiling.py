@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.ir.program import functions
+from ..formats.paddle.notes import ExportNote
 from ..formats.plan import Plan
 from ..passes.base import Report
 from ..passes.manager import PassManager, passes_of
@@ -44,10 +45,16 @@ class Compilation:
         self.reports = manager.apply(self.module, after_each=observe, explain=explain or bool(self.recorder)).reports
 
 
-def report_on(jobs: Sequence[Compilation], shapes: Mapping[str, tuple[int, ...]] | None, source: str) -> CostReport:
+def report_on(
+    jobs: Sequence[Compilation],
+    shapes: Mapping[str, tuple[int, ...]] | None,
+    source: str,
+    export_notes: Sequence[ExportNote] = (),
+) -> CostReport:
     """`shapes` are those of the inputs, which come from `source`. Of several programs, only the passes are reported."""
     from .report.document import CostReport
     from .report.summary import summarise
 
     recorder = jobs[0].recorder if len(jobs) == 1 else None
-    return CostReport(summarise(recorder, [report for job in jobs for report in job.reports], shapes, source))
+    data = summarise(recorder, [report for job in jobs for report in job.reports], shapes, source)
+    return CostReport(data | {"export_notes": [note._asdict() for note in export_notes]})

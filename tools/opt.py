@@ -152,6 +152,7 @@ class _Job:
 
     def run(self) -> None:
         args, texts, files = self.args, list[str](), dict[Path, bytes]()
+        notes = []
         for chunk, line in _chunks(read_text(self.path), args.split_input_file):
             try:
                 module = parse(chunk, self.path or STDIN, new_context(args.allow_unregistered_dialect), line)
@@ -162,7 +163,8 @@ class _Job:
                 if self.to_paddle:
                     from ..formats.paddle.files import paddle_files
 
-                    files = paddle_files(module, Path(args.output_file), self.weights, args.rank, args.target or "cpu")
+                    path = Path(args.output_file)
+                    files, notes = paddle_files(module, path, self.weights, args.rank, args.target or "cpu")
                 else:
                     texts.append(print_mlir(module, args.print_op_generic))
             except PirkitError as error:
@@ -174,7 +176,7 @@ class _Job:
             files[Path(args.output_file)], text = text.encode(), ""
         if args.report:
             shapes = None if self.inputs is None else {name: x.shape for name, x in self.inputs.items()}
-            files[Path(args.report)] = report_on(self.jobs, shapes, args.inputs).contents(args.report)
+            files[Path(args.report)] = report_on(self.jobs, shapes, args.inputs, notes).contents(args.report)
         write_files(files)
         sys.stdout.write(text)
 

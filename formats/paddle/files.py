@@ -1,25 +1,32 @@
 """The files that Paddle needs: a program and its weights, and for one rank of several, its process groups."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.dist.placement import Mesh
-from ...dialects.errors import PirkitError
+from ...dialects.errors import PirkitError, PirkitWarning
 from ...dialects.ir.program import Port, interface, is_local, main_function, mesh_of, ops_in, place
 from ...dialects.ir.types import DYNAMIC, is_half
 from ...dialects.ps import expect_no_job
 from ..weights.tensors import write_pdiparams
+from .notes import ExportNote, dropped_effects
 from .rank.program import Exporter, Ring, needs_resolving
 from .rank.random import repeated_keys
 from .write.writer import write_paddle
 
 GROUPS_VERSION = 1
+
+
+class Export(NamedTuple):
+    files: dict[Path, bytes]
+    notes: list[ExportNote]
 
 
 def _cut(port: Port, mesh: Mesh, rank: int) -> dict[str, Any]:
@@ -70,8 +77,8 @@ def paddle_files(
     weights: Mapping[str, np.ndarray] | None,
     rank: int | None = None,
     target: str = "cpu",
-) -> dict[Path, bytes]:
-    """`weights` are whole tensors, whatever the rank."""
+) -> Export:
+    """`weights` are whole tensors, whatever the rank. Each note is also a warning."""
     expect_no_job(program, "Paddle's JSON")
     _check_rank(program, rank)
     function, files, written = main_function(program), dict[Path, bytes](), program
@@ -92,4 +99,7 @@ def paddle_files(
                 raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
             pieces[name] = port.piece_of(whole, mesh_of(function), rank or 0)
         files[path.with_suffix(".pdiparams")] = write_pdiparams(pieces)
-    return files
+    notes = dropped_effects(function)
+    for note in notes:
+        warnings.warn(f"{path}: {note}", PirkitWarning, stacklevel=3)
+    return Export(files, notes)

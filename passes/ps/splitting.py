@@ -80,7 +80,7 @@ class SplitTrainerOpsPass(_DevicePass):
 
 @dataclass(frozen=True)
 class SetHeterPipelineOptPass(_DevicePass):
-    """Record on each stage's function its number, the number of stages, and the micro-batches."""
+    """Only record the stages and micro-batches on each stage's function: the engines run each batch whole."""
 
     name = "set-heter-pipeline-opt-pass"
     priority = 3
@@ -94,9 +94,12 @@ class SetHeterPipelineOptPass(_DevicePass):
             options = {"stage": stage, "num_stages": len(job.clients), "num_micro_batches": self.num_micro_batches}
             function.attributes[HETER_PIPELINE] = DictionaryAttr({key: INT64.encode(n) for key, n in options.items()})
             report.count("stages")
-        if self.num_micro_batches > 1 and report.applied:
-            note = f"{self.name}: num_micro_batches is recorded, but the engines run each batch whole"
-            warnings.warn(note, PirkitWarning, stacklevel=2)
+        if len(job.clients) == 1:
+            return
+        note = "num_micro_batches is only recorded: the engines run each batch whole, and do not pipeline the stages"
+        report.notes.append(note)
+        if self.num_micro_batches > 1:
+            warnings.warn(f"{self.name}: {note}", PirkitWarning, stacklevel=2)
 
 
 @dataclass(frozen=True)

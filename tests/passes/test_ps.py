@@ -6,11 +6,11 @@ import re
 import numpy as np
 import pytest
 from pirkit import pir
-from pirkit.dialects import Builder, PirkitError, pd
+from pirkit.dialects import Builder, PirkitError, PirkitWarning, pd
 from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.distributed import train_from_dataset
 from pirkit.formats import Plan, load_weights, save
-from pirkit.passes import PassContext, PassManager, new_pass
+from pirkit.passes import PassContext, PassManager, apply_plan, new_pass
 from pirkit.passes.registry import BUILT_IN
 from pirkit.pir import ops, optimizer
 from pirkit.runtime import run
@@ -266,6 +266,13 @@ def test_the_workers_regions_run_in_one_process_until_the_trainer_is_split():
 def test_bad_settings(settings, cause):
     with pytest.raises(PirkitError, match=cause):
         job(click_model(), **settings)
+
+
+def test_the_heterogeneous_pipeline_says_that_it_has_no_micro_batches():
+    plan = Plan.of({"ps": {"devices": DEEP}, "passes": {"set_heter_pipeline_opt_pass": {"num_micro_batches": 2}}})
+    with pytest.warns(PirkitWarning, match="run each batch whole"):
+        reports = apply_plan(CTR.load(), plan)
+    assert "run each batch whole" in reports[-1].notes[-1]
 
 
 def test_without_devices_the_federated_split_has_nothing_to_do():

@@ -94,6 +94,14 @@ def _details(data: Data) -> Iterator[Html]:
         yield _section("values", "Why is it split so?", hint, finder, tag("noscript", "This part needs JavaScript."))
 
 
+def _export_notes(notes: Sequence[Data]) -> Html | None:
+    if not notes:
+        return None
+    rows = [[note["op"], note["times"], note["change"], note["reason"]] for note in notes]
+    hint = "the figures above are for the program before these changes"
+    return _section("export", "Changed on export", hint, tables.table(["Op", ">Count", "It is", "Why"], rows))
+
+
 def _packed_values(values: Sequence[Data]) -> Html:
     """Each text once, and a row of numbers for each value. `page.js` unpacks it."""
     texts: dict[str, int] = {}
@@ -140,6 +148,7 @@ def page(data: Data) -> str:
         [tag("p.note.warning", text) for text in data["unknown"]],
         [tag("p.note", text) for text in data["notes"]],
         data["totals"] and [_overview(data), _details(data)],
+        _export_notes(data.get("export_notes", ())),
         _section("passes", "Passes", total, tables.passes_table(passes)) if passes else None,
         tag("footer.quiet", "Worked out by pirkit from shapes alone. Nothing was run for these figures."),
     ]
