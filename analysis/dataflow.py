@@ -6,7 +6,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.ir.dataflow import data_read, outer_reads, values_read
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.types import meta_of
+from ..dialects.types import meta_of
 
 __all__ = [
     "backward_slice",

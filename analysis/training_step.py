@@ -11,8 +11,8 @@ from ..dialects.define.definition import dist, pd
 from ..dialects.define.dims import flatten
 from ..dialects.errors import PirkitError
 from ..dialects.ir.operation import DefinedOp, is_op
-from ..dialects.ir.program import place
-from ..dialects.ir.types import meta_of
+from ..dialects.ir.places import place
+from ..dialects.types import meta_of
 from .dataflow import enclosing_op, producers
 
 

@@ -4,7 +4,8 @@ import fnmatch
 import re
 
 from llama import llama_step
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from timing import cpu_seconds
 
 

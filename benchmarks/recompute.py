@@ -3,7 +3,8 @@
 import sys
 
 from llama import llama_step
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run
 from pirkit.verify.checker import sample

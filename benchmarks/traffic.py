@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 from llama import MEGATRON, llama_step
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import Plan, load
 from pirkit.passes import new_pass
 from pirkit.runtime import bytes_sent, run

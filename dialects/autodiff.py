@@ -12,7 +12,7 @@ from .errors import PirkitError
 from .ir.builder import Symbol, named_symbols, symbols
 from .ir.dataflow import data_read
 from .ir.operation import DefinedOp
-from .ir.types import is_absent, is_float, meta_of_type
+from .types import is_absent, is_float, meta_of_type
 
 Contributions = Iterable[tuple[SSAValue, Symbol | None]]
 """What one op adds to the gradient of each value that it reads."""

@@ -16,7 +16,7 @@ from ..dialects.autodiff import NoGradient, backpropagate, emit_gradient
 from ..dialects.define.definition import pd
 from ..dialects.ir.builder import Builder, Symbol
 from ..dialects.ir.operation import DefinedOp, is_op
-from ..dialects.ir.types import is_absent, is_float, meta_of
+from ..dialects.types import is_absent, is_float, meta_of
 from .ordering import Refusal
 
 

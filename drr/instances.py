@@ -17,7 +17,7 @@ from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import Builder, Symbol
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.program import new_program
-from ..dialects.ir.types import is_float, to_dtype
+from ..dialects.types import is_float, to_dtype
 from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, terms_in
 from .language import Pattern
 from .shapes import ShapeSpec

@@ -11,8 +11,9 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from ..dialects.define.definition import AT_RUN_TIME
 from ..dialects.ir.builder import Symbol
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.program import describe
-from ..dialects.ir.types import is_absent, meta_of, show_shape
+from ..dialects.ir.places import describe
+from ..dialects.ir.xdsl_internals import operands_of
+from ..dialects.types import is_absent, meta_of, show_shape
 from .graph import ANY, Capture, Either, Input, Result, Size, SourceOp, Term, Value, evaluate, terms_in
 from .language import Pattern
 
@@ -219,7 +220,9 @@ class Matcher:
 
     def paired(self, wanted: SourceOp, op: DefinedOp) -> list[tuple[Value, SSAValue | None]] | None:
         pairs: list[tuple[Value, SSAValue | None]] = []
-        for spec, expected, actual in zip(op.DEFINITION.operands, wanted.operands, op.call.nest(tuple(op._operands))):
+        for spec, expected, actual in zip(
+            op.DEFINITION.operands, wanted.operands, op.call.nest(tuple(operands_of(op)))
+        ):
             if expected is None and actual is None:
                 continue
             if expected is None or (spec.is_list and len(expected) != len(actual or ())):

@@ -7,8 +7,8 @@ from xdsl.ir import Operation, SSAValue
 
 from ..analysis.dataflow import enclosing_op
 from ..analysis.order import Order, Position
-from ..dialects.ir.builder import insert_after
 from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.xdsl_internals import insert_after, operands_of
 
 
 class Refusal(Exception):
@@ -53,11 +53,11 @@ class Arrangement:
         for old, value in replaced.items():
             anchor(value.owner, old.owner)  # pyright: ignore[reportArgumentType]
         for op in reversed(new):
-            for value in op._operands:
+            for value in operands_of(op):
                 anchor(value.owner, anchors[op])
         tails: dict[Operation, Operation] = {}
         for op in new:
-            owners: list[Any] = [value.owner for value in op._operands]
+            owners: list[Any] = [value.owner for value in operands_of(op)]
             above = [owner for owner in owners if owner in self.new or owner.parent is self.order.block]
             tail = tails.get(anchors[op], anchors[op])
             after = max((tail, *above), key=self.at)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, cast
 
-from xdsl.ir import Block, Operation, SSAValue, SSAValues
+from xdsl.ir import Block, Operation, SSAValue
 
 from ..analysis.dead_code import erase_unused
 from ..analysis.order import Order
@@ -14,8 +14,10 @@ from ..dialects.define.definition import Op
 from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import ON, Builder, value_of
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.program import describe, ops_of_block, place
-from ..dialects.ir.types import meta_of
+from ..dialects.ir.places import describe, place
+from ..dialects.ir.program import ops_of_block
+from ..dialects.ir.xdsl_internals import replace_operands
+from ..dialects.types import meta_of
 from .backward import build_backward, find_backward
 from .errors import PatternError
 from .graph import Outline, SourceOp, Term, evaluate, terms_in
@@ -199,16 +201,17 @@ class _BlockRewriter:
         for op in removed:
             for result in op.results:
                 for use in () if result in replaced else result.uses:
-                    if (reader := use._operation) not in gone:
+                    if (reader := use.operation) not in gone:
                         raise Refusal(op, f"its result is also read by {reader.name} ({place(reader)})")
         arrangement = Arrangement(self.order, builder.ops, gone, replaced)
         certain()
         arrangement.commit()
         readers = [use.operation for old in replaced for use in old.uses if use.operation not in gone]
-        _redirect(readers, replaced)
+        for reader in dict.fromkeys(readers):
+            replace_operands(reader, replaced)
         for op in removed:  # only each other reads them by now
-            self.block.detach_op(op).drop_all_references()
-            op._operands = SSAValues()
+            self.block.detach_op(op)
+            op.operands = ()
         return [*builder.ops, *readers]
 
     def count(self, pattern: Pattern, touched: Sequence[Operation], has_backward: bool) -> None:
@@ -235,16 +238,6 @@ def _expect_only_shape_read(values: Iterable[SSAValue | None], members: Sequence
         if not isinstance(reader, DefinedOp) or use.index not in reader.call.shape_only:
             owner = cast(Operation, reader.operands[use.index].owner)
             raise Refusal(owner, f"its result is also read by {reader.name} ({place(reader)})")
-
-
-def _redirect(readers: Iterable[Operation], replaced: dict[SSAValue, SSAValue]) -> None:
-    """Each reader's operands are set once: setting one copies them all."""
-    for reader in dict.fromkeys(readers):
-        for value, use in zip(reader._operands, reader._operand_uses):
-            if value in replaced:
-                value.remove_use(use)
-                replaced[value].add_use(use)
-        reader._operands = SSAValues([replaced.get(value, value) for value in reader._operands])
 
 
 def apply_patterns(root: Operation, patterns: Iterable[Pattern], *, explain: bool = False) -> Outcome:

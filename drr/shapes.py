@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from ..dialects.ir.types import DYNAMIC
+from ..dialects.types import DYNAMIC
 
 _TERM = re.compile(r"\.\.\.|\w+(\*\w+)*(\|1)?")
 REST = "..."

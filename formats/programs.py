@@ -13,7 +13,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import verify as verify_module
+from ..dialects.verification import verify as verify_module
 from .files import STDIN, decode, read_bytes, write_files
 from .limits import MAX_PROGRAM_BYTES
 from .locating import OP_LINE, find_program

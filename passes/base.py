@@ -10,8 +10,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..dialects.dist.program import is_local
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import functions, is_local, place
+from ..dialects.ir.places import place
+from ..dialects.ir.program import functions
 from ..drr.language import Pattern
 from ..drr.rewriter import Outcome, apply_patterns
 from ..runtime.comparison import ROUNDING

@@ -9,8 +9,11 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
+from ..dialects.dist.program import is_local, mesh_of
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import SAVED_STATE, functions, interface, is_local, mesh_of, verify
+from ..dialects.interface import SAVED_STATE, interface
+from ..dialects.ir.program import functions
+from ..dialects.verification import verify
 from ..formats.mlir.text import new_context
 from ..formats.plan import Plan
 from ..formats.programs import AnyProgram, OpenProgram, module_of, module_to_edit, open_program

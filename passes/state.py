@@ -5,7 +5,7 @@ from xdsl.ir import SSAValue
 
 from ..dialects.define.definition import pd
 from ..dialects.ir.builder import Builder
-from ..dialects.ir.types import meta_of
+from ..dialects.types import meta_of
 
 
 def add_state(function: func.FuncOp, name: str, like: SSAValue | None = None, **attributes: object) -> SSAValue:

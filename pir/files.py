@@ -6,7 +6,8 @@ from pathlib import Path
 from .. import formats
 from ..dialects.define.kinds import TEXT, ListKind
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import SAVED_STATE, main_function, saved_state
+from ..dialects.interface import SAVED_STATE, saved_state
+from ..dialects.ir.program import main_function
 from ..formats.files import write_files
 from ..formats.locating import weights_beside
 from ..formats.mlir.text import print_mlir

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..dialects.ir.types import finfo, is_float, show_shape
+from ..dialects.types import finfo, is_float, show_shape
 
 ROUNDING = 1.0
 """A tolerance, in units of what reordering sums may do at the tensor's precision."""

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.define.context import Site, enter_site
+from ..dialects.define.context import KernelContext, enter_context
 from ..dialects.define.definition import Op, dist, pd
 from ..dialects.define.dims import flatten
 from ..dialects.define.kinds import ListKind, checked
@@ -19,9 +19,11 @@ from ..dialects.ir.builder import ON
 from ..dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ..dialects.ir.opaque import OpaqueOp
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.program import describe, ops_in
-from ..dialects.ir.types import meta_of_type, show_shape
+from ..dialects.ir.places import describe
+from ..dialects.ir.program import ops_in
+from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.pd_op.host import HOST_KERNELS, TensorArray, run_host_op
+from ..dialects.types import meta_of_type, show_shape
 from .progress import position
 from .transfers import Courier
 
@@ -109,15 +111,19 @@ class Interpreter:
     """One step of one rank. `tensors` are its pieces of the inputs and the state."""
 
     def __init__(
-        self, lifetimes: Lifetimes, site: Site, inputs: Mapping[str, np.ndarray], state: Mapping[str, np.ndarray]
+        self,
+        lifetimes: Lifetimes,
+        context: KernelContext,
+        inputs: Mapping[str, np.ndarray],
+        state: Mapping[str, np.ndarray],
     ) -> None:
-        self.lifetimes, self.site = lifetimes, site
+        self.lifetimes, self.context = lifetimes, context
         self.tensors = {**inputs, **state}
         self.values: dict[SSAValue, np.ndarray] = {}
         self.fetched: dict[str, np.ndarray] = {}
         self.written: dict[str, np.ndarray] = {}
         self.memory = Memory(state.values())
-        self.courier = Courier(site)
+        self.courier = Courier(context)
         self.served: Mapping[Op, Callable[[DefinedOp, Sequence[np.ndarray]], Step]] = {}
         """Ops whose results the rank gives, and may wait for."""
 
@@ -130,7 +136,7 @@ class Interpreter:
             if (ON in op.attributes or is_transfer(op)) and (yield from self.settle_elsewhere(op)):
                 self.free(op)
                 continue
-            operands = [self.values[value] for value in op._operands]
+            operands = [self.values[value] for value in operands_of(op)]
             if isinstance(op, DefinedOp):
                 if op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:
                     results = [(yield Request(op, operands[0]))]
@@ -160,7 +166,7 @@ class Interpreter:
 
     def settle_elsewhere(self, op: Operation) -> Step:
         """Skip an op of another sub-mesh, or take part in a transfer. False if the op is to run as any other."""
-        if not sub_mesh_of(op).holds(self.site.coordinates):
+        if not sub_mesh_of(op).holds(self.context.coordinates):
             return True
         if is_transfer(op):
             result = yield from self.courier.transfer(op, self.values.get(op.operands[0]))
@@ -170,12 +176,12 @@ class Interpreter:
         return is_transfer(op)
 
     def loop(self, op: WhileOp, operands: list[np.ndarray]) -> Step:
-        outer = self.site.moment
+        outer = self.context.moment
         for iteration in range(MAX_ITERATIONS):
             if not _truth(op, operands[0]):
-                self.site.moment = outer
+                self.context.moment = outer
                 return operands[1:]
-            self.site.moment = (*outer, iteration)
+            self.context.moment = (*outer, iteration)
             operands = yield from self.run(op.block, operands[1:])
         raise PirkitError(f"{describe(op)}: the loop has not ended after {MAX_ITERATIONS} iterations")
 
@@ -192,7 +198,7 @@ class Interpreter:
             for name, tensors in call.fed(operands).items():
                 kind, numbers = definition.attribute[name].kind, [n for x in tensors for n in x.reshape(-1).tolist()]
                 attributes[name] = checked(kind, name, numbers if isinstance(kind, ListKind) else numbers[0])
-            enter_site(self.site)
+            enter_context(self.context)
             results = list(flatten(definition.run(call.nest(operands), attributes)))
         except (PirkitError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError) as error:
             shapes = ", ".join(show_shape(x.shape) for x in operands)

@@ -8,7 +8,7 @@ import numpy as np
 from ..dialects.define.definition import dist
 from ..dialects.errors import PirkitError
 from ..dialects.ir.operation import DefinedOp, is_op
-from ..dialects.ir.program import describe
+from ..dialects.ir.places import describe
 from .interpreter import Request
 
 

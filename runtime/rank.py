@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
-from ..dialects.define.context import Site
+from ..dialects.define.context import KernelContext
 from ..dialects.define.definition import dist
 from ..dialects.dist.jobs import is_pipelined
-from ..dialects.ir.program import is_local, mesh_of
+from ..dialects.dist.program import is_local, mesh_of
 from .interpreter import Interpreter, Lifetimes, Request, Step
 from .overlap import expect_waited
 from .progress import position
@@ -62,7 +62,7 @@ def run_rank(
     stage = Stage(function, rank) if is_pipelined(function) else None
     for step in range(steps):
         position.step, position.steps = step, steps
-        interpreter = Interpreter(lifetimes, Site(coordinates, (seed, step)), inputs, state)
+        interpreter = Interpreter(lifetimes, KernelContext(coordinates, (seed, step)), inputs, state)
         jobs = stage and StageStep(stage, interpreter, step)
         running, collectives, reply = jobs.run() if jobs else interpreter.run(function.body.block), [], None
         while True:

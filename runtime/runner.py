@@ -10,21 +10,15 @@ import numpy as np
 from xdsl.dialects import func
 
 from ..dialects.dist.placement import Mesh
+from ..dialects.dist.program import has_sub_meshes, is_local, mesh_of, on_whole_mesh
 from ..dialects.errors import PirkitError, suggest
+from ..dialects.interface import interface
 from ..dialects.ir.operation import is_op
-from ..dialects.ir.program import (
-    describe,
-    has_sub_meshes,
-    interface,
-    is_local,
-    main_function,
-    mesh_of,
-    on_whole_mesh,
-    ops_in,
-)
-from ..dialects.ir.types import Meta, meta_of_type
+from ..dialects.ir.places import describe
+from ..dialects.ir.program import main_function, ops_in
 from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
-from ..dialects.ps import expect_no_job, is_job
+from ..dialects.ps.job import expect_no_job, is_job
+from ..dialects.types import Meta, meta_of_type
 from ..formats.limits import memory_bytes, show_bytes
 from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from .engines.sim import simulate

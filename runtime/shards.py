@@ -7,8 +7,8 @@ import numpy as np
 from ..dialects.dist.ops import combine
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
-from ..dialects.ir.program import Port
-from ..dialects.ir.types import is_bfloat16, is_float, show_shape
+from ..dialects.interface import Variable
+from ..dialects.types import is_bfloat16, is_float, show_shape
 from .comparison import ROUNDING, difference
 
 
@@ -17,7 +17,7 @@ class ReplicasDiffer(PirkitError):
 
 
 def conformed(
-    ports: Mapping[str, Port], given: Mapping[str, np.ndarray], what: str, source: str
+    ports: Mapping[str, Variable], given: Mapping[str, np.ndarray], what: str, source: str
 ) -> dict[str, np.ndarray]:
     """The tensors that the ports name, checked against their types."""
     tensors: dict[str, np.ndarray] = {}
@@ -45,12 +45,12 @@ def _converted(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def pieces_for(
-    rank: int, mesh: Mesh, ports: Mapping[str, Port], whole: Mapping[str, np.ndarray]
+    rank: int, mesh: Mesh, ports: Mapping[str, Variable], whole: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    return {name: port.piece_of(whole[name], mesh, rank) for name, port in ports.items() if port.is_on(mesh, rank)}
+    return {name: port.shard_of(whole[name], mesh, rank) for name, port in ports.items() if port.is_on(mesh, rank)}
 
 
-def assemble(name: str, port: Port, mesh: Mesh, held: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
+def assemble(name: str, port: Variable, mesh: Mesh, held: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
     """The whole tensor, from what each rank holds. Every replica of each piece must agree."""
     pieces = {rank: own[port.name] for rank, own in enumerate(held) if port.name in own}
     if len(pieces) == 1:

@@ -14,8 +14,9 @@ from ..dialects.dist.jobs import SCHEDULED, Action, JobOp, holders
 from ..dialects.dist.ops import combine
 from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_batch
 from ..dialects.dist.placement import MICRO
+from ..dialects.dist.program import mesh_of
 from ..dialects.ir.operation import DefinedOp, is_op
-from ..dialects.ir.program import describe, mesh_of
+from ..dialects.ir.places import describe
 from .interpreter import Interpreter, Step
 from .transfers import Transfer
 
@@ -92,7 +93,7 @@ class StageStep:
                     self.keep(slot, (yield self.transfer(slot, self.stage.stages_of(slot[0].owner)[0], op)))
             interpreter.values = {slot[0]: self.held[slot] for slot in slots}
             if isinstance(op, JobOp):
-                interpreter.site.coordinates[MICRO] = index or 0
+                interpreter.context.coordinates[MICRO] = index or 0
                 results = yield from interpreter.run(op.body.block)
                 self.jobs += [str(Action(op.kind, index or 0, op.chunk))] * (op.kind in SCHEDULED)
             else:

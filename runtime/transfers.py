@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dialects.define.context import Site
+from ..dialects.define.context import KernelContext
 from ..dialects.dist.ops import combine, part
+from ..dialects.dist.program import mesh_of
 from ..dialects.dist.submeshes import EVERY
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import describe, mesh_of
+from ..dialects.ir.places import describe
 
 
 @dataclass(frozen=True)
@@ -45,22 +46,22 @@ class Note:
 class Courier:
     """One rank's transfers in one step. Both ends count their messages, which tells them apart."""
 
-    def __init__(self, site: Site) -> None:
-        self.site, self.counts = site, Counter[tuple[int, bool]]()
+    def __init__(self, context: KernelContext) -> None:
+        self.context, self.counts = context, Counter[tuple[int, bool]]()
 
     def message(self, op: Any, position: int, tensor: np.ndarray | None = None) -> Transfer:
         (axis,), function = op["over"].names, op
         while function.name != "func.func":
             function = function.parent_op()
-        peer = mesh_of(function).rank({**self.site.coordinates, axis: position})
+        peer = mesh_of(function).rank({**self.context.coordinates, axis: position})
         self.counts[peer, tensor is None] += 1
-        key = (-1, *self.site.moment[:2], self.counts[peer, tensor is None])
+        key = (-1, *self.context.moment[:2], self.counts[peer, tensor is None])
         return Transfer(peer, key, axis, f"{describe(op)}, for a value from rank {peer}", tensor)
 
     def transfer(self, op: Any, x: np.ndarray | None) -> Generator[Transfer, Any, np.ndarray | None]:
         """None on a rank that is no target."""
         over, dims, own = op["over"], op["dim"], None
-        here = over.rank(self.site.coordinates)
+        here = over.rank(self.context.coordinates)
         sources, targets = (range(over.size) if op[end] == EVERY else [op[end]] for end in ("source", "target"))
         for target in targets if here in sources else ():
             assert x is not None

@@ -12,11 +12,11 @@ from ..dialects.define.call import Call
 from ..dialects.define.definition import Op, dist, pd
 from ..dialects.dist.placement import Axes, Mesh, Placement
 from ..dialects.ir.builder import Builder, Symbol
-from ..dialects.ir.types import DYNAMIC, Meta
 from ..dialects.pd_op.common.bodies import as_dtype
 from ..dialects.pd_op.tensor.reshaping import squeezed_axes
 from ..dialects.pd_op.vision.convolution import CONVOLUTIONS
 from ..dialects.pd_op.vision.windows import parts
+from ..dialects.types import DYNAMIC, Meta
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..dialects.define.definition import Op, dist
 from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ..dialects.dist.submeshes import EVERY, EVERYWHERE, SubMesh, transfer
-from ..dialects.ir.types import DYNAMIC, Meta
+from ..dialects.types import DYNAMIC, Meta
 
 ASSUMED_SIZE = 64
 """What a dynamic size counts as, when costs are compared."""

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import verify
+from ..dialects.verification import verify
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import StoredProgram, module_of, open_program, weights_of
 from ..formats.weights.tensors import read_tensors, read_weights

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.define.definition import OPS
-from ..dialects.ir.program import is_local, main_function, mesh_of
-from ..dialects.ir.types import meta_of, show_shape
-from ..dialects.ps import ports_of
+from ..dialects.dist.program import is_local, mesh_of
+from ..dialects.ir.program import main_function
+from ..dialects.ps.job import interface_of
 from ..dialects.registration import op_names
+from ..dialects.types import meta_of, show_shape
 from ..passes.registry import find_pass, pass_names
 from ..spmd.annotation.activations import activations_of
 
@@ -21,7 +22,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def describe_program(module: ModuleOp) -> str:
     function = main_function(module)
-    ports, rows = ports_of(module), list[list[str]]()
+    ports, rows = interface_of(module), list[list[str]]()
     for kind, group in (("input", ports.inputs), ("state", ports.state), ("fetch", ports.fetches)):
         for name, port in group.items():
             label = "parameter" if port.op.name == "pd_op.parameter" else kind

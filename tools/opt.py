@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError, suggest
-from ..dialects.ps import ports_of
+from ..dialects.ps.job import interface_of
 from ..formats.files import STDIN, write_files
 from ..formats.locating import find_program
 from ..formats.mlir.text import new_context, print_mlir
@@ -91,7 +91,7 @@ class _Job:
     def checker(self, module: ModuleOp) -> "Checker":
         from ..verify.checker import Checker
 
-        ports, args = ports_of(module), self.args
+        ports, args = interface_of(module), self.args
         inputs = conformed(ports.inputs, self.inputs, "input", args.inputs) if self.inputs is not None else None
         with showing_progress("running the original"):
             return Checker(module, inputs, self.weights)
@@ -112,7 +112,7 @@ class _Job:
     def transform(self, module: ModuleOp) -> None:
         args = self.args
         if (args.check or self.to_paddle) and (source := args.params or weights_beside(self.path)):
-            state = ports_of(module).state
+            state = interface_of(module).state
             self.weights = conformed(state, read_weights(Path(source), module), "parameter", str(source))
         job = self.compilation(module)
         passes, checker = job.passes, self.checker(module) if args.check else None

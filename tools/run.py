@@ -9,8 +9,8 @@ import numpy as np
 
 from ..dialects.errors import PirkitError
 from ..dialects.ir.program import main_function
-from ..dialects.ir.types import show_shape
-from ..dialects.ps import is_job, ports_of
+from ..dialects.ps.job import interface_of, is_job
+from ..dialects.types import show_shape
 from ..formats.files import write_files
 from ..formats.programs import load, weights_beside
 from ..formats.weights.tensors import read_tensors, read_weights, write_npz
@@ -52,7 +52,7 @@ def _run(args: argparse.Namespace) -> None:
     load_definitions(args.load)
     program = load(args.program)
     expect_runnable(main_function(program))
-    ports = ports_of(program)
+    ports = interface_of(program)
     if not ports.fetches and not ports.writes:
         needs = f"; it needs the weights {', '.join(list(ports.state)[:20])}" * bool(ports.state)
         raise PirkitError(f"{args.program}: the program has no outputs: it fetches nothing and writes no state{needs}")

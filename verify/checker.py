@@ -11,11 +11,12 @@ from xdsl.ir import Operation, SSAValue
 
 from ..dialects.define.definition import pd
 from ..dialects.errors import PirkitError
+from ..dialects.interface import Variable
 from ..dialects.ir.control_flow import IfOp
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.program import Port, place
-from ..dialects.ir.types import DYNAMIC, is_float, meta_of, product
-from ..dialects.ps import ports_of
+from ..dialects.ir.places import place
+from ..dialects.ps.job import interface_of
+from ..dialects.types import DYNAMIC, is_float, meta_of, product
 from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from ..runtime.comparison import ROUNDING, difference, nudged, sensitivity
 from ..runtime.rank import Tensors
@@ -60,7 +61,7 @@ def _index_limit(roles: list[tuple[DefinedOp, str]]) -> int:
     return min((limit for limit in limits if limit > 0), default=2)
 
 
-def sample(port: Port, is_state: bool, seed: int) -> np.ndarray:
+def sample(port: Variable, is_state: bool, seed: int) -> np.ndarray:
     """Seeded values that the program's ops accept, of a size that neither vanishes nor overflows with depth."""
     rng = np.random.default_rng([seed, zlib.crc32(port.name.encode())])
     shape, roles = [_DYNAMIC_SIZE if size == DYNAMIC else size for size in port.meta.shape], _roles(port.value)
@@ -95,7 +96,7 @@ class Checker:
     ) -> None:
         program = open_program(program)
         program, own = module_of(program), weights_of(program)
-        ports = ports_of(program)
+        ports = interface_of(program)
         if params is not None or (own and all(name in own or port.is_added for name, port in ports.state.items())):
             params = {**own, **(params or {})}
         self.steps = 2 if ports.writes else None
@@ -147,7 +148,7 @@ class Checker:
         draws = (op for op in program.walk() if isinstance(op, DefinedOp) and op.DEFINITION is pd.dropout)
         if count is None or self.steps is None or any(not op["is_test"] for op in draws):
             raise NotChecked(f"not checked: {after} has no equal here, with a sum of gradients or with dropout")
-        writes = ports_of(program).writes
+        writes = interface_of(program).writes
         self._ignored |= {f"state/{name}" for name, port in writes.items() if not isinstance(port.value.owner, IfOp)}
         self._repeats *= count
         self.expected = {
@@ -184,8 +185,8 @@ class Checker:
 
     def _coarse_difference(self, program: ModuleOp, pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> str | None:
         """State is of one kind if optimizers read it as the same operand. Added state goes by its name's suffix."""
-        original, initial, kinds = ports_of(self._original).state, Tensors(), dict[str, str]()
-        for name, port in ports_of(program).state.items():
+        original, initial, kinds = interface_of(self._original).state, Tensors(), dict[str, str]()
+        for name, port in interface_of(program).state.items():
             if (value := port.value_in(self.params)) is not None:
                 roles = [role for op, role in _roles(original.get(name, port).value) if op.DEFINITION.in_place]
                 initial[f"state/{name}"] = value

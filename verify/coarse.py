@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..dialects.ir.types import finfo, is_float
+from ..dialects.types import finfo, is_float
 from ..runtime.comparison import difference, unit_of
 
 COARSE = 100.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError, ShapeError
-from ..dialects.ir.program import verify
+from ..dialects.verification import verify
 from ..drr.instances import Instance, sample_instance
 from ..drr.language import Pattern
 from ..drr.rewriter import apply_patterns

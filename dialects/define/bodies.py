@@ -7,19 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
-from ..errors import ShapeError
-from ..ir.builder import Builder, Symbol, value_of
-from ..ir.dataflow import erase_unused
+from ..ir.builder import Builder
 from ..ir.operation import DefinedOp
-from ..ir.types import is_absent, meta_of
+from ..types import is_absent, meta_of
 from .definition import map_tensors
 from .dims import Dim, Dims, Shaped, flatten, shaped
 from .relation import Relation, keep_inseparable_whole
 
 if TYPE_CHECKING:
-    from .call import Call
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,25 +54,15 @@ class Body:
         return [copies[value] for value in wanted]
 
 
-def trace_body(call: Call) -> Body:
-    assert call.op.body_function is not None
-    block = Block(arg_types=[m.type for m in call.metas])
-    with Builder(block):
-        made = call.op.body_function(*call.nest([Symbol(arg) for arg in block.args]), **call.attributes)
-    results = map_tensors(value_of, [made] if len(call.op.results) == 1 else made)
-    returned = set(flatten(results))
-    erase_unused(list(block.ops), lambda op: returned.isdisjoint(op.results))
-    unread = frozenset(i for i, arg in enumerate(block.args) if arg not in returned and not data_uses(arg))
-    return Body(block, results, unread)
-
-
 def data_uses(value: SSAValue, most: int = 2) -> int:
     """How many operands read the value's data, not only its shape. Counting stops at `most`."""
-    count, use = 0, value.first_use
-    while use is not None and count < most:
-        op = use._operation
-        count += not (isinstance(op, DefinedOp) and use._index in op.call.shape_only)
-        use = use._next_use
+    count = 0
+    for use in value.uses:
+        call = getattr(use.operation, "call", None)
+        if call is None or use.index not in call.shape_only:
+            count += 1
+            if count == most:
+                break
     return count
 
 
@@ -140,18 +128,3 @@ def _passed_on(
     return [
         key for key, held in holders.items() if held in groups and key[1] in relation.commutes and key[0] not in own
     ]
-
-
-def expand(op: DefinedOp) -> list[Operation]:
-    """Replace an op by its body, and give the new ops."""
-    body = op.call.body
-    if body is None:
-        raise ShapeError(f"{op.name} has no form in other ops")
-    builder = Builder(op)
-    used = [result.first_use is not None for result in op.results]
-    for old, new in zip(op.results, body.inline(builder, op.operands, used)):
-        if new is not None:
-            old.replace_all_uses_with(new)
-    op.detach()
-    op.erase()
-    return builder.ops

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from xdsl.ir import Attribute
 
 from ..errors import ShapeError
-from ..ir.types import ABSENT, Meta
+from ..types import ABSENT, Meta
 from .definition import AT_RUN_TIME, Op
 from .dims import Dims, Shaped, flatten, shaped
 from .inherit import gradient_dims
@@ -135,7 +135,7 @@ class Call:
     @cached_property
     def body(self) -> Body | None:
         """The op written in other ops, if it has such a form and all its attributes are known."""
-        from .bodies import trace_body
+        from ..ir.bodies import trace_body
 
         known = self.operand_count == len(self.metas)
         return trace_body(self) if self.op.body_function and known else None

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Site:
+class KernelContext:
     coordinates: dict[str, int] = field(default_factory=dict)
     moment: tuple[int, ...] = ()
     """The run's seed, the step, and the iteration of each enclosing loop. It is the same on every rank."""
 
 
-_site: ContextVar[Site | None] = ContextVar("site", default=None)
-enter_site = _site.set
+_context: ContextVar[KernelContext | None] = ContextVar("kernel_context", default=None)
+enter_context = _context.set
 
 
-def current_site() -> Site:
-    return _site.get() or Site()
+def current_context() -> KernelContext:
+    return _context.get() or KernelContext()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import numpy as np
 
 from ..errors import ShapeError, suggest
-from ..ir.types import is_half, meta
+from ..types import is_half, meta
 from .catalogue import Catalogue
 from .dims import Dims, flatten
 from .kinds import checked

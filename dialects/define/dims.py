@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
-from ..ir.types import DYNAMIC, show_shape, to_dtype
+from ..types import DYNAMIC, show_shape, to_dtype
 
 REDUCTIONS = ("sum", "max", "min", "prod", "any", "all")
 

@@ -16,8 +16,8 @@ from xdsl.ir import Attribute
 from xdsl.parser import AttrParser
 
 from ..errors import ShapeError
-from ..ir.literals import parse_literal, quote, show_float, text_of
-from ..ir.types import dtype_name, is_float
+from ..literals import parse_literal, quote, show_float, text_of
+from ..types import dtype_name, is_float
 
 _SEQUENCES = (tuple, list, Sequence, np.ndarray)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir.types import Meta, meta
+from ..types import Meta, meta
 from .dims import Dim, Dims, Shaped, flatten
 
 

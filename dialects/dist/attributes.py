@@ -11,7 +11,7 @@ from xdsl.printer import Printer
 from ..define.dims import REDUCTIONS
 from ..errors import ShapeError
 from ..define.kinds import Kind
-from ..ir.literals import parse_name
+from ..literals import parse_name
 from .placement import Axes, Mesh, OpPlacement, Placement, Sharded
 
 

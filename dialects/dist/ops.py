@@ -13,8 +13,8 @@ from ..define.definition import Op, op
 from ..define.dims import REDUCTIONS, Dims, Shaped, axis_of, replaced, shaped
 from ..errors import PirkitError, require
 from ..define.kinds import Ints, Like, Long, Tensor, Texts
-from ..define.context import current_site
-from ..ir.types import DYNAMIC, is_float, wide
+from ..define.context import current_context
+from ..types import DYNAMIC, is_float, wide
 from .attributes import Group, Placed
 from .placement import Mesh, Placement
 
@@ -104,12 +104,12 @@ def all_gather(x: Tensor, *, over: Group, dim: int) -> Tensor:
 
 @_collective
 def reduce_scatter(x: Tensor, *, over: Group, dim: int, kind: str = "sum") -> Tensor:
-    return combine([part(piece, dim, over, current_site().coordinates) for piece in x], kind)
+    return combine([part(piece, dim, over, current_context().coordinates) for piece in x], kind)
 
 
 @_collective
 def all_to_all(x: Tensor, *, over: Group, split_dim: int, concat_dim: int) -> Tensor:
-    return np.concatenate([part(piece, split_dim, over, current_site().coordinates) for piece in x], concat_dim)
+    return np.concatenate([part(piece, split_dim, over, current_context().coordinates) for piece in x], concat_dim)
 
 
 @_collective
@@ -120,7 +120,7 @@ def broadcast(x: Tensor, *, over: Group, root: int = 0) -> Tensor:
 @_collective
 def permute(x: Tensor, *, over: Group, to: Texts) -> Tensor:
     """Rename axes: what was split over the i-th axis of `over` ends up split over `to[i]`."""
-    here = current_site().coordinates
+    here = current_context().coordinates
     return x[over.rank({old: here[new] for old, new in zip(over.names, to)})]
 
 
@@ -168,25 +168,25 @@ wait.body(lambda x: x)
 @op(name="dist.slice", exact=True)
 def slice_(x: Tensor, *, over: Group, dim: int) -> Tensor:
     """Keep this rank's part of a dimension. Nothing is sent."""
-    return part(x, dim, over, current_site().coordinates).copy()
+    return part(x, dim, over, current_context().coordinates).copy()
 
 
 @op(name="dist.to_partial", exact=True)
 def to_partial(x: Tensor, *, over: Group, kind: str = "sum") -> Tensor:
     """Turn a replicated value into a partial one: the group's first rank keeps it. Nothing is sent."""
-    return np.full_like(x, identity_of(kind, x.dtype)) if over.rank(current_site().coordinates) else x
+    return np.full_like(x, identity_of(kind, x.dtype)) if over.rank(current_context().coordinates) else x
 
 
 @op(name="dist.axis_index")
 def axis_index(*, over: Group) -> Tensor:
     """This rank's position in its group."""
-    return np.int64(over.rank(current_site().coordinates))
+    return np.int64(over.rank(current_context().coordinates))
 
 
 @op(name="dist.span", results="start size")
 def span(*, over: Group, size: Long) -> tuple[Tensor, Tensor]:
     """Where this rank's part of a dimension of the given size starts, and how long it is."""
-    start, stop = over.span(size, current_site().coordinates)
+    start, stop = over.span(size, current_context().coordinates)
     return np.int64(start), np.int64(stop - start)
 
 

@@ -8,8 +8,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ..errors import ShapeError, suggest
-from ..ir.literals import show_name
-from ..ir.types import DYNAMIC
+from ..literals import show_name
+from ..types import DYNAMIC
 
 Axes = tuple[str, ...]
 MICRO = "micro"

@@ -19,9 +19,9 @@ from ..define.definition import dist, op
 from ..define.dims import REDUCTIONS, Dims, Shaped, axis_of, replaced
 from ..errors import PirkitError, ShapeError, require
 from ..define.kinds import Ints, Tensor
-from ..ir.literals import parse_name, show_name
+from ..literals import parse_name, show_name
 from ..ir.operation import DefinedOp
-from ..ir.types import DYNAMIC
+from ..types import DYNAMIC
 from .attributes import Group
 from .placement import MICRO, Axes, Mesh, Placement
 

@@ -13,8 +13,9 @@ from ..define.definition import AT_RUN_TIME, Op, active_builder, map_tensors, pd
 from ..define.dims import flatten
 from ..define.signature import call_by_name, parameter_names
 from ..errors import ShapeError
+from ..types import is_absent, is_float, meta_of
 from .operation import DefinedOp
-from .types import is_absent, is_float, meta_of
+from .xdsl_internals import append
 
 LAYER_PATH = "struct_name"
 ON = "on"
@@ -97,20 +98,6 @@ def named_symbols(op: DefinedOp) -> dict[str, Any]:
     """An op's attributes and operands by name; an attribute that is computed at run time is its symbols."""
     operands = [Symbol(value) for value in op.operands]
     return {**op.call.attributes, **op.call.fed(operands), **op.call.named(operands)}
-
-
-def insert_after(block: Block, op: Operation, earlier: Operation) -> None:
-    """As `Block.insert_op_after`, which climbs through all that holds the block, though only a region can hold it."""
-    if op.regions or op.parent is not None or earlier.parent is not block:
-        return block.insert_op_after(op, earlier)
-    op.parent = block
-    earlier._insert_next_op(op)
-    if op._next_op is None:
-        block._last_op = op
-
-
-def append(block: Block, op: Operation) -> None:
-    return block.add_op(op) if block._last_op is None else insert_after(block, op, block._last_op)
 
 
 class Builder:

@@ -10,8 +10,8 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
+from ..types import DYNAMIC, meta_of_type, product
 from .syntax import parse_dictionary, parse_results, parse_value, show_dictionary, show_results
-from .types import DYNAMIC, meta_of_type, product
 
 
 def _parse_operands(parser: Parser) -> list[SSAValue]:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from .operation import DefinedOp
+from .xdsl_internals import operands_of
 
 
 def values_read(op: Operation) -> Sequence[SSAValue]:
     """The operands of an op, and of the ops in its regions."""
     if not op.regions:
-        return op._operands
+        return operands_of(op)
     return [value for inner in op.walk() for value in inner.operands]
 
 

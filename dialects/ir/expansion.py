@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from xdsl.ir import Block, Operation
 
-from ..define.bodies import expand
+from .bodies import expand
 from .control_flow import GroupOp, yielded
 from .operation import DefinedOp
 from .program import ops_in

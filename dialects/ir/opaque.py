@@ -9,7 +9,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from .literals import parse_name, quote, text_of
+from ..literals import parse_name, quote, text_of
 
 
 class _Json(Data[str]):

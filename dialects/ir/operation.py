@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABCMeta
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 from xdsl import irdl
-from xdsl.dialects.builtin import UnknownLoc
-from xdsl.ir import Attribute, Operation, OpResult, SSAValue, SSAValues, Use
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.printer import Printer
@@ -20,31 +17,15 @@ from ..define.call import OPERAND_SIZES, RESULT_SIZES, Call, has_operand_segment
 from ..define.definition import AT_RUN_TIME, Op
 from ..define.kinds import INTS, checked, python_value
 from ..errors import ShapeError, suggest
+from ..types import is_absent, meta_of, meta_of_type
 from . import syntax
-from .types import is_absent, meta_of, meta_of_type
+from .xdsl_internals import FastOperation, create_op, operands_of
 
 
-class _Result(OpResult):
-    """xDSL's, but hashed without a call into Python: every table of every pass is keyed by values and ops."""
-
-    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
-    type, owner = property(attrgetter("_type")), property(attrgetter("op"))  # pyright: ignore
-
-
-class _Concrete(ABCMeta):
-    """An op class has no virtual subclasses, so `isinstance` need not search for them."""
-
-    __instancecheck__ = type.__instancecheck__  # pyright: ignore[reportAssignmentType]
-
-
-_NOWHERE = UnknownLoc()
-
-
-class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
+class DefinedOp(FastOperation):
     """An op in the IR. `op["axis"]` reads an operand or an attribute by name."""
 
     DEFINITION: ClassVar[Op]
-    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore[reportAssignmentType]
 
     def __post_init__(self) -> None:
         # IRDL would search for defaults here, on every creation; `call` supplies them.
@@ -63,18 +44,8 @@ class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
         properties = call.properties
         if call.op.has_list_result and len(result_sizes) > 1 and has_result_segments(call.op):
             properties = {**properties, RESULT_SIZES: INTS.encode(tuple(result_sizes))}
-        # What `create` does for an op without regions or successors, in half the time.
-        op = cls.__new__(cls)
-        op._operands, uses = SSAValues(operands), []
-        for index, value in enumerate(operands):
-            uses.append(use := Use(op, index))
-            value.add_use(use)
-        op._operand_uses = tuple(uses)
-        op.results = SSAValues([_Result(type, op, index) for index, type in enumerate(result_types)])
-        op.properties, op.attributes = dict(properties), dict(attributes)
-        op.location = _NOWHERE if location is None else location
-        op.parent = op._next_op = op._prev_op = None
-        op._known = (op._operands, properties, call)
+        op = create_op(cls, operands, result_types, properties, attributes, location)
+        op._known = (operands_of(op), properties, call)
         return op
 
     @property
@@ -82,14 +53,14 @@ class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
         """The op's definition with its operand types and attributes. It follows any edit to the op."""
         known = self._known
         if known is not None and known[1] == self.properties:
-            if known[0] is self._operands:
+            if known[0] is operands_of(self):
                 return known[2]
-            if len(known[0]) == len(self._operands):
-                call = known[2].with_metas(tuple(map(meta_of, self._operands)))
-                self._known = (self._operands, known[1], call)
+            if len(known[0]) == len(operands_of(self)):
+                call = known[2].with_metas(tuple(map(meta_of, operands_of(self))))
+                self._known = (operands_of(self), known[1], call)
                 return call
         call = self._decode()
-        self._known = (self._operands, dict(self.properties), call)
+        self._known = (operands_of(self), dict(self.properties), call)
         return call
 
     def _decode(self) -> Call:
@@ -101,12 +72,12 @@ class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
             elif name not in (OPERAND_SIZES, RESULT_SIZES):
                 raise ShapeError(f"there is no attribute {name}{suggest(name, op.attribute)}")
         open_ended = [spec.optional or spec.is_list for spec in op.operands] + [True] * len(op.fed)
-        sizes = self._segments("operands", OPERAND_SIZES, open_ended, len(self._operands))
+        sizes = self._segments("operands", OPERAND_SIZES, open_ended, len(operands_of(self)))
         for spec, size in zip(op.operands, sizes):
             if size > 1 and not spec.is_list:
                 raise ShapeError(f"operand {spec.name} is one tensor, not {size}")
         values |= {spec.name: AT_RUN_TIME for spec, size in zip(op.fed, sizes[len(op.operands) :]) if size}
-        return Call.flat(op, sizes, tuple(map(meta_of, self._operands)), values)
+        return Call.flat(op, sizes, tuple(map(meta_of, operands_of(self))), values)
 
     def _segments(self, what: str, key: str, open_ended: list[bool], count: int) -> tuple[int, ...]:
         fixed = open_ended.count(False)
@@ -134,7 +105,7 @@ class DefinedOp(irdl.IRDLOperation, metaclass=_Concrete):
 
     def __getitem__(self, name: str) -> Any:
         call = self.call
-        return call.attributes[name] if name in call.attributes else call.named(tuple(self._operands))[name]
+        return call.attributes[name] if name in call.attributes else call.named(tuple(operands_of(self)))[name]
 
     def check(self) -> None:
         """Raise ShapeError unless the result types are those that the operands and attributes give."""

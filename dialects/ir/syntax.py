@@ -23,8 +23,9 @@ from ..define.dims import flatten
 from ..define.kinds import TEXT
 from ..define.signature import REQUIRED
 from ..errors import ShapeError, suggest
-from .literals import quote, show_name, text_of
-from .types import meta_of, meta_of_type
+from ..literals import quote, show_name, text_of
+from ..types import meta_of, meta_of_type
+from .xdsl_internals import resume_from
 
 if TYPE_CHECKING:
     from .operation import DefinedOp
@@ -107,7 +108,7 @@ def _remembered(parser: Parser, extent: re.Pattern[str], parse: Callable[[], _T]
         return parse()
     memory, key = parser.__dict__.setdefault("_remembered", {}), (found[0], context)
     if key in memory:
-        parser._resume_from(found.end())
+        resume_from(parser, found.end())
         return memory[key]
     value = parse()
     if parser.pos >= found.end() and not parser.lexer.input.content[found.end() : parser.pos].strip():

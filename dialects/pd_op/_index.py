@@ -137,9 +137,6 @@ FAMILIES = {
     "optim.precision": """
         check_finite_and_unscale dequantize_linear quantize_linear update_loss_scaling
     """,
-    "ports": """
-        data fetch parameter write_back
-    """,
     "random.distributions": """
         binomial class_center_sample dirichlet exponential gumbel_softmax gumbel_softmax_grad multinomial randint
         random random_grad randperm rrelu rrelu_grad standard_gamma truncated_gaussian_random
@@ -189,6 +186,9 @@ FAMILIES = {
     """,
     "tensor.shifting": """
         pad pad_grad roll roll_grad strided_slice strided_slice_grad
+    """,
+    "variables": """
+        data fetch parameter write_back
     """,
     "vision.convolution": """
         conv2d conv2d_grad conv3d conv3d_grad depthwise_conv2d depthwise_conv2d_grad

@@ -9,7 +9,7 @@ from ..define.definition import op
 from ..define.dims import Dims, Shaped
 from ..define.kinds import Tensor
 from ..errors import PirkitError, require
-from ..ir.types import DYNAMIC
+from ..types import DYNAMIC
 
 REDUCE_TYPES = {"sum": 0, "max": 1, "min": 2, "prod": 3}
 NEEDS_PEERS = "this is one rank's program, and the op needs the other ranks; run the program that it was made from"

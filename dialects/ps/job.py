@@ -13,11 +13,13 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from ..define.definition import Op
+from ..dist.program import is_local, mesh_of
 from ..errors import PirkitError, ShapeError
+from ..interface import Interface, interface
 from ..ir.operation import DefinedOp, is_op
-from ..ir.program import Interface, describe, functions, interface, is_local, main_function, mesh_of, ops_in
-from . import PS
-from .settings import Settings, settings_of
+from ..ir.places import describe, place
+from ..ir.program import functions, main_function, ops_in
+from .settings import PS, Settings, settings_of
 
 TRAINER, SERVER = "trainer", "server"
 """The axes of the trainers' and the servers' meshes."""
@@ -38,7 +40,7 @@ def ranks_of(function: func.FuncOp | None) -> int:
     return 0 if function is None else mesh_of(function).size if is_local(function) else 1
 
 
-class Job:
+class PsJob:
     """A view of a module, which follows any edit to it."""
 
     def __init__(self, module: ModuleOp) -> None:
@@ -90,3 +92,25 @@ class Job:
             for name in ("state", "fetches", "writes"):
                 getattr(whole, name).update(getattr(served, name))
         return whole
+
+
+def is_job(module: ModuleOp) -> bool:
+    """Whether the program is several functions, for ranks of different roles."""
+    return PsJob(module).has_roles
+
+
+def interface_of(module: ModuleOp) -> Interface:
+    """What any program takes and gives, whether it is one function or a job."""
+    if not is_job(module):
+        return interface(main_function(module))
+    return PsJob(module).interface()
+
+
+def expect_no_job(module: ModuleOp, reader: str) -> None:
+    """For what only Paddle reads."""
+    marked = [function for function in functions(module) if PS in function.attributes]
+    if marked and (is_job(module) or any(op.name.startswith("ps.") for op in marked[0].walk())):
+        raise PirkitError(
+            f"{place(module)}: a parameter-server job is not for {reader}, since Paddle's PIR has no ops for one; "
+            "keep it as .mlir, and run it on the sim or the mpi engine"
+        )

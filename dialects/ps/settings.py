@@ -10,8 +10,9 @@ from xdsl.ir import Attribute, Operation
 
 from ..define.kinds import BOOL, FLOAT64, INT64, TEXT, python_value
 from ..errors import ShapeError, require, suggest
-from . import PS
 
+PS = "ps"
+"""The main function's attribute that holds a job's settings."""
 VERSION = 1
 MODES = ("sync", "async", "half_async", "geo", "fl")
 """In the order of Paddle's numbers."""

@@ -11,8 +11,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from ..define.kinds import INT64, TEXT
 from ..ir.control_flow import yielded
-from ..ir.literals import parse_literal, quote
 from ..ir.syntax import parse_dictionary, parse_results, show_dictionary, show_results
+from ..literals import parse_literal, quote
 
 
 @irdl.irdl_op_definition

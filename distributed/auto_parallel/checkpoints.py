@@ -19,8 +19,9 @@ from xdsl.dialects import func
 from ...analysis.dataflow import backward_slice
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError, PirkitWarning
-from ...dialects.ir.program import interface, main_function
-from ...dialects.ir.types import is_bfloat16
+from ...dialects.interface import interface
+from ...dialects.ir.program import main_function
+from ...dialects.types import is_bfloat16
 from ...formats.files import read_bytes, write_files
 from ...formats.programs import AnyProgram
 from ...formats.weights.tensors import read_pdparams

@@ -6,8 +6,10 @@ from typing import Any
 from ...analysis.training_step import analyse
 from ...dialects.dist.meshes import Grid
 from ...dialects.dist.placement import Mesh, Placement
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitWarning, require
-from ...dialects.ir.program import interface, is_local, main_function, mesh_of
+from ...dialects.interface import interface
+from ...dialects.ir.program import main_function
 from ...formats.programs import AnyProgram
 from ...passes.manager import PassManager
 from ...passes.training.zero import ShardingPass

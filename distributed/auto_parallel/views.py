@@ -13,11 +13,12 @@ from ...dialects.dist.attributes import MeshAttr, PlacementAttr
 from ...dialects.dist.jobs import PIPELINE
 from ...dialects.dist.meshes import Grid, View, unify
 from ...dialects.dist.placement import Axes, Mesh, Placement
+from ...dialects.dist.program import DIST_ATTR, MESH, is_local, mesh_of
 from ...dialects.dist.submeshes import EVERYWHERE, SubMesh, SubMeshAttr, sub_mesh_of
 from ...dialects.errors import ShapeError, require
 from ...dialects.ir.builder import ON
 from ...dialects.ir.operation import is_op
-from ...dialects.ir.program import DIST_ATTR, MESH, is_local, main_function, mesh_of, ops_in
+from ...dialects.ir.program import main_function, ops_in
 from ...pir import Program
 from ...pir.objects.handles import users_line
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import combine
-from ...dialects.ir.types import is_float, show_shape, wide
+from ...dialects.types import is_float, show_shape, wide
 from ...runtime.engines.mpi.collectives import Group, all_reduce_in_place, serve
 from ..errors import CommunicationError
 from .channel import Channel

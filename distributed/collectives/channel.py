@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...dialects.dist.placement import Mesh
-from ...dialects.ir.types import show_shape
+from ...dialects.types import show_shape
 from ...runtime.engines.mpi import collectives as mpi_collectives
 from ...runtime.engines.mpi.collectives import Shape, raw
 from ...runtime.engines.mpi.meetings import wait_until

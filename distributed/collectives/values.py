@@ -15,11 +15,12 @@ from ... import pir
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.meshes import Grid
 from ...dialects.dist.placement import Mesh
+from ...dialects.dist.program import LOCAL, is_local
 from ...dialects.errors import ShapeError, require
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import is_op
-from ...dialects.ir.program import LOCAL, is_local, main_function, ops_in
-from ...dialects.ir.types import DYNAMIC, is_float, meta_of, wide
+from ...dialects.ir.program import main_function, ops_in
+from ...dialects.types import DYNAMIC, is_float, meta_of, wide
 from ...pir import Value
 from ...pir.building.calls import ProgramBuilder, _home
 from ..auto_parallel.meshes import Placement, ProcessMesh, entered_mesh, read_placements

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...dialects.errors import PirkitError, PirkitWarning
-from ...dialects.ir.types import product
+from ...dialects.types import product
 from ...formats.programs import AnyProgram, module_of, open_program, weights_of
 from ...runtime.rank import Tensors
 

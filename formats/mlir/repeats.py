@@ -13,7 +13,8 @@ from xdsl.utils.lexer import Span
 
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.syntax import parse_dictionary
-from ...dialects.ir.types import meta_of_type
+from ...dialects.ir.xdsl_internals import define_value, resume_from
+from ...dialects.types import meta_of_type
 
 _LINE = re.compile(
     r"""(?:(?P<results>%\w+(?:,\ %\w+)*)\ =\ )?
@@ -50,17 +51,17 @@ class Repeats:
         attributes = self.dictionaries[line["dictionary"]]
         op = first.from_call(first.call, operands, first.result_types, first.result_sizes, attributes)
         for name, result in zip(names, op.results):
-            parser._register_ssa_definition(name, (result,), Span(*line.span("results"), source))
-        parser._resume_from(line.end())
+            define_value(parser, name, result, Span(*line.span("results"), source))
+        resume_from(parser, line.end())
         return op
 
     def is_known(self, line: re.Match[str]) -> bool:
         """Whether the line's dictionary can be had, and ends where it seems to."""
         parser, text = self.parser, line["dictionary"]
         if text not in self.dictionaries:
-            parser._resume_from(line.start("dictionary"))
+            resume_from(parser, line.start("dictionary"))
             found, end = parse_dictionary(parser), parser.pos
-            parser._resume_from(line.start())
+            resume_from(parser, line.start())
             if end < line.end("dictionary") or parser.lexer.input.content[line.end("dictionary") : end].strip():
                 return False
             self.dictionaries[text] = found

@@ -13,7 +13,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.ir.program import location
+from ...dialects.ir.xdsl_internals import location
 from ...dialects.registration import DIALECT_ATTRIBUTES, op_class, op_names
 from ..limits import MAX_NESTING
 from .repeats import Repeats

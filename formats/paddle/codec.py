@@ -12,7 +12,7 @@ from ...dialects.define import kinds
 from ...dialects.define.kinds import Kind, ListKind, python_value
 from ...dialects.errors import ShapeError
 from ...dialects.ir.opaque import OpaqueAttr, OpaqueType
-from ...dialects.ir.types import ABSENT, Meta, meta, meta_of_type
+from ...dialects.types import ABSENT, Meta, meta, meta_of_type
 from ..limits import MAX_DIMENSIONS, MAX_NESTING
 
 Json = dict[str, Any]

@@ -11,10 +11,13 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.dist.placement import Mesh
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, PirkitWarning
-from ...dialects.ir.program import Port, interface, is_local, main_function, mesh_of, ops_in, place
-from ...dialects.ir.types import DYNAMIC, is_half
-from ...dialects.ps import expect_no_job
+from ...dialects.interface import Variable, interface
+from ...dialects.ir.places import place
+from ...dialects.ir.program import main_function, ops_in
+from ...dialects.ps.job import expect_no_job
+from ...dialects.types import DYNAMIC, is_half
 from ..weights.tensors import write_pdiparams
 from .notes import ExportNote, dropped_effects
 from .rank.program import Exporter, Ring, needs_resolving
@@ -29,7 +32,7 @@ class Export(NamedTuple):
     notes: list[ExportNote]
 
 
-def _cut(port: Port, mesh: Mesh, rank: int) -> dict[str, Any]:
+def _cut(port: Variable, mesh: Mesh, rank: int) -> dict[str, Any]:
     shape, parts = port.meta.shape, port.placement.piece(port.meta.shape, mesh, rank)
     return {
         "shape": shape,
@@ -97,7 +100,7 @@ def paddle_files(
                 whole = whole.astype(port.meta.dtype)
             if whole is None or not port.meta.admits(whole.shape, whole.dtype):
                 raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
-            pieces[name] = port.piece_of(whole, mesh_of(function), rank or 0)
+            pieces[name] = port.shard_of(whole, mesh_of(function), rank or 0)
         files[path.with_suffix(".pdiparams")] = write_pdiparams(pieces)
     notes = dropped_effects(function)
     for note in notes:

@@ -12,9 +12,10 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.errors import PirkitError
-from ...dialects.ir.program import interface, main_function, saved_state
-from ...dialects.ir.types import is_half, show_shape, to_dtype
-from ...dialects.ps import ports_of
+from ...dialects.interface import interface, saved_state
+from ...dialects.ir.program import main_function
+from ...dialects.ps.job import interface_of
+from ...dialects.types import is_half, show_shape, to_dtype
 from ..files import read_bytes
 from ..limits import memory_bytes, show_bytes
 from .pickles import unpickle_arrays
@@ -179,6 +180,6 @@ def read_weights(path: Path, module: ModuleOp) -> Tensors:
             raise PirkitError(f"{path}: this is a Git LFS pointer, not the weights; fetch them with git lfs pull")
         return read_pdiparams(data, str(path), module)
     tensors, optimizer = read_pdparams(data, str(path)), path.with_suffix(".pdopt")
-    if ports_of(module).state.keys() - tensors.keys() and optimizer.is_file():
+    if interface_of(module).state.keys() - tensors.keys() and optimizer.is_file():
         return read_pdparams(read_bytes(optimizer), str(optimizer)) | tensors
     return tensors

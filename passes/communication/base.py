@@ -12,10 +12,12 @@ from ...dialects.dist.jobs import JobOp, is_pipelined
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import functions, is_local, mesh_of, ops_in, place
+from ...dialects.ir.places import place
+from ...dialects.ir.program import functions, ops_in
 from ...drr import Pattern, apply_patterns
 from ...formats.paddle.rank.random import varying_axes
 from ..base import Form, Pass, PassType, Phase, Report

@@ -14,8 +14,8 @@ from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe
-from ...dialects.ir.types import meta_of
+from ...dialects.ir.places import describe
+from ...dialects.types import meta_of
 from ...spmd.lowering.reasons import reasons_of, set_reasons
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks

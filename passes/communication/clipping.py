@@ -7,11 +7,13 @@ from xdsl.ir import SSAValue
 
 from ...dialects.define.definition import Op, dist, pd
 from ...dialects.dist.placement import Mesh
+from ...dialects.dist.program import mesh_of
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, mesh_of, ops_in
-from ...dialects.ir.types import is_float, meta_of, product
+from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_in
 from ...dialects.pd_op.common.bodies import as_dtype
+from ...dialects.types import is_float, meta_of, product
 from ..base import Report
 from .base import CommunicationPass, Replicas
 

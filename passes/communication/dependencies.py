@@ -7,12 +7,14 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import producers
 from ...dialects.define.definition import pd
+from ...dialects.dist.program import has_sub_meshes
 from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.control_flow import IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe, has_sub_meshes, ops_in, place
-from ...dialects.ir.types import meta_of_type
+from ...dialects.ir.places import describe, place
+from ...dialects.ir.program import ops_in
+from ...dialects.types import meta_of_type
 from ..base import Phase, Report
 from .base import CommunicationPass, is_between_ranks, is_collective
 

@@ -11,9 +11,9 @@ from ...analysis.order import Order
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Builder, Symbol, named_symbols
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.types import meta_of
 from ...dialects.pd_op.common.bodies import sum_over
 from ...dialects.pd_op.fused.linear import activation_gradient
+from ...dialects.types import meta_of
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks, is_movable
 

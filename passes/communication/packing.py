@@ -7,7 +7,7 @@ from typing import Any
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.types import DYNAMIC, meta_of
+from ...dialects.types import DYNAMIC, meta_of
 from ...formats.paddle.rank.collectives import typed
 from ...formats.paddle.rank.facts import part_size, replaced
 from .split_form import whole_size

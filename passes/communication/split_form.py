@@ -9,11 +9,12 @@ from ...dialects.define.definition import Op, active_builder, dist, pd
 from ...dialects.define.dims import flatten
 from ...dialects.dist.attributes import MeshAttr, OpPlacementAttr, ShardedAttr
 from ...dialects.dist.placement import Mesh, OpPlacement, Placement
+from ...dialects.dist.program import DIST_ATTR, MESH, SHARDED
 from ...dialects.errors import require
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import DIST_ATTR, MESH, SHARDED, main_function, new_program
-from ...dialects.ir.types import DYNAMIC, meta_of
+from ...dialects.ir.program import main_function, new_program
+from ...dialects.types import DYNAMIC, meta_of
 from ...formats.paddle.rank.facts import replaced
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.choice import rule_for

@@ -13,10 +13,11 @@ from ...analysis.order import topological_order
 from ...dialects.define.definition import OPS, Op, pd
 from ...dialects.dist.submeshes import sub_mesh_of
 from ...dialects.errors import PirkitError, suggest
+from ...dialects.interface import interface
 from ...dialects.ir.builder import ON
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, interface
+from ...dialects.ir.places import describe
 from ..base import Pass, PassType, Phase, Report
 from ..outlining import enclose
 

@@ -9,9 +9,9 @@ from xdsl.ir import Operation, SSAValue
 from ...analysis.dataflow import producers, reads_only_static_shape
 from ...analysis.training_step import Role, analyse, is_grad_op
 from ...dialects.dist.pipeline import is_accumulation
+from ...dialects.interface import is_state
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import is_state
-from ...dialects.ir.types import ABSENT, meta_of_type
+from ...dialects.types import ABSENT, meta_of_type
 from ...spmd.routes import whole_bytes
 from .balance import forward_chunks
 from .dataflow import Dataflow, is_source

@@ -11,9 +11,9 @@ from xdsl.ir import Operation
 from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.errors import PirkitError, suggest
+from ...dialects.interface import interface
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import interface
-from ...dialects.ir.types import meta_of_type
+from ...dialects.types import meta_of_type
 from ...spmd.annotation.plan import matching
 from ...spmd.routes import ASSUMED_SIZE, whole_bytes
 

@@ -14,11 +14,12 @@ from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import STAGES, JobOp
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO
+from ...dialects.dist.program import MESH, mesh_of
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import MESH, interface, mesh_of
-from ...dialects.ir.types import meta_of
+from ...dialects.types import meta_of
 from ..outlining import enclose
 from ..training.guard import Guard, open_guard
 from .assignment import AFTER, Assignment, Job

@@ -10,10 +10,11 @@ from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError
+from ...dialects.interface import is_state
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, is_state
+from ...dialects.ir.places import describe
 
 
 def is_source(op: object) -> bool:

@@ -6,11 +6,14 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.placement import MICRO, Mesh, Placement
+from ...dialects.dist.program import MESH, mesh_of
 from ...dialects.errors import PirkitError, suggest
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import MESH, Port, describe, interface, mesh_of, ops_in, place
-from ...dialects.ir.types import DYNAMIC, meta_of, product
+from ...dialects.ir.places import describe, place
+from ...dialects.ir.program import ops_in
+from ...dialects.types import DYNAMIC, meta_of, product
 from ...spmd.annotation.plan import insert_after, pin
 from ...spmd.propagation.choice import rule_for
 from ...spmd.propagation.solver import solve
@@ -38,7 +41,7 @@ def _free_the_loss(function: func.FuncOp) -> None:
                 function.body.block.erase_op(op)
 
 
-def _batch_dims(function: func.FuncOp, inputs: dict[str, Port]) -> dict[str, int]:
+def _batch_dims(function: func.FuncOp, inputs: dict[str, Variable]) -> dict[str, int]:
     asked = settings_of(function).get("batch_dims", {})
     for name, dim in asked.items():
         if name not in inputs or not (dim == "_" or 0 <= dim < inputs[name].meta.ndim):

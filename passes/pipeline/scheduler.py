@@ -21,8 +21,10 @@ from ...dialects.dist.jobs import (
 )
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
+from ...dialects.dist.program import MESH, is_local, mesh_of
 from ...dialects.errors import PirkitError, ShapeError, suggest
-from ...dialects.ir.program import MESH, functions, is_local, mesh_of, place
+from ...dialects.ir.places import place
+from ...dialects.ir.program import functions
 from ...formats.programs import AnyProgram
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.solver import propagate

@@ -9,10 +9,11 @@ from ...analysis.dataflow import producers
 from ...analysis.training_step import Role, Update, analyse, is_fused_update, source_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import settings_of
+from ...dialects.dist.program import mesh_of
+from ...dialects.interface import Interface, Variable, interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import Interface, Port, interface, mesh_of
 from ...spmd.annotation.constraints import annotation_of
 from ..base import Form, Pass, PassType, Phase, Report
 from ..state import add_state
@@ -20,7 +21,7 @@ from .balance import forward_chunks
 from .dataflow import is_source
 
 
-def _copy_of(function: func.FuncOp, port: Port, prefix: str) -> SSAValue:
+def _copy_of(function: func.FuncOp, port: Variable, prefix: str) -> SSAValue:
     first = {key: port.op[key] for key in ("initial", "initial_from")} if port.is_added else {"initial_from": port.name}
     copy = add_state(function, prefix + port.name, port.value, **first)
     if (annotation := annotation_of(port.value)) is None:

@@ -12,10 +12,11 @@ from ...analysis.training_step import Role, TrainingStep, analyse, source_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.builder import LAYER_PATH, Builder
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import Port, interface, place
-from ...dialects.ir.types import to_dtype
+from ...dialects.ir.places import place
+from ...dialects.types import to_dtype
 from ...spmd.annotation.plan import matching
 from ..base import Form, Pass, PassType, Report
 from ..state import add_state
@@ -159,7 +160,7 @@ def _takes_16_bits(use: Use, policy: Policy) -> bool:
     return bool(name) and not policy.keeps_single(op, name)
 
 
-def _add_master(function: func.FuncOp, step: TrainingStep, read: Port, write: Port) -> None:
+def _add_master(function: func.FuncOp, step: TrainingStep, read: Variable, write: Variable) -> None:
     """The update moves to the copy, whatever the optimizer; the parameter becomes the rounded result."""
     name = f"{read.name}@MASTER"
     master = add_state(function, name, read.value, initial_from=read.name)

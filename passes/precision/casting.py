@@ -14,7 +14,7 @@ from ...dialects.define.kinds import DTYPE
 from ...dialects.errors import ShapeError
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.types import finfo, meta, meta_of, meta_of_type
+from ...dialects.types import finfo, meta, meta_of, meta_of_type
 from .op_lists import GRAY, NORMALIZATIONS, STATISTICS
 
 SINGLE = np.dtype("float32")

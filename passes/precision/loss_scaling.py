@@ -10,11 +10,12 @@ from ...analysis.dataflow import values_read
 from ...analysis.training_step import Role, TrainingStep, is_grad_op, source_of
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, interface, place
-from ...dialects.ir.types import is_float, meta_of
+from ...dialects.ir.places import describe, place
 from ...dialects.pd_op.common.bodies import as_dtype, widen
+from ...dialects.types import is_float, meta_of
 from ..state import add_state
 from .casting import dtype_of, operand_names
 

@@ -14,7 +14,7 @@ from ...analysis.training_step import Role, is_update, training_step
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.types import is_half, meta, meta_of
+from ...dialects.types import is_half, meta, meta_of
 from ...verify.coarse import COARSE
 from ..base import Pass, PassType, Phase, Report
 from .casting import SINGLE, dtype_of

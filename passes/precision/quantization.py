@@ -11,9 +11,9 @@ from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import LAYER_PATH, Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import place
-from ...dialects.ir.types import meta_of
+from ...dialects.ir.places import place
 from ...dialects.pd_op.optim.precision import MOVING_RATE
+from ...dialects.types import meta_of
 from ...verify.coarse import COARSE
 from ..base import Form, Pass, PassType, Report
 from ..state import add_state

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, ShapeError
-from ...dialects.ir.program import is_local, mesh_of, place
-from ...dialects.ps import PS
+from ...dialects.ir.places import place
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import TRAINER, Job, ops_of
-from ...dialects.ps.settings import MODES, Settings
+from ...dialects.ps.job import TRAINER, PsJob, ops_of
+from ...dialects.ps.settings import MODES, PS, Settings
 from ..base import Pass, PassType, Phase, Report
 from .devices import label_devices
 from .rows import Idle, idle_rows
@@ -28,27 +28,27 @@ class PsPass(Pass):
     servers: int | None = None
     mode: str | None = None
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         """Does nothing if it has been done."""
         raise NotImplementedError
 
     def take_surroundings(self, module: ModuleOp, startup: ModuleOp | None, ps_mode: Any) -> None:
         """From the pass manager: the startup program, and the mode if the context has Paddle's `ps_mode`."""
-        if ps_mode is not None and PS not in (main := Job(module).main).attributes:
+        if ps_mode is not None and PS not in (main := PsJob(module).main).attributes:
             try:
                 Settings.of({"mode": dict(enumerate(MODES)).get(ps_mode, ps_mode)}).store(main)
             except ShapeError as error:
                 raise PirkitError(f"{self.name}: ps_mode {ps_mode!r}: {error}") from None
 
     def run_on(self, module: ModuleOp, report: Report) -> None:
-        job = Job(module)
+        job = PsJob(module)
         try:
             self._configure(job)
             self.rewrite(job, report)
         except ShapeError as error:
             raise PirkitError(f"{place(module)}: {self.name}: {error}") from None
 
-    def _configure(self, job: Job) -> None:
+    def _configure(self, job: PsJob) -> None:
         main, is_new = job.main, PS not in job.main.attributes
         if mesh_of(main).names not in ((), (TRAINER,)) or (is_new and is_local(main)):
             raise ShapeError("it needs a whole program without a mesh")
@@ -60,7 +60,7 @@ class PsPass(Pass):
             label_devices(main, settings.devices)
         replace(settings, devices={}).store(main)
 
-    def build_on(self, other: "PsPass", job: Job, report: Report) -> None:
+    def build_on(self, other: "PsPass", job: PsJob, report: Report) -> None:
         earlier = Report(other.name)
         other.rewrite(job, earlier)
         report.notes += [f"ran {other.name} first"] * bool(earlier.applied) + earlier.notes
@@ -69,7 +69,7 @@ class PsPass(Pass):
 
     def why_unequal(self, module: ModuleOp) -> str | None:
         """For the checker: why the results may rightly differ from those of one process."""
-        job = Job(module)
+        job = PsJob(module)
         if not is_local(job.main):
             return None
         if not (settings := job.settings).is_synchronous:

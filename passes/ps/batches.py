@@ -10,18 +10,20 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.placement import Mesh, Placement
+from ...dialects.dist.program import MESH, mesh_of
 from ...dialects.errors import PirkitError, require, suggest
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import MESH, Port, describe, interface, mesh_of
-from ...dialects.ir.types import DYNAMIC, is_float
+from ...dialects.ir.places import describe
 from ...dialects.ps.job import TRAINER, ops_of
 from ...dialects.ps.settings import Settings
+from ...dialects.types import DYNAMIC, is_float
 from ...spmd.annotation.plan import matching, pin
 from .editing import replace
 
 
-def place_on(function: func.FuncOp, axis: str, count: int, ports: Collection[Port], split: Collection[str]) -> None:
+def place_on(function: func.FuncOp, axis: str, count: int, ports: Collection[Variable], split: Collection[str]) -> None:
     """Annotate the ports: those named in `split` along their first dimension, and the others whole."""
     function.attributes[MESH] = MeshAttr(Mesh((axis,), (count,)))
     for port in ports:

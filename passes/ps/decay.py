@@ -8,11 +8,12 @@ from xdsl.ir import SSAValue
 from ...analysis.dataflow import backward_slice
 from ...analysis.training_step import training_step
 from ...dialects.define.definition import pd
+from ...dialects.dist.program import is_local
 from ...dialects.errors import require, suggest
+from ...dialects.interface import interface, is_state
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import interface, is_local, is_state
-from ...dialects.ps.job import Job
+from ...dialects.ps.job import PsJob
 from ...spmd.annotation.plan import insert_after
 from ..base import Report
 from ..state import add_state
@@ -54,7 +55,7 @@ class AddLrDecayTablePass(PsPass):
     def _number(value: float | None) -> Symbol:
         return pd.full(shape=(), value=value, dtype="float64")
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         if not self.scheduler:
             require(self.gamma is None and not self.d_model and self.learning_rate is None, "it needs a scheduler")
             return

@@ -11,9 +11,9 @@ from ...analysis.training_step import Role, analyse, is_update
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import TEXT, python_value
 from ...dialects.errors import require, suggest
+from ...dialects.interface import is_state
 from ...dialects.ir.builder import LAYER_PATH
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import is_state
 from ...dialects.ps import ops as ps
 from ...spmd.annotation.plan import matching
 from .editing import name_of, own_ops

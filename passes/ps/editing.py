@@ -8,10 +8,10 @@ from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ...dialects.define.definition import pd
+from ...dialects.interface import SAVED_STATE, saved_state
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import SAVED_STATE, saved_state
-from ...dialects.ps.job import Job
+from ...dialects.ps.job import PsJob
 
 
 def own_ops(function: func.FuncOp) -> list[Operation]:
@@ -32,7 +32,7 @@ def _bare(op: Operation | None) -> Builder:
     return builder
 
 
-def add_function(job: Job, name: str) -> func.FuncOp:
+def add_function(job: PsJob, name: str) -> func.FuncOp:
     function = func.FuncOp(name, ((), ()), Region(Block([func.ReturnOp()])))
     job.module.body.block.add_op(function)
     return function

@@ -12,14 +12,16 @@ from ...analysis.dataflow import backward_slice, producers
 from ...analysis.order import hoist_producers
 from ...analysis.training_step import is_grad_op
 from ...dialects.define.definition import pd
+from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitWarning, ShapeError, require, suggest
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, interface, is_local
-from ...dialects.ir.types import ABSENT
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import Job, ops_of
+from ...dialects.ps.job import PsJob, ops_of
 from ...dialects.ps.settings import Entry, Settings, TableSettings
+from ...dialects.types import ABSENT
 from ...spmd.annotation.plan import matching
 from ..base import Report
 from .base import PsPass
@@ -55,7 +57,7 @@ def _joined(ops: Sequence[DefinedOp], name: str) -> list[Any]:
     return [item for op in ops for item in op[name]]
 
 
-def merge_pushes(job: Job, ops: Sequence[DefinedOp], gradient: str, is_remote: bool = False) -> SSAValue:
+def merge_pushes(job: PsJob, ops: Sequence[DefinedOp], gradient: str, is_remote: bool = False) -> SSAValue:
     """Add one op for the parts of a gradient, with the counts that the table's entry names."""
     last, inputs = ops[-1], interface(job.main).inputs
     entry = Entry.parse(table_settings(job.settings, last["table"]).entry)
@@ -104,7 +106,7 @@ def _drop_term(value: SSAValue) -> None:
         replace(total, [pd.add_n(rest).value if len(rest) > 1 else rest[0]])
 
 
-def _distribute(job: Job, table: SSAValue, name: str, report: Report) -> None:
+def _distribute(job: PsJob, table: SSAValue, name: str, report: Report) -> None:
     sums: dict[Operation, list[DefinedOp]] = {}
     for op in [op for op in ops_of(job.main, pd.embedding, pd.embedding_grad) if op["weight"] is table]:
         shared = {"table": name, "padding_idx": [op["padding_idx"]]}
@@ -136,7 +138,7 @@ class DistributedOpsPass(PsPass):
     name = "distributed-ops-pass"
     priority = 101
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         if job.server is not None:
             return
         require(not is_local(job.main) and not job.has_roles, "it must run before the trainer is split")

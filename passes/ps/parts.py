@@ -8,13 +8,15 @@ from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import producers, values_read
 from ...dialects.define.definition import pd
+from ...dialects.dist.program import LOCAL, MESH
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import LOCAL, MESH, describe, interface
-from ...dialects.ir.types import meta_of_type
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import Job, ops_of
+from ...dialects.ps.job import PsJob, ops_of
+from ...dialects.types import meta_of_type
 from .devices import is_sink, is_source
 from .editing import add_function, append, at_end, at_start, is_input, own_ops, remember_saved_state, reorder, replace
 
@@ -43,7 +45,7 @@ class _Part:
 class _Sharing:
     """Every part keeps the whole's order and no send waits, so the parts cannot deadlock."""
 
-    def __init__(self, job: Job, homes: Mapping[Operation, str], shares_inputs: bool) -> None:
+    def __init__(self, job: PsJob, homes: Mapping[Operation, str], shares_inputs: bool) -> None:
         main = job.main
         self.homes, self.ops = dict(homes), own_ops(main)
         self.parts = {main.sym_name.data: _Part(main)}
@@ -149,7 +151,7 @@ def _merge_messages(function: func.FuncOp) -> None:
         _merge(sent, sent[-1])
 
 
-def share_out(job: Job, homes: Mapping[Operation, str], shares_inputs: bool) -> int:
+def share_out(job: PsJob, homes: Mapping[Operation, str], shares_inputs: bool) -> int:
     """Move each op to the function that `homes` names. Gives the number of values that cross."""
     remember_saved_state(job.main)
     _singly(job.main)

@@ -7,10 +7,10 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.define.definition import dist, pd
+from ...dialects.interface import Interface, interface, is_state
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import Interface, interface, is_state
-from ...dialects.ir.types import ABSENT, meta_of
 from ...dialects.ps import ops as ps
+from ...dialects.types import ABSENT, meta_of
 from .editing import name_of, own_ops
 
 GRADIENT_OPS = (pd.embedding_grad, *ps.PUSHES)

@@ -9,13 +9,14 @@ from ...analysis.dead_code import remove_dead_code
 from ...analysis.order import hoist_producers
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import COLLECTIVES
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import require
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import interface, is_local, mesh_of
-from ...dialects.ir.types import is_float, meta_of
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import Job, ops_of
+from ...dialects.ps.job import PsJob, ops_of
+from ...dialects.types import is_float, meta_of
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.solver import propagate
 from ..base import Report
@@ -32,7 +33,7 @@ _PARTIAL = "partial"
 class _Link:
     """In sync the servers add what the trainers send. In the other modes each sends an estimate of the whole."""
 
-    def __init__(self, job: Job, report: Report) -> None:
+    def __init__(self, job: PsJob, report: Report) -> None:
         require(len(job.clients) == 1, "it must run before the trainer is split by device")
         self.job, self.main, self.settings, self.report = job, job.main, job.settings, report
         self.sent = list(interface(job.server).inputs) if job.server else []
@@ -123,7 +124,7 @@ class AppendSendOpsPass(PsPass):
     name = "append-send-ops-pass"
     priority = 105
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(DeleteOptimizesPass(), job, report)
         if not is_local(job.main):
             _Link(job, report).make()
@@ -136,7 +137,7 @@ class PsTranspilePass(PsPass):
     name = "ps-transpile-pass"
     priority = 104
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         if not is_local(job.main):
             _Link(job, report).make()
         trainers = mesh_of(job.main)

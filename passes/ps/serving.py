@@ -11,13 +11,15 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.placement import Placement, Sharded
+from ...dialects.dist.program import LOCAL, SHARDED, is_local
 from ...dialects.errors import PirkitError, require
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import LOCAL, SHARDED, describe, interface, is_local
-from ...dialects.ir.types import DYNAMIC, is_float, meta, meta_of
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import LOCAL_OPTIMIZER, SERVER, Job, ops_of
+from ...dialects.ps.job import LOCAL_OPTIMIZER, SERVER, PsJob, ops_of
+from ...dialects.types import DYNAMIC, is_float, meta, meta_of
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.solver import propagate
 from ..base import Report
@@ -29,7 +31,7 @@ from .rows import Idle, idle_rows, served_rows
 from .sending import AppendSendOpsPass
 
 
-def _server(job: Job) -> func.FuncOp:
+def _server(job: PsJob) -> func.FuncOp:
     assert job.server is not None
     return job.server
 
@@ -77,7 +79,7 @@ class AddOptimizerPass(PsPass):
     name = "add-optimizer-pass"
     priority = 110
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         require(job.settings.mode != "geo", "in mode geo the servers add deltas; use add_geo_optimizer_pass")
         self.build_on(AppendSendOpsPass(), job, report)
         if is_local(server := _server(job)):
@@ -97,7 +99,7 @@ class AddGeoOptimizerPass(PsPass):
     name = "add-geo-optimizer-pass"
     priority, default_mode = 110, "geo"
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         settings = job.settings
         require(settings.mode == "geo", f"it is for mode geo, not {settings.mode}; use add_optimizer_pass")
         self.build_on(AppendSendOpsPass(), job, report)
@@ -129,7 +131,7 @@ class AddGeoOptimizerPass(PsPass):
         _share_out(server, settings.servers, report)
 
 
-def optimizer_pass(job: Job) -> PsPass:
+def optimizer_pass(job: PsJob) -> PsPass:
     return AddGeoOptimizerPass() if job.settings.mode == "geo" else AddOptimizerPass()
 
 
@@ -140,7 +142,7 @@ class AddListenAndServPass(PsPass):
     name = "add-listen-and-serv-pass"
     priority = 111
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(optimizer_pass(job), job, report)
         if ops_of(server := _server(job), ps.listen_and_serv):
             return
@@ -169,7 +171,7 @@ class AddRpcGlobalFlagsPass(PsPass):
     send_queue_size: int = 1
     """A trainer reads only while fewer of its pushes wait."""
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         flags = {"max_merge_var_num": self.max_merge_var_num, "send_queue_size": self.send_queue_size}
         require(min(flags.values()) > 0, f"{' and '.join(flags)} must be positive")
         require(max(flags.values()) == 1 or job.settings.mode == "async", "only async merges pushes or lets them wait")

@@ -7,9 +7,10 @@ from xdsl.dialects.builtin import DictionaryAttr
 from xdsl.ir import Block, Region
 
 from ...dialects.define.kinds import INT64
+from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitError, PirkitWarning, require
-from ...dialects.ir.program import describe, is_local
-from ...dialects.ps.job import HETER_PIPELINE, PARTY_B, Job, worker_name
+from ...dialects.ir.places import describe
+from ...dialects.ps.job import HETER_PIPELINE, PARTY_B, PsJob, worker_name
 from ...dialects.ps.stage import HeterStageOp
 from ..base import Phase, Report
 from ..outlining import enclose
@@ -26,7 +27,7 @@ _IS_PARTY_B = {CPU: False, "gpu:0": False, "gpu:2": False, "gpu:1": True, "gpu:3
 class _DevicePass(PsPass):
     phase = Phase.JOBS
 
-    def split_batch(self, job: Job, report: Report) -> None:
+    def split_batch(self, job: PsJob, report: Report) -> None:
         """The parts of a step are cut from one trainer's program."""
         require(job.settings.mode != "geo", "geo has no devices")
         if job.server is not None:
@@ -42,7 +43,7 @@ class SplitHeterWorkerOpsPass(_DevicePass):
     name = "split-heter-worker-ops-pass"
     priority = 1
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         if len(job.clients) > 1 or any(isinstance(op, HeterStageOp) for op in own_ops(job.main)):
             return
         if set(label_devices(job.main).values()) <= {CPU}:
@@ -69,7 +70,7 @@ class SplitTrainerOpsPass(_DevicePass):
     name = "split-trainer-ops-pass"
     priority = 2
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(SplitHeterWorkerOpsPass(), job, report)
         ops = [op for op in own_ops(job.main) if not is_source(op) and not is_sink(op)]
         if stages := {op: worker_name(op.stage.value.data) for op in ops if isinstance(op, HeterStageOp)}:
@@ -87,7 +88,7 @@ class SetHeterPipelineOptPass(_DevicePass):
 
     num_micro_batches: int = 1
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         require(self.num_micro_batches > 0, "num_micro_batches must be positive")
         self.build_on(SplitTrainerOpsPass(), job, report)
         for stage, function in enumerate(job.clients if len(job.clients) > 1 else ()):
@@ -110,7 +111,7 @@ class SplitFlOpsPass(_DevicePass):
     priority, default_mode = 4, "fl"
     conflicts = ("split-heter-worker-ops-pass", "split-trainer-ops-pass", "set-heter-pipeline-opt-pass")
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         if job.function(PARTY_B):
             return
         is_whole = len(job.clients) == 1 and not any(isinstance(op, HeterStageOp) for op in own_ops(job.main))

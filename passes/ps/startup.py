@@ -9,23 +9,15 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 
 from ...analysis.dead_code import remove_dead_code
 from ...dialects.define.definition import dist, pd
+from ...dialects.dist.program import LOCAL, MESH, SHARDED, mesh_of
 from ...dialects.errors import PirkitError, require
+from ...dialects.interface import Variable, interface, is_state
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import (
-    LOCAL,
-    MESH,
-    SHARDED,
-    Port,
-    describe,
-    interface,
-    is_state,
-    main_function,
-    mesh_of,
-    place,
-)
+from ...dialects.ir.places import describe, place
+from ...dialects.ir.program import main_function
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import SERVER_STARTUP, STARTUP, Job, ops_of
+from ...dialects.ps.job import SERVER_STARTUP, STARTUP, PsJob, ops_of
 from ...formats.programs import load
 from ..base import Report
 from . import editing
@@ -35,14 +27,14 @@ from .sending import AppendSendOpsPass
 from .serving import optimizer_pass
 
 
-def add_startup(job: Job, source: func.FuncOp, name: str = STARTUP) -> None:
+def add_startup(job: PsJob, source: func.FuncOp, name: str = STARTUP) -> None:
     if job.function(name) is None:
         copy = source.clone()
         copy.sym_name = StringAttr(name)
         job.module.body.block.add_op(copy)
 
 
-def _startups(job: Job) -> list[func.FuncOp]:
+def _startups(job: PsJob) -> list[func.FuncOp]:
     """The trainers' and the servers', or none."""
     if path := job.settings.startup:
         add_startup(job, main_function(load(path)))
@@ -81,7 +73,7 @@ class StartupPass(PsPass):
     def take_surroundings(self, module: ModuleOp, startup: ModuleOp | None, ps_mode: Any) -> None:
         super().take_surroundings(module, startup, ps_mode)
         if startup is not None and interface(function := main_function(startup)).writes:
-            add_startup(Job(module), function)
+            add_startup(PsJob(module), function)
 
 
 @dataclass(frozen=True)
@@ -91,7 +83,7 @@ class DeleteExtraOptimizerPass(StartupPass):
     name = "delete-extra-optimizer-pass"
     priority = 106
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(AppendSendOpsPass(), job, report)
         for startup in _startups(job)[:1]:
             read = {name for client in job.clients for op in ops_of(client, ps.recv) for name in op["names"]}
@@ -106,7 +98,7 @@ class FakeInitOpsPass(StartupPass):
     name = "fake-init-ops-pass"
     priority = 107
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(AppendSendOpsPass(), job, report)
         tables = {op["table"] for op in ops_of(job.server, ps.sparse_table)}
         for function in [*job.clients, *_startups(job)[:1]]:
@@ -123,7 +115,7 @@ class FakeInitOpsPass(StartupPass):
             remove_dead_code(function.body.block)
 
 
-def _by_row(port: Port) -> bool:
+def _by_row(port: Variable) -> bool:
     """Replace a plain initialiser by its recipe."""
     op = port.value.owner
     if not isinstance(op, DefinedOp) or op.operands or (kind := op.DEFINITION.short_name) not in ps.INITIALIZERS:
@@ -142,7 +134,7 @@ class BuildPserverStartupProgramPass(StartupPass):
     name = "build-pserver-startup-program-pass"
     priority = 113
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(optimizer_pass(job), job, report)
         assert job.server is not None
         state, servers = interface(job.server).state, mesh_of(job.server)
@@ -173,7 +165,7 @@ class DeleteUnusedInStartupPass(StartupPass):
     name = "delete-unused-in-startup-pass"
     priority = 114
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(AppendSendOpsPass(), job, report)
         for startup, functions in zip(_startups(job), (job.clients, [job.server])):
             _keep_only(startup, _held(functions), report)

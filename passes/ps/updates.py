@@ -11,13 +11,15 @@ from ...analysis.dataflow import backward_slice, forward_slice, producers, value
 from ...analysis.dead_code import is_pure, remove_dead_code
 from ...analysis.training_step import analyse, is_grad_op, is_update, source_of
 from ...dialects.define.definition import pd
+from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitError, require
+from ...dialects.interface import interface, is_state
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, interface, is_local, is_state
-from ...dialects.ir.types import meta_of, meta_of_type, product
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import SERVER, Job, ops_of
+from ...dialects.ps.job import SERVER, PsJob, ops_of
+from ...dialects.types import meta_of, meta_of_type, product
 from ..base import Report
 from .base import PsPass
 from .editing import (
@@ -56,7 +58,7 @@ def _trainers_work(function: func.FuncOp, excluded: Collection[Operation]) -> se
 class _Cut:
     """An op that depends on no batch, such as the learning rate's, is copied to each side that reads it."""
 
-    def __init__(self, job: Job, tables_only: bool) -> None:
+    def __init__(self, job: PsJob, tables_only: bool) -> None:
         self.job, self.ports, self.ops = job, interface(job.main), own_ops(job.main)
         self.tables = {op["table"]: row_values(op["weight"], self.ports) for op in ops_of(job.main, *_REMOTE)}
         rows = {value for values in self.tables.values() for value in values}
@@ -134,7 +136,7 @@ class _Cut:
                 )
 
 
-def _cut(job: Job, report: Report, tables_only: bool = False) -> None:
+def _cut(job: PsJob, report: Report, tables_only: bool = False) -> None:
     require(not is_local(job.main) and not job.has_roles, "it must run before the trainer is split")
     require(job.settings.servers, "the job has no servers")
     ports = interface(job.main)
@@ -152,7 +154,7 @@ class DeleteOptimizesPass(PsPass):
     name = "delete-optimizer-pass"
     priority = 103
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(DistributedOpsPass(), job, report)
         if job.server is None:
             _cut(job, report)
@@ -165,7 +167,7 @@ class PsGpuPass(PsPass):
     name = "ps-gpu-pass"
     priority = 102
 
-    def rewrite(self, job: Job, report: Report) -> None:
+    def rewrite(self, job: PsJob, report: Report) -> None:
         self.build_on(DistributedOpsPass(), job, report)
         renamed = dict(zip((ps.LOOKUPS[0], ps.PUSHES[0]), (ps.pull_gpups_sparse, ps.pull_gpups_sparse_grad)))
         for op in ops_of(job.main, *renamed):

@@ -8,7 +8,8 @@ from xdsl.dialects import func
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.errors import PirkitWarning
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe, ops_in
+from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_in
 from ...spmd.lowering.program import lower
 from ..base import Form, Pass, PassType, Phase, Report
 

@@ -9,12 +9,14 @@ from ...analysis.dataflow import enclosing_op, values_read
 from ...analysis.training_step import Role, TrainingStep, source_of, training_step
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import MICRO, Placement
+from ...dialects.dist.program import mesh_of
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, interface, mesh_of, place
-from ...dialects.ir.types import is_float, meta_of, wide
+from ...dialects.ir.places import describe, place
 from ...dialects.pd_op.common.bodies import as_dtype, widen
+from ...dialects.types import is_float, meta_of, wide
 from ...spmd.propagation.solver import solve
 from ..base import Form, Pass, PassType, Phase, Report
 from ..state import add_state

@@ -11,7 +11,7 @@ from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.control_flow import IfOp, YieldOp, yielded
 from ...dialects.ir.operation import is_op
-from ...dialects.ir.types import meta_of
+from ...dialects.types import meta_of
 from ..outlining import enclose
 
 UPDATING = "updating_step"

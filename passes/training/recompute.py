@@ -12,10 +12,11 @@ from ...analysis.training_step import Role, analyse, is_grad_op, source_of
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import INT32, python_value
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import interface, place
-from ...dialects.ir.types import is_float, meta_of_type
+from ...dialects.ir.places import place
+from ...dialects.types import is_float, meta_of_type
 from ..base import Form, Pass, PassType, Report
 from .segments import BACKWARD_ID, FORWARD_ID, Forward, Refinement
 

@@ -13,7 +13,7 @@ from ...dialects.define.definition import OPS
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.types import DYNAMIC, meta_of_type, product
+from ...dialects.types import DYNAMIC, meta_of_type, product
 from ...spmd.annotation.plan import matching
 
 FORWARD_ID, BACKWARD_ID = "fwd_recompute_id", "bwd_recompute_id"

@@ -12,11 +12,14 @@ from ...analysis.training_step import Role, TrainingStep, Update, is_fused_updat
 from ...dialects.define.definition import dist
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.placement import MICRO, Mesh, Placement
+from ...dialects.dist.program import MESH, mesh_of
 from ...dialects.errors import PirkitError, suggest
+from ...dialects.interface import Interface, Variable, interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import MESH, Interface, Port, interface, mesh_of, ops_in, place
+from ...dialects.ir.places import place
+from ...dialects.ir.program import ops_in
 from ...spmd.annotation.plan import insert_after, pin
 from ...spmd.propagation.solver import Placements, solve
 from ..base import Form, Pass, PassType, Phase, Report
@@ -103,7 +106,7 @@ class _Slicer:
     step: TrainingStep
     placements: Placements
 
-    def slice(self, update: Update, param: Port) -> bool:
+    def slice(self, update: Update, param: Variable) -> bool:
         at, shape = self.placements[param.op].results[0], param.meta.shape
         if at is None or self.axis in at.axes or max(shape, default=1) == 1:
             return False

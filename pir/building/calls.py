@@ -12,9 +12,10 @@ from xdsl.dialects.builtin import NoneType
 from ...dialects.define.definition import OPS, Op, active_builder, map_tensors, pd
 from ...dialects.define.dims import flatten
 from ...dialects.errors import ShapeError, suggest
+from ...dialects.interface import is_state
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, is_state
+from ...dialects.ir.places import describe
 from ..errors import EditError, ForeignValueError, NotFoundError
 from ..objects import insertion, operation, value
 from ..objects.handles import handle, module_of, users_line, users_location

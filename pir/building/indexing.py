@@ -9,7 +9,7 @@ import numpy as np
 from ...dialects.define.definition import pd
 from ...dialects.errors import ShapeError
 from ...dialects.ir.builder import Symbol
-from ...dialects.ir.types import DYNAMIC
+from ...dialects.types import DYNAMIC
 from ..objects.handles import users_line
 from .operators import cast, literal
 

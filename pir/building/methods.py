@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ...dialects.define.definition import Op, pd
 from ...dialects.ir.builder import Symbol
-from ...dialects.ir.types import DYNAMIC
+from ...dialects.types import DYNAMIC
 from ..objects.handles import users_line
 from . import calls as building
 from . import indexing, operators

@@ -7,7 +7,7 @@ import numpy as np
 from ...dialects.define.definition import Op, pd
 from ...dialects.errors import ShapeError
 from ...dialects.ir.builder import Symbol
-from ...dialects.ir.types import is_float, is_half, to_dtype
+from ...dialects.types import is_float, is_half, to_dtype
 from ..objects.handles import users_line
 
 _KINDS = {"b": 0, "i": 1, "u": 1, "c": 3}

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ...dialects.define.definition import Op, pd
 from ...dialects.define.kinds import BOOLS
 from ...dialects.errors import ShapeError
-from ...dialects.ir.types import DYNAMIC, show_shape
+from ...dialects.types import DYNAMIC, show_shape
 from ..initializer import Initializer, XavierUniform
 from ..objects.handles import users_line
 from ..objects.index import FETCH, READ

@@ -9,7 +9,7 @@ from ...dialects.define.call import Call
 from ...dialects.define.definition import Op, map_tensors, pd
 from ...dialects.define.dims import flatten
 from ...dialects.errors import require
-from ...dialects.ir.types import DYNAMIC, meta, meta_of, product
+from ...dialects.types import DYNAMIC, meta, meta_of, product
 
 _SLICES = (pd.slice, pd.strided_slice)
 

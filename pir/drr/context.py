@@ -12,7 +12,7 @@ from ...dialects.define import kinds
 from ...dialects.define.kinds import Kind, ListKind, checked
 from ...dialects.errors import ShapeError, suggest
 from ...dialects.ir.builder import Builder
-from ...dialects.ir.types import to_dtype
+from ...dialects.types import to_dtype
 from ...drr.errors import PatternError
 from ..building.calls import wrap
 from ..errors import NotFoundError

@@ -15,7 +15,7 @@ from ...dialects.errors import PirkitWarning, ShapeError, suggest
 from ...dialects.ir.builder import Builder, Symbol, symbols, value_of
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.types import ABSENT
+from ...dialects.types import ABSENT
 from ...formats.paddle.codec import read_extra, write_value
 from ..building.run_time_shapes import run_time_types
 from .calls import (

@@ -13,8 +13,8 @@ from ...dialects.define.dims import flatten
 from ...dialects.errors import PirkitWarning, ShapeError
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe
-from ...dialects.ir.types import meta_of_type
+from ...dialects.ir.places import describe
+from ...dialects.types import meta_of_type
 from ...drr.errors import PatternError
 from ...drr.graph import Computed, Value, reachable
 from ...drr.language import Pattern, Source

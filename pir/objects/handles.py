@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from xdsl import ir
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 
-from ...dialects.ir.program import describe, location
+from ...dialects.ir.places import describe
+from ...dialects.ir.xdsl_internals import location
 from ..errors import ErasedError
 
 _T = TypeVar("_T")

@@ -15,7 +15,7 @@ from ...dialects.errors import ShapeError, suggest
 from ...dialects.ir.control_flow import YieldOp
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe
+from ...dialects.ir.places import describe
 from ..errors import EditError, ForeignValueError, NotFoundError
 from . import cloning, insertion, program, value
 from .handles import handle, module_of, users_line

@@ -13,10 +13,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError, ShapeError, suggest
+from ...dialects.interface import Interface
 from ...dialects.ir.operation import is_op
-from ...dialects.ir.program import Interface, main_function, new_program, ops_in, verify
-from ...dialects.ir.types import show_shape
-from ...dialects.ps import ports_of
+from ...dialects.ir.program import main_function, new_program, ops_in
+from ...dialects.ps.job import interface_of
+from ...dialects.types import show_shape
+from ...dialects.verification import verify
 from ...formats.mlir.text import print_mlir
 from ..errors import NotFoundError
 from . import insertion, operation, value
@@ -98,7 +100,7 @@ class Program:
         verify(self.module)
 
     def _ports(self) -> Interface:
-        return ports_of(self.module)
+        return interface_of(self.module)
 
     def _index_of(self, block: ir.Block) -> Index:
         if self._index is None or self._index.block is not block:

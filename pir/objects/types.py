@@ -8,7 +8,7 @@ from xdsl.ir import Attribute
 
 from ...dialects.define.kinds import LONGS, checked
 from ...dialects.errors import ShapeError
-from ...dialects.ir.types import ABSENT, Meta, meta, meta_of_type
+from ...dialects.types import ABSENT, Meta, meta, meta_of_type
 
 
 @dataclass(frozen=True, repr=False)

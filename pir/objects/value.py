@@ -12,9 +12,10 @@ from ...analysis.dataflow import data_read
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import BOOLS, python_value
 from ...dialects.errors import ShapeError
+from ...dialects.interface import is_state
 from ...dialects.ir.operation import is_op
-from ...dialects.ir.program import is_state
-from ...dialects.ir.types import ABSENT, is_absent, is_float, meta_of_type
+from ...dialects.ir.xdsl_internals import set_type
+from ...dialects.types import ABSENT, is_absent, is_float, meta_of_type
 from ..building.methods import TensorMethods
 from ..errors import EditError, ForeignValueError, NotFoundError
 from . import operation, program
@@ -51,7 +52,7 @@ class Value(TensorMethods):
             edited = operation.Operation(ssa.owner)  # pyright: ignore[reportArgumentType]
             edited.set_attr("shape", type.shape)
             edited.set_attr("dtype", type.dtype)
-        ssa._type = type.attribute
+        set_type(ssa, type.attribute)
         for reader in {use.operation for use in ssa.uses}:
             # An op remembers its operands' types for as long as it has the same tuple of them.
             reader.operands = list(reader.operands)

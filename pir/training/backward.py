@@ -6,8 +6,8 @@ from xdsl.ir import OpResult, SSAValue
 
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import ShapeError, suggest
-from ...dialects.ir.program import describe
-from ...dialects.ir.types import is_float, meta_of
+from ...dialects.ir.places import describe
+from ...dialects.types import is_float, meta_of
 from ..errors import EditError, NotFoundError
 from ..objects.handles import users_line
 from ..objects.program import Program

@@ -17,8 +17,8 @@ from ...dialects.errors import ShapeError
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.control_flow import GroupOp, IfOp, YieldOp, yielded
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe
-from ...dialects.ir.types import ABSENT
+from ...dialects.ir.places import describe
+from ...dialects.types import ABSENT
 from ..building.run_time_shapes import run_time_types
 
 Seeds = Iterable[tuple[SSAValue | None, Symbol | None]]

@@ -12,11 +12,11 @@ from ...analysis.training_step import Role, is_update, source_of
 from ...dialects.define.definition import Op, dist, pd
 from ...dialects.define.kinds import INT32
 from ...dialects.errors import PirkitError, ShapeError
+from ...dialects.interface import is_state
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import is_state
-from ...dialects.ir.types import product, wide
 from ...dialects.pd_op.common.bodies import as_dtype
+from ...dialects.types import product, wide
 from ..building.calls import ProgramBuilder
 from ..errors import EditError
 from ..objects.handles import users_line

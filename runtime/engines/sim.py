@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
-from ...dialects.define.context import Site, enter_site
+from ...dialects.define.context import KernelContext, enter_context
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import COLLECTIVES
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError
-from ...dialects.ir.program import describe, is_local, mesh_of
+from ...dialects.ir.places import describe
 from ..interpreter import CannotRun, Lifetimes, Request, Step
 from ..rank import RankResult, Tensors, run_rank
 from ..transfers import Mail, Note, Transfer
@@ -57,7 +58,7 @@ def _agree(a: Request, b: Request) -> bool:
 
 def _serve(requests: Sequence[Request], position: int) -> np.ndarray:
     op = requests[0].op
-    enter_site(Site(op["over"].coordinates(position)))
+    enter_context(KernelContext(op["over"].coordinates(position)))
     try:
         return np.array(COLLECTIVES[op.DEFINITION]([request.tensor for request in requests], **op.call.attributes))
     except ValueError as error:

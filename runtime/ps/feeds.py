@@ -9,8 +9,8 @@ import numpy as np
 
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
-from ...dialects.ir.program import Port
-from ...dialects.ir.types import DYNAMIC, meta, product
+from ...dialects.interface import Variable
+from ...dialects.types import DYNAMIC, meta, product
 from ..rank import Tensors
 from ..shards import conformed, pieces_for
 
@@ -30,10 +30,10 @@ class Feed:
 class Reader:
     """One trainer's batches. A program with a static batch gets a dataset's samples regrouped to its share of it."""
 
-    def __init__(self, feed: Feed, ports: Mapping[str, Port], mesh: Mesh, index: int) -> None:
+    def __init__(self, feed: Feed, ports: Mapping[str, Variable], mesh: Mesh, index: int) -> None:
         self.feed, self.ports, self.mesh, self.index = feed, ports, mesh, index
         self.left_out = 0
-        self.own: dict[str, Port] = {}
+        self.own: dict[str, Variable] = {}
         for name, port in ports.items() if feed.is_dataset else ():
             shape = port.meta.shape
             if not shape or (mesh.size > 1 and not port.placement.dims[0]):

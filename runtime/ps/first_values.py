@@ -7,15 +7,16 @@ from functools import cached_property
 import numpy as np
 from xdsl.dialects import func
 
-from ...dialects.define.context import Site
+from ...dialects.define.context import KernelContext
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import Port, describe, interface
-from ...dialects.ir.types import meta_of, show_shape
+from ...dialects.ir.places import describe
 from ...dialects.pd_op.random.draws import _mix  # the rows must be those of the random ops
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
+from ...dialects.types import meta_of, show_shape
 from ..interpreter import Interpreter, Lifetimes, Step, outline
 from ..rank import Tensors
 from .tables import IDS, GrowingTable, Layout, Maker, Table
@@ -69,21 +70,21 @@ class FirstValues:
         assert self.startup is not None
         block = self.startup.body.block
         interpreter = Interpreter(
-            Lifetimes().of(block), Site(self.mesh.coordinates(self.index), (self.seed, 0)), {}, {}
+            Lifetimes().of(block), KernelContext(self.mesh.coordinates(self.index), (self.seed, 0)), {}, {}
         )
         interpreter.served = dict.fromkeys((ps.fake_init, ps.init_rows), no_storage)
         for request in interpreter.run(block):
             raise PirkitError(f"{describe(request.op)}: a startup function cannot wait for other ranks")
         return interpreter.written
 
-    def dense(self, ports: Mapping[str, Port]) -> Tensors:
+    def dense(self, ports: Mapping[str, Variable]) -> Tensors:
         found: Tensors = {}
         for name, port in ports.items():
             source = name if name in self.given or name in self.writes else port.op["initial_from"]
             if source in self.given:
                 value = self.given[source]
             elif self.writes[source].placement.is_replicated:
-                value = port.piece_of(self.made[source], self.mesh, self.index)
+                value = port.shard_of(self.made[source], self.mesh, self.index)
             else:
                 value = self.made[source]
             found[name] = value.astype(port.meta.dtype, copy=False)

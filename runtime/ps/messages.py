@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects import func
 
 from ...dialects.define.definition import dist
-from ...dialects.ps.job import PARTY_B, SERVER, TRAINER, Job, ranks_of
+from ...dialects.ps.job import PARTY_B, SERVER, TRAINER, PsJob, ranks_of
 from ..interpreter import Request, Step
 from ..rank import Tensors, collective_stats
 from ..transfers import Mail
@@ -89,7 +89,7 @@ class Role(NamedTuple):
 class Cast:
     """Which ranks run which function: the trainers, the other parts of their step, and then the servers."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PsJob) -> None:
         self.roles, self.size = list[Role](), 0
         for function in filter(None, (*job.clients, job.server)):
             self.roles.append(Role(function, range(self.size, self.size + ranks_of(function))))

@@ -10,10 +10,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.dist.jobs import is_pipelined
 from ...dialects.dist.placement import Mesh
+from ...dialects.dist.program import has_sub_meshes, is_local, mesh_of
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.ir.program import Port, describe, has_sub_meshes, interface, is_local, mesh_of
-from ...dialects.ir.types import is_float
-from ...dialects.ps.job import SERVER, SERVER_STARTUP, STARTUP, Job
+from ...dialects.interface import Variable, interface
+from ...dialects.ir.places import describe
+from ...dialects.ps.job import SERVER, SERVER_STARTUP, STARTUP, PsJob
+from ...dialects.types import is_float
 from ..engines.sim import take_turns
 from ..interpreter import Step
 from ..rank import Tensors
@@ -28,7 +30,7 @@ from .task import Outcome, Task
 from .trainer import Trainer, reads_batches
 
 
-def rejoined(job: Job) -> ModuleOp:
+def rejoined(job: PsJob) -> ModuleOp:
     """An unlinked job as the one function that it still is."""
     module = ModuleOp([function := job.main.clone()])
     module.location = job.module.location
@@ -49,14 +51,14 @@ def _mesh(role: Role) -> Mesh:
 
 
 def start_rank(module: ModuleOp, rank: int, task: Task) -> Step:
-    job = Job(module)
+    job = PsJob(module)
     line = Line(Cast(job), rank)
     return (yield from (Server if line.role.kind == SERVER else Trainer)(job, line, task).run())
 
 
 class Run:
     def __init__(self, module: ModuleOp) -> None:
-        self.job = job = Job(rejoined(Job(module)) if Job(module).is_unlinked else module)
+        self.job = job = PsJob(rejoined(PsJob(module)) if PsJob(module).is_unlinked else module)
         self.cast = Cast(job)
         if is_pipelined(job.main) or has_sub_meshes(job.main) or len(mesh_of(job.main).names) > 1:
             raise PirkitError(f"{describe(job.main)}: a job's trainers have a mesh of one axis, and no pipeline")
@@ -131,14 +133,14 @@ class Run:
                 raise
             raise PirkitError(self.cast.title(int(found[1])) + str(error)[found.end() :]) from error.__cause__
 
-    def _whole(self, name: str, port: Port, role: Role, held: Sequence[Tensors]) -> np.ndarray:
+    def _whole(self, name: str, port: Variable, role: Role, held: Sequence[Tensors]) -> np.ndarray:
         """Trainers that do not keep pace each have a value of their own, which gives their mean."""
         if self.job.settings.is_synchronous or not port.placement.is_replicated:
             return assemble(name, port, _mesh(role), held)
         values = [own[port.name] for own in held]
         return np.asarray(np.mean(values, 0)).astype(values[0].dtype) if is_float(values[0].dtype) else values[0]
 
-    def fetches(self, keeps: Callable[[Port], bool] = lambda port: True) -> dict[str, list[np.ndarray]]:
+    def fetches(self, keeps: Callable[[Variable], bool] = lambda port: True) -> dict[str, list[np.ndarray]]:
         """Each fetch at each step."""
         found: dict[str, list[np.ndarray]] = {}
         for role in self.cast.roles:

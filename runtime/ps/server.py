@@ -2,12 +2,14 @@
 
 from collections import Counter, deque
 
-from ...dialects.define.context import Site
+from ...dialects.define.context import KernelContext
 from ...dialects.dist.placement import Mesh
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError
-from ...dialects.ir.program import describe, interface, is_local, mesh_of
+from ...dialects.interface import interface
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import SERVER_STARTUP, STARTUP, Job, ops_of
+from ...dialects.ps.job import SERVER_STARTUP, STARTUP, PsJob, ops_of
 from ..interpreter import Step
 from ..rank import Tensors
 from . import checkpoints
@@ -19,7 +21,7 @@ from .task import Outcome, Task
 from .updates import Updater
 
 
-def contents_of(job: Job) -> Contents:
+def contents_of(job: PsJob) -> Contents:
     layouts = layouts_of(job.server).values()
     tables = {layout.name: list(layout.state) for layout in layouts}
     rows = {name for state in tables.values() for name in state}
@@ -29,7 +31,7 @@ def contents_of(job: Job) -> Contents:
 
 
 class Server:
-    def __init__(self, job: Job, line: Line, task: Task) -> None:
+    def __init__(self, job: PsJob, line: Line, task: Task) -> None:
         function, cast = line.role.function, line.cast
         self.line, self.task, self.contents = line, task, contents_of(job)
         self.mesh = mesh_of(function) if is_local(function) else Mesh()
@@ -140,9 +142,11 @@ class Server:
 
     def _carry_out(self, order: Order) -> Step:
         if pushes := [queue.popleft() for trainer in order.trainers for queue in self.queues[trainer].values()]:
-            site = Site(self.mesh.coordinates(self.line.index), (self.task.seed, self.task.first_step + self.updates))
+            context = KernelContext(
+                self.mesh.coordinates(self.line.index), (self.task.seed, self.task.first_step + self.updates)
+            )
             weight = 1 if self.adds else 1 / len(order.trainers)
-            fetched = yield from self.line.relay(self.updater.apply(pushes, weight, site))
+            fetched = yield from self.line.relay(self.updater.apply(pushes, weight, context))
             self.outcome.fetches += [self.task.kept(fetched)] * bool(fetched)
             self.outcome.stats = self.line.stats(self.updater.nbytes, self.updater.nbytes + self.updater.working_bytes)
             self.updates += 1

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...dialects.define.context import Site
+from ...dialects.define.context import KernelContext
 from ...dialects.dist.ops import part
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe, interface
-from ...dialects.ps.job import LOCAL_OPTIMIZER, SERVER, Job
+from ...dialects.ir.places import describe
+from ...dialects.ps.job import LOCAL_OPTIMIZER, SERVER, PsJob
 from ...dialects.ps.settings import Entry
 from ..interpreter import Step
 from ..rank import Tensors
@@ -23,7 +24,7 @@ from .updates import Updater, inputs_of
 class Remote:
     nbytes = 0
 
-    def __init__(self, job: Job, line: Line) -> None:
+    def __init__(self, job: PsJob, line: Line) -> None:
         self.line, self.servers, self.layouts = line, line.cast.servers, layouts_of(job.server)
         state = interface(job.server).state if job.server else {}
         rows = {name for layout in self.layouts.values() for name in layout.state}
@@ -58,7 +59,7 @@ class Remote:
     def rows(self, table: str, ids: np.ndarray, waiting_at: str) -> Step:
         return (yield from self.columns(table, [table], ids, waiting_at))[table]
 
-    def push(self, push: Push, site: Site) -> Step:
+    def push(self, push: Push, context: KernelContext) -> Step:
         mesh = Mesh((SERVER,), (len(self.servers),))
         for index, server in enumerate(self.servers):
 
@@ -80,7 +81,7 @@ class Remote:
 class LocalCopy(Remote):
     """The dense state and the rows that were used since the last deltas, which the trainer updates itself."""
 
-    def __init__(self, job: Job, line: Line, sending: DefinedOp) -> None:
+    def __init__(self, job: PsJob, line: Line, sending: DefinedOp) -> None:
         super().__init__(job, line)
         if (function := job.function(LOCAL_OPTIMIZER)) is None:
             raise PirkitError(f"{describe(sending)}: the job has no function @{LOCAL_OPTIMIZER}")
@@ -118,9 +119,9 @@ class LocalCopy(Remote):
             self.pulled[table].add(new, columns)
         return own.read([table], ids)[table]
 
-    def push(self, push: Push, site: Site) -> Step:
+    def push(self, push: Push, context: KernelContext) -> Step:
         yield from self.dense([], describe(self.sending))
-        yield from self.updater.apply([replace(push, counts=[])], 1, site)
+        yield from self.updater.apply([replace(push, counts=[])], 1, context)
         self.window = Push(push.step, counts=self.window.counts + push.counts, held=self.window.held | push.held)
         self.steps += 1
         if self.steps == self.sending["every"]:
@@ -143,5 +144,5 @@ class LocalCopy(Remote):
                 push.dense[key] = value
         tables = dict.fromkeys(name for name, _ in push.counts)
         push.counts = [(table, summed(rows for name, rows in push.counts if name == table)) for table in tables]
-        yield from super().push(push, Site())
+        yield from super().push(push, KernelContext())
         self._drop()

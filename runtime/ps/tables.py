@@ -7,11 +7,12 @@ import numpy as np
 from xdsl.dialects import func
 
 from ...dialects.errors import PirkitError
-from ...dialects.ir.program import describe, interface
-from ...dialects.ir.types import DYNAMIC
+from ...dialects.interface import interface
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
 from ...dialects.ps.settings import Entry
+from ...dialects.types import DYNAMIC
 from ..rank import Tensors
 from .messages import Rows
 

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...dialects.define.context import Site
+from ...dialects.define.context import KernelContext
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.placement import Mesh
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe, interface, is_local, mesh_of
-from ...dialects.ir.types import DYNAMIC, show_shape, wide
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
-from ...dialects.ps.job import STARTUP, Job, ops_of
+from ...dialects.ps.job import STARTUP, PsJob, ops_of
+from ...dialects.types import DYNAMIC, show_shape, wide
 from ..interpreter import Interpreter, Lifetimes, Request, Step, outline
 from ..progress import position
 from ..rank import Tensors
@@ -27,13 +29,13 @@ from .tables import Layout, summed
 from .task import Outcome, Task
 
 
-def reads_batches(job: Job, role: Role) -> bool:
+def reads_batches(job: PsJob, role: Role) -> bool:
     """Any other part of a step is told by its trainer when there is a step to make."""
     return role.function is job.main or bool(interface(role.function).inputs)
 
 
 class Trainer:
-    def __init__(self, job: Job, line: Line, task: Task) -> None:
+    def __init__(self, job: PsJob, line: Line, task: Task) -> None:
         self.line, self.task, self.function = line, task, line.role.function
         self.mesh = mesh_of(self.function) if is_local(self.function) else Mesh()
         geo = ops_of(self.function, ps.send_deltas)
@@ -103,8 +105,8 @@ class Trainer:
 
     def _step(self, inputs: Tensors) -> Step:
         position.step, number = self.steps, self.task.first_step + self.steps
-        site = Site(self.mesh.coordinates(self.line.index), (self.task.seed, number))
-        interpreter = Interpreter(self.lifetimes, site, inputs, self.state)
+        context = KernelContext(self.mesh.coordinates(self.line.index), (self.task.seed, number))
+        interpreter = Interpreter(self.lifetimes, context, inputs, self.state)
         interpreter.served, self.push, self.staleness = self.served, Push(self.steps + 1), None
         yield from self.line.relay(interpreter.run(self.function.body.block))
         self.state, self.steps = self.state | interpreter.written, self.steps + 1
@@ -112,7 +114,7 @@ class Trainer:
         if self.task.is_saving_due(self.steps - 1, self.steps) and not (self.keeps_pace and self.line.index):
             self.push.held = self._held()
         copied = self.store.nbytes
-        yield from self.store.push(self.push, site)
+        yield from self.store.push(self.push, context)
         if self.staleness is not None:
             self.store.awaited = self.store.pushes - self.staleness
         self.outcome.fetches.append(fetched := self.task.kept(interpreter.fetched))

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from xdsl.dialects import func
 
-from ...dialects.define.context import Site
+from ...dialects.define.context import KernelContext
 from ...dialects.dist.ops import combine
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe, interface
-from ...dialects.ir.types import is_float
+from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
+from ...dialects.types import is_float
 from ..interpreter import Interpreter, Lifetimes, Step
 from ..rank import Tensors
 from .first_values import draw_rows, no_storage
@@ -58,7 +59,7 @@ class Updater:
             inputs[name][places[at[exists]]] = _weighted(rows.values[exists], weight)
         return slots[slots >= 0] if layout.lazy else slice(table.count)
 
-    def apply(self, pushes: Sequence[Push], weight: float, site: Site) -> Step:
+    def apply(self, pushes: Sequence[Push], weight: float, context: KernelContext) -> Step:
         """One update, on the sum of the pushes times `weight`. Gives its fetches."""
         names = dict.fromkeys(name for push in pushes for name in push.dense)
         inputs = {x: _weighted(combine([p.dense[x] for p in pushes if x in p.dense], "sum"), weight) for x in names}
@@ -71,7 +72,7 @@ class Updater:
             return [inputs[name] for name in op["names"]]
 
         rows = {name: table.columns[name][slots] for table, slots in chosen.items() for name in table.layout.state}
-        interpreter = Interpreter(self.lifetimes, site, inputs, self.dense | rows)
+        interpreter = Interpreter(self.lifetimes, context, inputs, self.dense | rows)
         interpreter.served, resting = {ps.listen_and_serv: listen, ps.sparse_table: no_storage}, interpreter.memory.live
         yield from interpreter.run(self.function.body.block)
         self.working_bytes, written = interpreter.memory.peak - resting, interpreter.written
@@ -81,10 +82,10 @@ class Updater:
         for table, slots in chosen.items():
             for name in table.layout.state.keys() & fresh.keys():
                 table.columns[name][slots] = fresh[name]
-            self._count(table, pushes, site)
+            self._count(table, pushes, context)
         return interpreter.fetched
 
-    def _count(self, table: Table, pushes: Sequence[Push], site: Site) -> None:
+    def _count(self, table: Table, pushes: Sequence[Push], context: KernelContext) -> None:
         if counts := [rows for push in pushes for name, rows in push.counts if name == table.layout.name]:
             key = zlib.crc32(table.layout.name.encode())
-            table.after_update(summed(counts), lambda ids: draw_rows(ids, 1, key, *site.moment)[:, 0])
+            table.after_update(summed(counts), lambda ids: draw_rows(ids, 1, key, *context.moment)[:, 0])

@@ -8,7 +8,7 @@ from ...dialects.define.kinds import python_value
 from ...dialects.ir.builder import LAYER_PATH
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import ops_in
-from ...dialects.ir.types import meta_of_type
+from ...dialects.types import meta_of_type
 
 
 def _main_result(op: DefinedOp) -> SSAValue | None:

@@ -9,7 +9,7 @@ from ...dialects.define.definition import dist
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import describe
+from ...dialects.ir.places import describe
 
 
 @lru_cache(maxsize=1 << 12)
@@ -27,7 +27,7 @@ def asked_by(annotation: DefinedOp, mesh: Mesh) -> Placement:
 
 def annotation_of(value: SSAValue) -> DefinedOp | None:
     """The one `shard_tensor` that says how an input or a state is stored."""
-    readers = [use._operation for use in value.uses]
+    readers = [use.operation for use in value.uses]
     annotations = [op for op in readers if isinstance(op, DefinedOp) and op.DEFINITION is dist.shard_tensor]
     if len(annotations) > 1 and len({op["placement"] for op in annotations}) > 1:
         first, second = sorted({str(op["placement"]) for op in annotations})[:2]

@@ -14,11 +14,13 @@ from ...dialects.define.kinds import INT64, TEXT
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import PIPELINE
 from ...dialects.dist.placement import Placement
+from ...dialects.dist.program import MESH, is_local, mesh_of
 from ...dialects.dist.submeshes import SubMeshAttr
 from ...dialects.errors import PirkitError, ShapeError, suggest
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.builder import ON, Builder, Symbol
-from ...dialects.ir.program import MESH, Port, interface, is_local, mesh_of, place
-from ...dialects.ir.types import meta_of
+from ...dialects.ir.places import place
+from ...dialects.types import meta_of
 from ...formats.plan import Plan
 from .activations import activations_of
 from .constraints import annotation_of
@@ -30,7 +32,7 @@ def matching(glob: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name == glob or pattern.match(name)]
 
 
-def _chosen(plan: Plan, section: str, ports: list[Port]) -> list[tuple[Port, str, Any]]:
+def _chosen(plan: Plan, section: str, ports: list[Variable]) -> list[tuple[Variable, str, Any]]:
     """Each port that a section lists, with its glob and its entry."""
     names, where = {port.name for port in ports}, f"{plan.file}: [{section}]"
     chosen: dict[str, tuple[str, Any]] = {}
@@ -46,7 +48,7 @@ def _chosen(plan: Plan, section: str, ports: list[Port]) -> list[tuple[Port, str
     return [(port, *chosen[port.name]) for port in ports if port.name in chosen]
 
 
-def _resolve(plan: Plan, ports: list[Port]) -> list[tuple[Port, Placement]]:
+def _resolve(plan: Plan, ports: list[Variable]) -> list[tuple[Variable, Placement]]:
     resolved = _chosen(plan, "shard", ports)
     for port, glob, placement in resolved:
         try:
@@ -84,7 +86,7 @@ def insert_after(value: SSAValue, build: Callable[[SSAValue], Symbol]) -> SSAVal
     return made
 
 
-def pin(port: Port, placement: Placement) -> SSAValue:
+def pin(port: Variable, placement: Placement) -> SSAValue:
     """Fix how an input, a state or a fetch is split, in place of any earlier choice. Gives the annotated value."""
     if not port.op.results:
         with Builder(port.op):

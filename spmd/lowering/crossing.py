@@ -9,7 +9,7 @@ from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.dist.submeshes import EVERYWHERE, SubMesh, SubMeshAttr
 from ...dialects.errors import require
 from ...dialects.ir.builder import ON
-from ...dialects.ir.types import meta_of
+from ...dialects.types import meta_of
 from ..propagation.choice import moving_cost
 from ..propagation.solver import Placements, data_needs
 from ..propagation.sub_meshes import Homes

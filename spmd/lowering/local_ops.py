@@ -12,12 +12,15 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.define.dims import flatten
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.placement import Mesh, OpPlacement, Placement, Sharded
+from ...dialects.dist.program import DIST_ATTR, SHARDED
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.ir.builder import Builder, Symbol, value_of
 from ...dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import DIST_ATTR, SHARDED, describe, ops_of_block
-from ...dialects.ir.types import Meta, meta, meta_of, meta_of_type
+from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.xdsl_internals import operands_of
+from ...dialects.types import Meta, meta, meta_of, meta_of_type
 from ..annotation.constraints import asked_by
 from ..partitioners import PARTITIONERS, Piece, Split
 from ..propagation.choice import moving_cost, rule_for
@@ -165,7 +168,7 @@ class Lowering:
             self.builder.imitate(op)
             try:
                 placement = placements[op]
-                if len(placement.operands) != len(op._operands) or len(placement.results) != len(op.results):
+                if len(placement.operands) != len(operands_of(op)) or len(placement.results) != len(op.results):
                     raise ShapeError("its dist_attr does not fit its operands and results")
                 self.lower_op(op, placements, first_needs, is_body)
             except ShapeError as error:
@@ -208,11 +211,11 @@ class Lowering:
             return
         operands = [
             (self.need_shape if i in recipe.shape_only else self.need)(value, need)
-            for i, (value, need) in enumerate(zip(op._operands, placement.operands))
+            for i, (value, need) in enumerate(zip(operands_of(op), placement.operands))
         ]
         for group in recipe.assumed:
             dist.expect_equal_sizes([operands[i] for i, _ in group], dims=[dim for _, dim in group])
-        declared = tuple([value._type for value in op.results])
+        declared = tuple([value.type for value in op.results])
         if (known := recipe.types.get(key := tuple(map(id, declared)))) is None:
             local = [self.local_type(value, at) for value, at in zip(op.results, placement.results)]
             known = recipe.types[key] = (declared, local)
@@ -242,7 +245,7 @@ class Lowering:
         self, op: DefinedOp, call: Call, placement: OpPlacement, attributes: Mapping[str, Attribute]
     ) -> tuple[Call, Any]:
         """Inputs, state and fetches remember the whole tensor that they are a piece of."""
-        (value,), (at,) = op.results or op._operands, placement.results or placement.operands
+        (value,), (at,) = op.results or operands_of(op), placement.results or placement.operands
         if at is None:
             raise ShapeError("its dist_attr has no placement for a tensor")
         if at.partial and call.op is pd.fetch:

@@ -4,8 +4,10 @@ from xdsl.dialects import builtin, func
 
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import OpPlacement
+from ...dialects.dist.program import DIST_ATTR, LOCAL, has_sub_meshes, mesh_of
 from ...dialects.errors import PirkitError
-from ...dialects.ir.program import DIST_ATTR, LOCAL, describe, has_sub_meshes, mesh_of, ops_in
+from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_in
 from ..propagation.solver import Placements, whole
 from ..propagation.sub_meshes import homes_of
 from .crossing import SubMeshLowering

@@ -4,11 +4,12 @@ A reason rides on the op's location, which passes hand on to what they make of t
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.dist.placement import Placement
+from ...dialects.ir.xdsl_internals import with_notes
 
 
 class Reason(NamedTuple):
@@ -31,6 +32,4 @@ def reasons_of(op: Operation) -> Sequence[Reason]:
 
 def set_reasons(op: Operation, reasons: Sequence[Reason]) -> None:
     if reasons or reasons_of(op):
-        made: Any = object.__new__(type(op.location))
-        vars(made).update(vars(op.location), reasons=reasons)
-        op.location = made
+        op.location = with_notes(op.location, reasons=reasons)

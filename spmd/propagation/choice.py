@@ -12,7 +12,7 @@ from ...dialects.define.call import Call
 from ...dialects.define.relation import Relation
 from ...dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
 from ...dialects.dist.submeshes import SubMesh
-from ...dialects.ir.types import Meta
+from ...dialects.types import Meta
 from ..partitioners import PARTITIONERS
 from ..routes import route, whole_bytes
 

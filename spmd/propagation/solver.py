@@ -19,10 +19,13 @@ from ...dialects.define.bodies import data_uses
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
+from ...dialects.dist.program import DIST_ATTR, mesh_of
+from ...dialects.interface import interface
 from ...dialects.ir.control_flow import IfOp, WhileOp, yielded
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import DIST_ATTR, interface, mesh_of, ops_of_block
-from ...dialects.ir.types import meta_of, meta_of_type
+from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.xdsl_internals import operands_of
+from ...dialects.types import meta_of, meta_of_type
 from ..annotation.constraints import annotation_of, asked_by
 from .choice import ANYWHERE, Rule, choose, moving_cost, rule_for
 from .sub_meshes import Homes, homes_of
@@ -158,7 +161,7 @@ class Propagation:
                     self.anchors[op.results[0]] = self.anchors[op.operands[0]]
                 nodes.append(op)
                 continue
-            operands, results = tuple(op._operands), tuple(op.results)
+            operands, results = tuple(operands_of(op)), tuple(op.results)
             anchored = tuple([self.anchors.get(value, ()) for value in operands])
             if anchored and all(anchored):
                 self.anchors.update(dict.fromkeys(results, anchored[0]))
@@ -251,13 +254,13 @@ class Propagation:
                         self.grow(argument, self.wishes.get(result))
                 for inner in (inner for region in reversed(node.regions) for inner in region.blocks):
                     self.backward(inner)
-                for value, need in zip(node._operands, self.placements[node].operands):
+                for value, need in zip(operands_of(node), self.placements[node].operands):
                     if need is not None:
                         self.wish(value, need)
 
     def wish_for_port(self, op: DefinedOp) -> None:
         if (state := self.written.get(op)) is not None:
-            (value,) = op._operands
+            (value,) = operands_of(op)
             # State that nothing else reads for its data follows the value that replaces it.
             if not self.readers(state):
                 self.grow(state, self.at[value])
@@ -292,7 +295,7 @@ class Propagation:
     def place_special(self, op: Operation) -> OpPlacement:
         if isinstance(op, DefinedOp):
             if op.DEFINITION is pd.fetch or op.DEFINITION is pd.write_back:
-                state, (value,) = self.written.get(op), op._operands
+                state, (value,) = self.written.get(op), operands_of(op)
                 kept = self.at[value].settled if state is None else self.stored.get(state) or whole(state)
                 return OpPlacement((kept and self.within_home(op, kept),), ())
             if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
@@ -337,7 +340,7 @@ def _terminator(block: Block) -> Operation:
 def data_needs(op: Operation, placement: OpPlacement) -> Iterable[tuple[SSAValue, Placement | None]]:
     """The operands whose data the op reads, and where it needs them."""
     unread = op.call.shape_only if isinstance(op, DefinedOp) else ()
-    needs = zip(op._operands, placement.operands)
+    needs = zip(operands_of(op), placement.operands)
     return [need for i, need in enumerate(needs) if i not in unread] if unread else needs
 
 

@@ -7,12 +7,15 @@ from xdsl.dialects import func
 
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import PIPELINE, is_pipelined
+from ...dialects.dist.program import has_sub_meshes, mesh_of
 from ...dialects.dist.submeshes import EVERYWHERE, SubMesh, sub_mesh_of
 from ...dialects.errors import PirkitError
+from ...dialects.interface import interface
 from ...dialects.ir.builder import ON
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import describe, has_sub_meshes, interface, mesh_of, ops_in
-from ...dialects.ir.types import meta_of_type
+from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_in
+from ...dialects.types import meta_of_type
 from ..annotation.constraints import annotation_of
 from ..routes import whole_bytes
 

@@ -11,7 +11,7 @@ from ...dialects.define.relation import freeze
 from ...dialects.define.signature import OperandSpec
 from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
 from ...dialects.errors import PirkitError, ShapeError, require, suggest
-from ...dialects.ir.types import Meta, meta, to_dtype
+from ...dialects.types import Meta, meta, to_dtype
 from ..propagation.choice import Rule, choose, rule_for
 from .names import ALIASES, Alias
 from .specs import TensorSpec, mesh_of_spec, placed, placement_of

@@ -7,7 +7,7 @@ from typing import Any
 from ...dialects.define.dims import REDUCTIONS
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import ShapeError, require
-from ...dialects.ir.types import meta
+from ...dialects.types import meta
 
 
 @dataclass(frozen=True)

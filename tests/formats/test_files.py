@@ -13,8 +13,10 @@ import zipfile
 import numpy as np
 import pytest
 from pirkit.dialects import PirkitError, PirkitWarning, pd
-from pirkit.dialects.ir.program import interface, main_function, mesh_of
-from pirkit.dialects.ir.types import to_dtype
+from pirkit.dialects.dist.program import mesh_of
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
+from pirkit.dialects.types import to_dtype
 from pirkit.formats import load, load_weights, parse, save
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.formats.weights.tensors import write_npz, write_pdiparams

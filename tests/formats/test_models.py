@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load, load_weights, parse
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.runtime import run

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from pirkit.dialects import PirkitError, pd
 from pirkit.dialects.define.definition import dist
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load, load_weights, save
 from pirkit.runtime import run
 from rank_programs import AB, A, B, Local, every_collective, on_each_rank, run_exported

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load, parse
 from support import _execute, floats
 

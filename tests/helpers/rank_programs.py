@@ -5,13 +5,16 @@ from unittest import mock
 
 import numpy as np
 from pirkit.dialects import Builder, Mesh, Placement, Symbol, pd
-from pirkit.dialects.define.context import Site
+from pirkit.dialects.define.context import KernelContext
 from pirkit.dialects.define.definition import OPS, dist
 from pirkit.dialects.dist.attributes import MeshAttr, ShardedAttr
 from pirkit.dialects.dist.ops import combine
 from pirkit.dialects.dist.placement import Sharded
+from pirkit.dialects.dist.program import LOCAL, MESH, SHARDED, mesh_of
+from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.control_flow import IfOp, WhileOp, YieldOp
-from pirkit.dialects.ir.program import LOCAL, MESH, SHARDED, interface, main_function, mesh_of, new_program, verify
+from pirkit.dialects.ir.program import main_function, new_program
+from pirkit.dialects.verification import verify
 from pirkit.formats import load, load_weights, save
 from pirkit.runtime import interpreter
 from pirkit.runtime.interpreter import Interpreter, Lifetimes
@@ -154,7 +157,7 @@ def run_exported(program, folder, inputs, state={}, target="cpu"):  # noqa: B006
         own = load(folder / f"{rank}.json")
         weights = load_weights(folder / f"{rank}.pdiparams", own) if state else {}
         block, groups = main_function(own).body.block, json.loads((folder / f"{rank}.groups.json").read_text())
-        running = Interpreter(Lifetimes().of(block), Site({}, (rank,)), own_inputs, weights)
+        running = Interpreter(Lifetimes().of(block), KernelContext({}, (rank,)), own_inputs, weights)
         ranks.append((running, running.run(block)))
         rings.append({group["ring_id"]: group["ranks"] for group in groups["groups"]})
     assert target == "gpu" or all(len(own) <= 1 for own in rings), "Paddle's CPU build has one ring a process"

@@ -9,7 +9,7 @@ from pirkit.dialects.define.definition import OPS, map_tensors
 from pirkit.dialects.define.dims import flatten
 from pirkit.dialects.define.signature import parameter_names
 from pirkit.dialects.ir.program import new_program
-from pirkit.dialects.ir.types import is_float, meta_of
+from pirkit.dialects.types import is_float, meta_of
 from support import floats
 from xdsl.ir import Block
 

@@ -9,7 +9,8 @@ from pirkit.dialects.define.dims import flatten
 from pirkit.dialects.dist.attributes import OpPlacementAttr
 from pirkit.dialects.dist.ops import identity_of
 from pirkit.dialects.dist.placement import OpPlacement
-from pirkit.dialects.ir.program import DIST_ATTR, main_function
+from pirkit.dialects.dist.program import DIST_ATTR
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import Plan
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.runtime import run

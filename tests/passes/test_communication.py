@@ -10,7 +10,8 @@ from pirkit.dialects import Builder, Mesh, PirkitError, Placement, pd, verify
 from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.attributes import MeshAttr, ShardedAttr
 from pirkit.dialects.dist.placement import Sharded
-from pirkit.dialects.ir.program import LOCAL, MESH, SHARDED, main_function, new_program
+from pirkit.dialects.dist.program import LOCAL, MESH, SHARDED
+from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.formats.paddle.rank.collectives import typed
 from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run

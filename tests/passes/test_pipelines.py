@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from pirkit.dialects import Builder, PirkitError, Symbol, pd
 from pirkit.dialects.autodiff import backpropagate
 from pirkit.dialects.dist.pipeline import Pipeline
-from pirkit.dialects.ir.program import interface, main_function, new_program
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.formats import parse
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.passes import Action, PassManager, PipelinePass, new_pass

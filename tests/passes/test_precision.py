@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from pirkit.dialects import Builder, PirkitError, Symbol, pd
 from pirkit.dialects.autodiff import backpropagate
-from pirkit.dialects.ir.program import interface, main_function, new_program
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.formats import load, load_weights, save
 from pirkit.runtime import run
 from pirkit.verify.checker import Checker, CheckFailed

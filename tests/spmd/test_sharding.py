@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pirkit.dialects import Symbol, pd
 from pirkit.dialects.autodiff import backpropagate
-from pirkit.dialects.define.context import Site, enter_site
+from pirkit.dialects.define.context import KernelContext, enter_context
 from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.ops import COLLECTIVES, combine
 from pirkit.dialects.dist.placement import Mesh, Placement
@@ -365,7 +365,7 @@ def test_every_route_gives_the_right_pieces(case):
             group = [before[other] for other in mesh.group(rank, over)]
             kernel, x = (COLLECTIVES[move.op], group) if move.op in COLLECTIVES else (move.op.kernel, before[rank])
             context = contextvars.copy_context()
-            context.run(enter_site, Site(mesh.coordinates(rank)))
+            context.run(enter_context, KernelContext(mesh.coordinates(rank)))
             pieces.append(context.run(kernel, x, over=over, **dict(move.attributes)))
         np.testing.assert_array_equal(assemble(pieces, at, mesh, shape), whole)
     assert at == target

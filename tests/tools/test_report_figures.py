@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from pirkit.dialects import Placement, pd
 from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.submeshes import SubMesh, SubMeshAttr
-from pirkit.dialects.ir.program import interface, main_function
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load_weights
 from pirkit.runtime import run
 from pirkit.tools import compile_program

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.dims import flatten
-from ...dialects.ir.types import is_half
+from ...dialects.types import is_half
 
 
 @lru_cache(maxsize=1 << 12)

@@ -8,8 +8,8 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.control_flow import IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import place
-from ...dialects.ir.types import show_shape
+from ...dialects.ir.places import place
+from ...dialects.types import show_shape
 from ...spmd.lowering.reasons import Reason, reasons_of
 from .lineage import PROGRAM, Lineage
 from .names import WEIGHT, Names, op_name

@@ -11,9 +11,11 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects.dist.jobs import SCHEDULED, holders, is_pipelined, job_needs
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.dist.submeshes import EVERY, is_transfer, sub_mesh_of
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import Port, interface, is_local, mesh_of, ops_in
+from ...dialects.ir.program import ops_in
 from ...runtime.interpreter import Lifetimes
 from .shapes import Shape, Shapes
 from .stages import Stages
@@ -40,7 +42,7 @@ class Costs:
             mesh = Mesh((*mesh.names, MICRO), (*mesh.sizes, self.pipeline.micro_batches))
         self.shapes, self._lifetimes = Shapes(self.block, mesh, inputs), Lifetimes().of(self.block)
         self._stages = Stages(function, self.shapes, self._lifetimes) if self.pipeline else None
-        self._held: dict[int | None, list[Port]] = {}
+        self._held: dict[int | None, list[Variable]] = {}
         for port in (self.ports.writes | self.ports.state).values():
             for stage in holders(port.op) or [None]:
                 self._held.setdefault(stage, []).append(port)

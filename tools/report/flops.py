@@ -7,7 +7,7 @@ from typing import Any
 
 from ...dialects.define.call import Call
 from ...dialects.define.dims import flatten
-from ...dialects.ir.types import Meta, meta_of_type
+from ...dialects.types import Meta, meta_of_type
 
 
 def elements(shape: Iterable[int]) -> int:

@@ -14,10 +14,12 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import Placement
+from ...dialects.dist.program import DIST_ATTR
 from ...dialects.ir.control_flow import YieldOp
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import DIST_ATTR, ops_in, place
-from ...dialects.ir.types import meta_of_type, show_shape
+from ...dialects.ir.places import place
+from ...dialects.ir.program import ops_in
+from ...dialects.types import meta_of_type, show_shape
 from .names import Names, op_name
 
 PLAN, PROGRAM = "the plan", "the program"

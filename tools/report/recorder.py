@@ -5,9 +5,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
 from ...dialects.define.definition import dist
+from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import is_local, main_function, ops_in
+from ...dialects.ir.program import main_function, ops_in
 from ...spmd.lowering.reasons import set_reasons
 from .lineage import PLAN, PROGRAM, Lineage, has_placements, pinned_port
 

@@ -12,12 +12,13 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.jobs import JobOp
 from ...dialects.dist.placement import Mesh, Placement
+from ...dialects.dist.program import SHARDED
 from ...dialects.dist.submeshes import EVERY, transfer
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, yielded
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import SHARDED, describe
-from ...dialects.ir.types import Meta, meta, meta_of_type
+from ...dialects.ir.places import describe
+from ...dialects.types import Meta, meta, meta_of_type
 from ...formats.paddle.rank.facts import Fact, common_shape, results_of
 from .spread import Ranks, Spread
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dialects.dist.placement import Mesh
-from ...dialects.ir.types import DYNAMIC
+from ...dialects.types import DYNAMIC
 
 
 @dataclass(frozen=True, eq=False)

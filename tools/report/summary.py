@@ -11,13 +11,16 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects.define.bodies import data_uses
 from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import JobOp, holders
+from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, suggest
+from ...dialects.interface import Variable, interface
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import Port, describe, interface, is_local, mesh_of, ops_in, place
-from ...dialects.ir.types import show_shape
+from ...dialects.ir.places import describe, place
+from ...dialects.ir.program import ops_in
 from ...dialects.pd_op.collectives import RING_OPS
-from ...dialects.ps import PS
+from ...dialects.ps.settings import PS
+from ...dialects.types import show_shape
 from ...passes.base import Report
 from .collectives import Explainer
 from .costs import Costs, RankCost, timeline
@@ -32,7 +35,7 @@ VERSION = 1
 _UNDERSTOOD = DefinedOp | IfOp | WhileOp | GroupOp | JobOp | YieldOp | func.ReturnOp
 
 
-def _dynamic_shapes(ports: Mapping[str, Port], given: Mapping[str, Shape], source: str) -> dict[str, Shape]:
+def _dynamic_shapes(ports: Mapping[str, Variable], given: Mapping[str, Shape], source: str) -> dict[str, Shape]:
     """The given shapes of the inputs that need one, checked against their types."""
     for name, port in ports.items():
         if name not in given and not port.meta.is_static:
@@ -114,7 +117,7 @@ def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
     }
 
 
-def _port(costs: Costs, port: Port, lineage: Lineage | None) -> dict[str, Any]:
+def _port(costs: Costs, port: Variable, lineage: Lineage | None) -> dict[str, Any]:
     index, stages = lineage.ports.get(port.name) if lineage else None, holders(port.op)
     piece, role = costs.shapes.of(port.value, {}).tensor, "parameter" if is_op(port.op, pd.parameter) else "state"
     row = lineage.values[index] if lineage and index is not None else None
@@ -167,13 +170,13 @@ def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape
 
 
 def _add_servers(data: dict[str, Any], function: func.FuncOp, module: ModuleOp) -> None:
-    from ...dialects.ps.job import Job
+    from ...dialects.ps.job import PsJob
 
     data["unknown"].append(
         "This is a parameter-server job, and the figures are for one trainer's own ops. What it exchanges with the "
         "servers depends on the ids in each batch and is not counted; nor is the work of the other roles."
     )
-    if (server := Job(module).server) is not None and server is not function:
+    if (server := PsJob(module).server) is not None and server is not function:
         costs = Costs(server, {})
         ports = [_port(costs, port, None) for port in costs.ports.state.values()]
         data["parameters"] += ports

@@ -16,7 +16,7 @@ from ...dialects.errors import ShapeError
 from ...dialects.ir.builder import ON
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.types import Meta
+from ...dialects.types import Meta
 from ...formats.paddle.rank.facts import Fact, specialised
 from ...runtime.interpreter import Lifetimes
 from ...runtime.runner import bytes_sent

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...define.definition import pd
 from ...define.kinds import Tensor
-from ...ir.types import DYNAMIC, product, wide
+from ...types import DYNAMIC, product, wide
 
 
 def as_dtype(x: Tensor, dtype: Any) -> Tensor:

@@ -10,7 +10,7 @@ from ...define.dims import flatten
 from ...define.kinds import Tensor
 from ...ir.builder import Symbol, value_of
 from ...ir.operation import DefinedOp
-from ...ir.types import meta, meta_of
+from ...types import meta, meta_of
 
 
 def derive_grad(forward: Op, operands: str, of: str, *, omit: str = "", **fixed: Any) -> Op:

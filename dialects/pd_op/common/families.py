@@ -10,7 +10,7 @@ from ...define.definition import Op
 from ...define.dims import Dims, Shaped, broadcast, same_dtype
 from ...define.kinds import Double, Like, Tensor
 from ...define.signature import call_by_name, parameter_names
-from ...ir.types import is_float
+from ...types import is_float
 
 Formula = Callable[..., Any]
 

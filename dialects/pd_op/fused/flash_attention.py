@@ -6,7 +6,7 @@ from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, broadcast, same, same_dtype, shaped
 from ...define.kinds import Float, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, wide
+from ...types import DYNAMIC, wide
 from ..common.bodies import as_dtype, count_of, narrow, positions, widen
 from ..math.magnitudes import finite
 from ..random.draws import Key, packed_seed, step_seed, unpacked_seed

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...define.dims import Dim, Dims, Shaped, broadcast, same, same_dtype
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 
 
 def adjoint(x: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from ...define.definition import op
 from ...define.dims import Dim, Dims, Shaped, broadcast, same, same_dtype
 from ...define.kinds import Double, Fed, Float, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..math.spectral import real_dtype
 from .batches import adjoint, matrix_sizes
 

@@ -8,7 +8,7 @@ from ...define.definition import composite, op, pd
 from ...define.dims import Dim, Dims, Shaped, broadcast, same, same_dtype
 from ...define.kinds import Float, Like, Tensor
 from ...errors import ShapeError, require
-from ...ir.types import wide
+from ...types import wide
 from ..common.bodies import as_dtype, sum_over
 from ..common.families import conjugated, sum_to
 

@@ -11,7 +11,7 @@ from ...define.definition import composite, op, pd
 from ...define.dims import Dim, Dims, Shaped, axis_of, broadcast, same, same_dims, same_dtype
 from ...define.kinds import Float, Tensor
 from ...errors import require
-from ...ir.types import product
+from ...types import product
 from ..common.bodies import narrow, widen
 from ..common.families import sum_to
 from ..common.gradients import gradient

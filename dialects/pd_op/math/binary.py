@@ -7,7 +7,7 @@ import numpy as np
 from ...define.definition import op, pd
 from ...define.dims import Dims, Shaped, broadcast, same_dims, same_dtype
 from ...define.kinds import Like, Mask, Tensor
-from ...ir.types import is_float
+from ...types import is_float
 from ..common.families import binary, sum_to
 
 

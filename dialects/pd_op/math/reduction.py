@@ -9,7 +9,7 @@ from ...define.dims import Dim, Dims, Shaped, axes_of, axis_of, replaced, same_d
 from ...define.kinds import DType, Fed, Float, Like, Longs, Tensor
 from ...dist.ops import identity_of
 from ...errors import require
-from ...ir.types import is_float, product, wide
+from ...types import is_float, product, wide
 from ..common.bodies import as_dtype, constant, count_of, narrow, widen, with_axes
 
 

@@ -10,7 +10,7 @@ from ...define.definition import Op, op, pd
 from ...define.dims import Dim, Dims, Shaped, broadcast, same, same_dtype
 from ...define.kinds import Float, Like, Long, Longs, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, is_float
+from ...types import DYNAMIC, is_float
 from ..common.families import sum_to
 from ..common.gradients import gradient
 

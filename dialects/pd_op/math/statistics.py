@@ -10,7 +10,7 @@ from ...define.definition import Op, op
 from ...define.dims import Dims, Shaped, axes_of, axis_of, same, same_dims, shaped
 from ...define.kinds import DType, Fed, Float, Index, IntArray, Ints, Like, Long, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, is_float, product
+from ...types import DYNAMIC, is_float, product
 from ..common.gradients import gradient
 from ..tensor.selection import within
 from .reduction import reduce_dims, unreduce

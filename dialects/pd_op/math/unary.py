@@ -8,7 +8,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dims, Shaped
 from ...define.kinds import Double, DType, Fed, Tensor
 from ...ir.builder import Symbol, producer
-from ...ir.types import is_float
+from ...types import is_float
 from ..common.families import double, unary
 from . import special
 

@@ -8,7 +8,7 @@ from ...define.definition import Op, composite, pd
 from ...define.dims import Dims, Shaped, axis_of, replaced, same_dims, same_dtype
 from ...define.kinds import Float, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.bodies import narrow, widen
 from ..common.families import double, unary, with_signature
 from ..math.special import erfc, sigmoid

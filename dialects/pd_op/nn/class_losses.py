@@ -10,7 +10,7 @@ from ...define.definition import composite, op, pd
 from ...define.dims import Dims, Shaped, replaced, same, same_dims
 from ...define.kinds import Float, Index, Long, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.bodies import as_dtype, constant, narrow, positions, widen
 
 

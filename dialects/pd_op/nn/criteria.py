@@ -8,7 +8,7 @@ from ...define.definition import composite, op, pd
 from ...define.dims import Dims, Shaped, broadcast, same, same_dims
 from ...define.kinds import Float, Index, Like, Long, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.bodies import count_of, narrow, widen, with_axes
 from ..common.gradients import gradient
 from ..tensor.selection import within

@@ -4,7 +4,7 @@ from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, same, same_dims, same_dtype, shaped
 from ...define.kinds import Float, Index, Long, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, product
+from ...types import DYNAMIC, product
 from ..common.bodies import as_dtype, constant, sum_before
 
 

@@ -6,7 +6,7 @@ from ...define.definition import composite, pd
 from ...define.dims import Dim, Dims, Shaped, regroup, same, same_dims
 from ...define.kinds import Double, Float, Like, Longs, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, product, wide
+from ...types import DYNAMIC, product, wide
 from ..common.bodies import narrow, sum_over, widen, with_axes
 from .normalization import channel_axis, other_axes, per_channel
 

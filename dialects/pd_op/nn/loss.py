@@ -6,7 +6,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dims, Shaped, axis_of, replaced, same, same_dims
 from ...define.kinds import Float, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.bodies import as_dtype, narrow, widen, with_axes
 from .activation import shifted
 

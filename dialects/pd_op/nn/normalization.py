@@ -6,7 +6,7 @@ from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, axis_of, regroup, same, shaped
 from ...define.kinds import Float, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, product, wide
+from ...types import DYNAMIC, product, wide
 from ..common.bodies import count_of, narrow, sum_over, widen, with_axes
 
 

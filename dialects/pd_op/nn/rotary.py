@@ -7,7 +7,7 @@ from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, broadcast, same, same_dims
 from ...define.kinds import Float, Index, Tensor
 from ...errors import require
-from ...ir.types import wide
+from ...types import wide
 from ..common.bodies import as_dtype, narrow, positions, widen
 
 

@@ -8,7 +8,7 @@ from ...define.definition import Op, composite, op, pd
 from ...define.dims import Dims, Shaped, same_dims
 from ...define.kinds import Float, Mask, Tensor
 from ...define.signature import parameter_names
-from ...ir.types import product
+from ...types import product
 from ..common.bodies import narrow, widen
 from ..common.families import with_signature
 from .optimizers import overwriting, stepped

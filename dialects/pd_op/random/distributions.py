@@ -9,7 +9,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dims, Shaped, same_dims, shaped
 from ...define.kinds import DType, Fed, Float, Index, Ints, Like, Long, Longs, Place, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..collectives import NEEDS_PEERS
 from ..common.families import with_signature
 from ..common.gradients import gradient

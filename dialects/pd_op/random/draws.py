@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...define.context import current_site
+from ...define.context import current_context
 from ...define.definition import composite, op, pd
 from ...define.dims import Dims, Shaped, same_dims, same_dtype, shaped
 from ...define.kinds import Double, DType, Fed, Float, Long, Longs, Own, Place, Tensor
@@ -34,7 +34,7 @@ def _mix(state: np.ndarray, word: np.ndarray | int) -> np.ndarray:
 def draw(shape: Sequence[int], key: int, seed: int = 0, offset: Sequence[int] = (), stream: int = 0) -> np.ndarray:
     """Uniform float64 in [0, 1). As in Paddle, a seed other than 0 gives the same numbers at every step."""
     state = np.zeros(1, np.uint64)
-    for word in (stream, *((seed,) if seed else (0, key, *current_site().moment))):
+    for word in (stream, *((seed,) if seed else (0, key, *current_context().moment))):
         state = _mix(state, word)
     state = state.reshape(())
     for size, start in zip(shape, offset or [0] * len(shape)):

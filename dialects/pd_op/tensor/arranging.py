@@ -9,7 +9,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dim, Dims, Shaped, axis_of, broadcast, replaced, same_dims, same_dtype, shaped
 from ...define.kinds import Ints, Like, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, is_float, product
+from ...types import DYNAMIC, is_float, product
 from ..common.families import sum_to
 from ..common.gradients import carried_back, copying_gradient, gradient
 from .assignment import diagonal_dims, diagonal_view

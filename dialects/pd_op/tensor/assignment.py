@@ -10,7 +10,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dim, Dims, Shaped, axis_of, broadcast, same, same_dtype, shaped
 from ...define.kinds import Doubles, Fed, Index, Like, Long, Longs, Mask, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.families import sum_to
 from ..common.gradients import gradient
 

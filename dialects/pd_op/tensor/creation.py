@@ -9,7 +9,7 @@ from ...define.definition import op
 from ...define.dims import Dims, Shaped, shaped
 from ...define.kinds import Double, Doubles, DType, Fed, Index, IntArray, Ints, Like, Longs, Place, Tensor
 from ...errors import require
-from ...ir.types import is_float
+from ...types import is_float
 
 
 def _filled(shape: Sequence[int], value: float, dtype: np.dtype | str) -> np.ndarray:

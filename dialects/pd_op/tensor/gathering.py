@@ -8,7 +8,7 @@ from ...define.definition import op
 from ...define.dims import Dim, Dims, Shaped, axis_of, replaced, same
 from ...define.kinds import Fed, Index, Like, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from .reshaping import moved
 
 Key = Any

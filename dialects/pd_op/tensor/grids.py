@@ -8,7 +8,7 @@ import numpy as np
 from ...define.definition import Op, op, pd
 from ...define.dims import Dims, Shaped, replaced, shaped
 from ...define.kinds import Double, DType, Fed, Index, Ints, Like, Long, Longs, Place, Tensor
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.bodies import count_of
 from .creation import sized
 

@@ -9,7 +9,7 @@ from ...define.definition import op, pd
 from ...define.dims import REDUCTIONS, Dim, Dims, Shaped, axis_of, replaced, same, same_dims, same_dtype
 from ...define.kinds import Fed, Like, Longs, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from .reshaping import moved
 
 

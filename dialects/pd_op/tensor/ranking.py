@@ -8,7 +8,7 @@ from ...define.definition import Op, op, pd
 from ...define.dims import Dims, Shaped, axis_of, replaced, shaped
 from ...define.kinds import DType, Fed, Index, Ints, Like, Long, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, is_float, product
+from ...types import DYNAMIC, is_float, product
 from ..common.bodies import as_dtype, positions
 from ..math.reduction import reduce_dims, sort_order
 from .gathering import added_at, aligned_key

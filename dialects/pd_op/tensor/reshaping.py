@@ -10,7 +10,7 @@ from ...define.dims import REDUCTIONS, Dim, Dims, Shaped, axis_of, broadcast, re
 from ...define.kinds import Fed, Ints, Like, Longs, Own, Tensor
 from ...errors import require
 from ...ir.builder import Symbol, producer
-from ...ir.types import DYNAMIC, product
+from ...types import DYNAMIC, product
 from ..common.families import sum_to
 
 

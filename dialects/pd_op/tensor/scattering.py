@@ -7,7 +7,7 @@ from ...define.dims import Dims, Shaped, axis_of, broadcast, same_dims, same_dty
 from ...define.kinds import Index, Like, Tensor
 from ...dist.ops import identity_of
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.families import sum_to
 from .gathering import added_at, align, aligned_key, coordinates, index_dims, index_line, picked_dims
 

@@ -8,7 +8,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dim, Dims, Shaped, broadcast, replaced, same, same_dims, same_dtype, shaped
 from ...define.kinds import DType, Fed, Index, Like, Long, Longs, Mask, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, product
+from ...types import DYNAMIC, product
 from ..common.gradients import carried_back, copying_gradient, gradient
 
 

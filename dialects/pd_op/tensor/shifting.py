@@ -9,7 +9,7 @@ from ...define.definition import op
 from ...define.dims import Dim, Dims, Shaped, axis_of
 from ...define.kinds import Double, Fed, Ints, Like, Longs, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from .reshaping import moved
 
 

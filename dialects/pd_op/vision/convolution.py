@@ -12,7 +12,7 @@ from ...define.definition import Op, pd
 from ...define.dims import Dim, Dims, Shaped, same, same_dtype
 from ...define.kinds import Float, Ints, Own, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from .windows import Windows, arranged, channels_back, channels_first, parts
 
 

@@ -10,7 +10,7 @@ from ...define.definition import Op, op
 from ...define.dims import Dim, Dims, Shaped, replaced
 from ...define.kinds import Double, Fed, Float, Ints, Like, Longs, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC, product
+from ...types import DYNAMIC, product
 from ..common.gradients import carried_back, copying_gradient, gradient
 from ..tensor.reshaping import moved
 from .windows import Windows, arranged, channels_back, channels_first, parts

@@ -9,7 +9,7 @@ from ...define.definition import Op
 from ...define.dims import Dims, Shaped
 from ...define.kinds import Doubles, Float, Like, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.gradients import gradient
 from .windows import arranged, channels_back, channels_first, parts
 

@@ -11,7 +11,7 @@ from ...define.definition import op
 from ...define.dims import Dims, Shaped
 from ...define.kinds import Fed, Float, IntArray, Longs, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 from ..common.gradients import gradient
 from .windows import Windows, arranged, channels_back, channels_first, parts
 

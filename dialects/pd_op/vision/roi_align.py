@@ -9,7 +9,7 @@ from ...define.definition import op
 from ...define.dims import Dims, Shaped
 from ...define.kinds import Float, Index, Like, Tensor
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 
 
 def _bin_weights(low: float, high: float, size: int, bins: int, sampling_ratio: int, aligned: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ from ...define.dims import Dim, Dims, Shaped, same, same_dtype
 from ...define.kinds import Fed, Float, Ints, Longs, Tensor
 from ...define.signature import parameter_names
 from ...errors import require
-from ...ir.types import DYNAMIC, product
+from ...types import DYNAMIC, product
 from .convolution import convolve, filter_gradient, input_gradient
 from .windows import Windows, arranged, channels_back, channels_first, parts
 

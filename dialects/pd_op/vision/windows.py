@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import require
-from ...ir.types import DYNAMIC
+from ...types import DYNAMIC
 
 
 def channels_first(x: np.ndarray, data_format: str) -> np.ndarray:

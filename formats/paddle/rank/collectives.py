@@ -18,9 +18,9 @@ from ....dialects.dist.ops import identity_of
 from ....dialects.dist.placement import Mesh
 from ....dialects.errors import require
 from ....dialects.ir.builder import Symbol
-from ....dialects.ir.types import DYNAMIC, meta, wide
 from ....dialects.pd_op.collectives import REDUCE_TYPES
 from ....dialects.pd_op.common.bodies import as_dtype
+from ....dialects.types import DYNAMIC, meta, wide
 from .facts import Shape, permute_source, replaced
 
 Size = Any

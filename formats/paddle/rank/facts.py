@@ -11,18 +11,19 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from ....dialects.define.call import Call
-from ....dialects.define.context import Site, enter_site
+from ....dialects.define.context import KernelContext, enter_context
 from ....dialects.define.definition import dist
 from ....dialects.define.dims import flatten
 from ....dialects.define.kinds import ListKind
 from ....dialects.dist.attributes import ShardedAttr
 from ....dialects.dist.ops import COLLECTIVES
 from ....dialects.dist.placement import Mesh
+from ....dialects.dist.program import SHARDED
 from ....dialects.errors import PirkitError, ShapeError, require
 from ....dialects.ir.control_flow import IfOp, WhileOp, yielded
 from ....dialects.ir.operation import DefinedOp
-from ....dialects.ir.program import SHARDED, describe
-from ....dialects.ir.types import DYNAMIC, Meta, meta, meta_of_type, product, show_shape
+from ....dialects.ir.places import describe
+from ....dialects.types import DYNAMIC, Meta, meta, meta_of_type, product, show_shape
 
 Shape = tuple[int, ...]
 _MOST_NUMBERS = 16
@@ -225,7 +226,7 @@ class Facts:
             operands = [self.of(value, rank) for value in op.operands]
             if "over" not in call.attributes:
                 return self._results(call, declared, *operands)
-            enter_site(Site(mesh.coordinates(rank)))
+            enter_context(KernelContext(mesh.coordinates(rank)))
             return results_of(call, declared, *operands)
 
         if tensor and (sharded or definition in COLLECTIVES or definition in (dist.slice, dist.to_partial)):

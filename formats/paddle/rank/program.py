@@ -17,24 +17,16 @@ from ....dialects.define.dims import flatten
 from ....dialects.dist.jobs import is_pipelined
 from ....dialects.dist.ops import identity_of
 from ....dialects.dist.placement import Mesh
+from ....dialects.dist.program import DIST_ATTR, SHARDED, is_local, mesh_of, on_whole_mesh
 from ....dialects.errors import PirkitError, ShapeError, require, suggest
 from ....dialects.ir.builder import Builder, Symbol, value_of
 from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ....dialects.ir.expansion import expand_all, is_foreign
 from ....dialects.ir.operation import DefinedOp, is_op
-from ....dialects.ir.program import (
-    DIST_ATTR,
-    SHARDED,
-    describe,
-    is_local,
-    main_function,
-    mesh_of,
-    new_program,
-    on_whole_mesh,
-    ops_in,
-)
-from ....dialects.ir.types import Meta, is_absent, meta_of
+from ....dialects.ir.places import describe
+from ....dialects.ir.program import main_function, new_program, ops_in
 from ....dialects.pd_op.collectives import RING_OPS
+from ....dialects.types import Meta, is_absent, meta_of
 from . import collectives as spelled
 from .facts import Facts, known_attributes, specialised
 from .random import draws, dropout_seed, fresh_entropy, repeated_keys, varying_axes

@@ -13,9 +13,10 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ....dialects.define.definition import dist, pd
 from ....dialects.dist.attributes import ShardedAttr
+from ....dialects.dist.program import SHARDED
 from ....dialects.ir.builder import Symbol
 from ....dialects.ir.operation import DefinedOp, is_op
-from ....dialects.ir.program import SHARDED, ops_in
+from ....dialects.ir.program import ops_in
 from .collectives import integer
 
 _SEEDS = 1 << 30

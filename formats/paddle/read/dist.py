@@ -14,7 +14,7 @@ from ....dialects.dist.placement import Mesh
 from ....dialects.dist.submeshes import SubMeshAttr
 from ....dialects.errors import ShapeError, require
 from ....dialects.ir.builder import ON, Builder
-from ....dialects.ir.types import meta_of
+from ....dialects.types import meta_of
 from ..codec import DISTRIBUTED, Json, full_name
 from .scope import Scope, blocks_of, ids_of
 

@@ -16,9 +16,10 @@ from ....dialects.define.call import Call
 from ....dialects.define.definition import AT_RUN_TIME, OPS, Op, pd
 from ....dialects.define.kinds import ListKind
 from ....dialects.errors import ShapeError
-from ....dialects.ir.builder import LAYER_PATH, append
+from ....dialects.ir.builder import LAYER_PATH
 from ....dialects.ir.operation import DefinedOp
-from ....dialects.ir.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
+from ....dialects.ir.xdsl_internals import append
+from ....dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
 from ..codec import Json, read_extra, read_type, read_value
 from .regions import is_partitioned, read_unknown
 from .scope import Scope, attributes_of, ids_of

@@ -12,10 +12,13 @@ from ....dialects.define.call import Call
 from ....dialects.define.definition import pd
 from ....dialects.define.kinds import BOOLS, TEXT, ListKind
 from ....dialects.dist.attributes import MeshAttr
+from ....dialects.dist.program import MESH
 from ....dialects.errors import PirkitError, ShapeError
-from ....dialects.ir.builder import LAYER_PATH, Builder, append
-from ....dialects.ir.program import MESH, SAVED_STATE, location, main_function, new_program
-from ....dialects.ir.types import meta_of, meta_of_type
+from ....dialects.interface import SAVED_STATE
+from ....dialects.ir.builder import LAYER_PATH, Builder
+from ....dialects.ir.program import main_function, new_program
+from ....dialects.ir.xdsl_internals import append, location
+from ....dialects.types import meta_of, meta_of_type
 from ...limits import MAX_NESTING
 from ..codec import VERSION, Json, full_name, read_type, read_value
 from .dist import placed, read_annotation

@@ -11,8 +11,8 @@ from ....dialects.errors import ShapeError, suggest
 from ....dialects.ir.builder import Builder
 from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ....dialects.ir.opaque import OpaqueOp
-from ....dialects.ir.types import DYNAMIC, meta_of_type
 from ....dialects.pd_op.host import HOST_KERNELS, works_in_place
+from ....dialects.types import DYNAMIC, meta_of_type
 from ...limits import MAX_NESTING
 from ..codec import DISTRIBUTED, Json, full_name, read_type, read_value
 from .scope import Scope, attributes_of, blocks_of, ids_of

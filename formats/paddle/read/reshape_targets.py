@@ -11,7 +11,7 @@ from ....dialects.errors import ShapeError
 from ....dialects.ir.builder import Builder
 from ....dialects.ir.operation import DefinedOp, is_op
 from ....dialects.ir.program import ops_in
-from ....dialects.ir.types import DYNAMIC, meta_of, meta_of_type, product
+from ....dialects.types import DYNAMIC, meta_of, meta_of_type, product
 
 Size = int | Hashable
 """A number, or the (value, dimension) at which a dynamic size first appears."""

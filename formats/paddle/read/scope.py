@@ -11,7 +11,7 @@ from ....dialects.dist.meshes import Grid, View
 from ....dialects.dist.placement import Mesh
 from ....dialects.errors import PirkitWarning
 from ....dialects.ir.builder import LAYER_PATH
-from ....dialects.ir.program import location
+from ....dialects.ir.xdsl_internals import location
 from ..codec import Json, read_extra, read_value
 from .values import Id, Values
 

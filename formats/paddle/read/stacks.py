@@ -11,8 +11,8 @@ from itertools import count
 from ....dialects.define import kinds
 from ....dialects.define.kinds import Kind
 from ....dialects.errors import ShapeError
-from ....dialects.ir.types import meta
 from ....dialects.pd_op.host import works_in_place
+from ....dialects.types import meta
 from ..codec import ELEMENTS, NULL, Json, full_name, tensor_type, write_value
 from .scope import blocks_of
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from ....dialects.errors import ShapeError
-from ....dialects.ir.types import is_absent
+from ....dialects.types import is_absent
 
 Id = Hashable
 

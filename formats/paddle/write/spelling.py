@@ -13,7 +13,7 @@ from ....dialects.define.definition import AT_RUN_TIME, pd
 from ....dialects.define.kinds import IntKind, Kind, ListKind, fits_float32
 from ....dialects.errors import ShapeError
 from ....dialects.ir.operation import DefinedOp
-from ....dialects.ir.types import Meta, is_absent, meta, meta_of_type
+from ....dialects.types import Meta, is_absent, meta, meta_of_type
 from ..codec import NULL, compact, op_tag, tensor_type, write_extra, write_type, write_value
 
 Flags = tuple[tuple[str, tuple[bool, ...]], ...]

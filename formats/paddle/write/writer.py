@@ -12,13 +12,17 @@ from ....dialects.define import kinds
 from ....dialects.define.definition import pd
 from ....dialects.define.dims import flatten
 from ....dialects.define.kinds import python_value
+from ....dialects.dist.program import mesh_of
 from ....dialects.errors import PirkitError, ShapeError
+from ....dialects.interface import interface
 from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ....dialects.ir.expansion import expand_all, is_foreign
 from ....dialects.ir.opaque import OpaqueOp
 from ....dialects.ir.operation import DefinedOp, is_op
-from ....dialects.ir.program import describe, interface, main_function, mesh_of, ops_in, place
-from ....dialects.ir.types import is_absent
+from ....dialects.ir.places import describe, place
+from ....dialects.ir.program import main_function, ops_in
+from ....dialects.ir.xdsl_internals import operands_of
+from ....dialects.types import is_absent
 from ..codec import VERSION, compact, write_type
 from .spelling import Constant, Flags, entry_text, extra_text, op_text, parameter_text, spelling_of, type_text
 
@@ -49,7 +53,7 @@ class _Writer:
                 for inner in region.blocks:
                     self.number(inner)
             moment = _END if is_op(op, pd.write_back) else start
-            for value in op._operands:
+            for value in operands_of(op):
                 if self.last_use.get(value, -1) < moment:
                     self.last_use[value] = moment
 
@@ -114,7 +118,7 @@ class _Writer:
         return copies
 
     def write_defined(self, op: DefinedOp) -> None:
-        definition, call, given = op.DEFINITION, op.call, tuple(op._operands)
+        definition, call, given = op.DEFINITION, op.call, tuple(operands_of(op))
         spelling, entries, results, copies = spelling_of(call), call.nest(given), op.nested_results(), {}
         if call.is_in_place:
             named = call.named(given)

@@ -13,10 +13,12 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 
-from ....dialects.define.context import Site, enter_site
+from ....dialects.define.context import KernelContext, enter_context
 from ....dialects.define.kinds import python_value
 from ....dialects.errors import PirkitError
-from ....dialects.ir.program import describe, location, main_function
+from ....dialects.ir.places import describe
+from ....dialects.ir.program import main_function
+from ....dialects.ir.xdsl_internals import location
 from ....formats.mlir.text import new_context, parse_mlir, print_mlir
 from ...interpreter import Lifetimes, Request, Step
 from ...overlap import Stream
@@ -52,7 +54,7 @@ class _Rank:
         members = group_of(self.function, rank, request)
         shapes = self.meetings.meet(members, signature(request), request.tensor.shape, lambda: waiting_at(request))
         group = mpi_collectives.Group(self.communicator(members), op["over"], shapes)
-        enter_site(Site(op["over"].coordinates(members.index(rank))))
+        enter_context(KernelContext(op["over"].coordinates(members.index(rank))))
         try:
             return mpi_collectives.serve(op.DEFINITION, request.tensor, group, dict(op.call.attributes))
         except ValueError as error:

@@ -12,9 +12,11 @@ from xdsl.dialects import func
 
 from ....dialects.dist.ops import COLLECTIVES
 from ....dialects.errors import PirkitError
+from ....dialects.interface import interface
 from ....dialects.ir.operation import DefinedOp, is_op
-from ....dialects.ir.program import interface, main_function, ops_in, place
-from ....dialects.ir.types import is_bfloat16, meta_of, product
+from ....dialects.ir.places import place
+from ....dialects.ir.program import main_function, ops_in
+from ....dialects.types import is_bfloat16, meta_of, product
 from ....formats.paddle.rank.program import Exporter, RankProgram, Ring, is_collective
 from ....formats.paddle.write.writer import write_paddle
 from ...rank import RankResult, Tensors

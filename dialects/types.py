@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, SSAValue
 
-from ..errors import ShapeError, suggest
+from .errors import ShapeError, suggest
 
 DYNAMIC = -1
 """A size that is known only when the program runs."""
@@ -153,11 +153,11 @@ def meta_of_type(type: Attribute) -> Meta | None:
 
 
 def meta_of(value: SSAValue) -> Meta:
-    found = value._type.__dict__.get("meta") or meta_of_type(value._type)
+    found = value.type.__dict__.get("meta") or meta_of_type(value.type)
     if found is None:
         raise ShapeError(f"expected a tensor, got a value of type {value.type}")
     return found
 
 
 def is_absent(value: SSAValue) -> bool:
-    return type(value._type) is builtin.NoneType
+    return type(value.type) is builtin.NoneType

@@ -1,0 +1,138 @@
+"""The one module that touches xDSL's private fields, or bypasses its constructors.
+
+Most of it does what a public call does, faster; the rest has no public form. A test holds each against xDSL.
+"""
+
+from abc import ABCMeta
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr, UnknownLoc
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue, SSAValues, Use
+from xdsl.irdl import IRDLOperation
+from xdsl.parser import Parser
+from xdsl.utils.lexer import Span
+
+_OpT = TypeVar("_OpT", bound=Operation)
+_AttributeT = TypeVar("_AttributeT", bound=Attribute)
+_NOWHERE = UnknownLoc()
+
+operands_of: Callable[[Operation], tuple[SSAValue, ...]] = attrgetter("_operands")
+"""`op.operands` without its wrapper. An edit of the operands makes a new tuple, so `is` tells of one."""
+
+
+class _FastResult(OpResult):
+    """Hashed and read without a call into Python: every table of every pass is keyed by values and ops."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+    type = property(attrgetter("_type"))  # pyright: ignore
+    owner = property(attrgetter("op"))  # pyright: ignore
+
+
+class _Concrete(ABCMeta):
+    """An op class has no virtual subclasses, so `isinstance` need not search for them."""
+
+    __instancecheck__ = type.__instancecheck__  # pyright: ignore[reportAssignmentType]
+
+
+class FastOperation(IRDLOperation, metaclass=_Concrete):
+    """Hashed and walked without a call into Python."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+    next_op = property(attrgetter("_next_op"))  # pyright: ignore
+
+
+def create_op(
+    cls: type[_OpT],
+    operands: Sequence[SSAValue],
+    result_types: Sequence[Attribute],
+    properties: Mapping[str, Attribute],
+    attributes: Mapping[str, Attribute],
+    location: Any = None,
+) -> _OpT:
+    """`cls.create` for an op without regions or successors, in half the time. It skips `__post_init__`."""
+    op = cls.__new__(cls)
+    uses: list[Use] = []
+    for index, value in enumerate(operands):
+        use = Use(op, index)
+        value.add_use(use)
+        uses.append(use)
+    op._operands = SSAValues(operands)
+    op._operand_uses = tuple(uses)
+    op.results = SSAValues([_FastResult(type, op, index) for index, type in enumerate(result_types)])
+    op.properties = dict(properties)
+    op.attributes = dict(attributes)
+    op.location = _NOWHERE if location is None else location
+    op.parent = op._next_op = op._prev_op = None
+    return op
+
+
+def insert_after(block: Block, op: Operation, earlier: Operation) -> None:
+    """`Block.insert_op_after` climbs through all that holds the block, though only an op with regions can hold it."""
+    if op.regions or op.parent is not None or earlier.parent is not block:
+        block.insert_op_after(op, earlier)
+        return
+    op.parent = block
+    earlier._insert_next_op(op)
+    if op._next_op is None:
+        block._last_op = op
+
+
+def append(block: Block, op: Operation) -> None:
+    """As `Block.add_op`."""
+    if block._last_op is None:
+        block.add_op(op)
+    else:
+        insert_after(block, op, block._last_op)
+
+
+def replace_operands(op: Operation, replacements: Mapping[SSAValue, SSAValue]) -> None:
+    """Set many operands at once. Setting one through `op.operands` copies them all."""
+    for value, use in zip(op._operands, op._operand_uses):
+        if value in replacements:
+            value.remove_use(use)
+            replacements[value].add_use(use)
+    op._operands = SSAValues([replacements.get(value, value) for value in op._operands])
+
+
+def set_type(value: SSAValue, type: Attribute) -> None:
+    """In place, where `Rewriter.replace_value_with_new_type` makes another value."""
+    value._type = type
+
+
+def _unchecked(cls: type[_AttributeT], **fields: Any) -> _AttributeT:
+    attribute = object.__new__(cls)
+    vars(attribute).update(fields)
+    return attribute
+
+
+@lru_cache(maxsize=1 << 14)
+def _number(value: int) -> IntAttr:
+    return _unchecked(IntAttr, data=value)
+
+
+_file_name = lru_cache(maxsize=128)(StringAttr)
+
+
+def location(file: str, line: int, column: int) -> FileLineColLoc:
+    """Column 0 means that `line` counts ops, as in a JSON file. xDSL's checked constructors are too slow per op."""
+    return _unchecked(FileLineColLoc, filename=_file_name(file), line=_number(line), column=_number(column))
+
+
+def with_notes(attribute: _AttributeT, **notes: Any) -> _AttributeT:
+    """An equal attribute with more fields, which are neither printed nor compared."""
+    return _unchecked(type(attribute), **(vars(attribute) | notes))
+
+
+def resume_from(parser: Parser, position: int) -> None:
+    """Go on parsing at another place in the text."""
+    parser._resume_from(position)
+
+
+def define_value(parser: Parser, name: str, value: SSAValue, span: Span) -> None:
+    """Tell the parser of a value, as if it had read `%name = ...`."""
+    parser._register_ssa_definition(name, (value,), span)

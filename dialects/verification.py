@@ -1,0 +1,117 @@
+"""Check that a program is well formed."""
+
+from xdsl.dialects import builtin, func
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.utils.exceptions import DiagnosticException
+
+from .define.kinds import python_value
+from .dist.attributes import ShardedAttr
+from .dist.jobs import MICRO_BATCHES, is_pipelined
+from .dist.pipeline import Pipeline
+from .dist.placement import MICRO, Mesh, Placement
+from .dist.program import MESH, SHARDED, has_sub_meshes, is_local, mesh_of
+from .dist.submeshes import SubMeshAttr, check_reads, is_transfer, sub_mesh_of
+from .errors import PirkitError, ShapeError, require
+from .interface import interface
+from .ir.builder import ON
+from .ir.operation import DefinedOp
+from .ir.places import describe
+from .ir.program import functions, ops_in, ops_of_block
+from .ir.xdsl_internals import operands_of
+from .types import meta_of
+
+
+def verify(module: builtin.ModuleOp) -> None:
+    """Check every op, and that each value is defined before it is used. Errors name one op, not the module."""
+    _verify_block(module.body.block, set(), Mesh())
+    for function in functions(module):
+        if len(function.body.blocks) == 1:
+            _verify_interface(function)
+            _verify_sub_meshes(function)
+        if is_pipelined(function):
+            try:
+                Pipeline.of(function).check(function, mesh_of(function))
+            except ShapeError as error:
+                raise PirkitError(f"{describe(function)}: {error}") from None
+
+
+def _verify_interface(function: func.FuncOp) -> None:
+    ports = interface(function)
+    for name, write in ports.writes.items():
+        read = ports.state.get(name)
+        if read and not (read.meta.admits(write.meta.shape, write.meta.dtype) and read.placement == write.placement):
+            raise PirkitError(f"{describe(write.op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
+
+
+def _verify_sub_meshes(function: func.FuncOp) -> None:
+    if not has_sub_meshes(function):
+        return
+    ports = interface(function)
+    stored: dict[Operation, Operation]
+    stored = {write.op: ports.state[name].op for name, write in ports.writes.items() if name in ports.state}
+    for op in ops_in(function.body.block):
+        try:
+            require(not is_pipelined(function), "a pipeline assigns its own stages, so it cannot have sub-meshes")
+            is_valid = ON not in op.attributes or isinstance(op.attributes[ON], SubMeshAttr)
+            require(is_valid, "its attribute on must be a sub-mesh, such as #dist.on<pp = 1>")
+            sub_mesh_of(op).check(mesh_of(function))
+            if is_local(function):
+                check_reads(op)
+                home = sub_mesh_of(stored.get(op, op))
+                require(home == sub_mesh_of(op), f"the state is on {home}, so it must be written there")
+            else:
+                require(not is_transfer(op), "transfers belong in a function that is marked local")
+        except ShapeError as error:
+            raise PirkitError(f"{describe(op)}: {error}") from None
+
+
+def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
+    own = list[SSAValue](block.args)
+    defined.update(own)
+    for op in ops_of_block(block):
+        try:
+            if not defined.issuperset(operands_of(op)):
+                index = next(i for i, operand in enumerate(op.operands) if operand not in defined)
+                raise ShapeError(f"operand {index} is used before it is defined, or outside its region")
+            if isinstance(op, DefinedOp):
+                op.check()
+                if op.name.startswith("dist.") or SHARDED in op.attributes:
+                    _verify_axes(op, mesh)
+                if op.DEFINITION.effect and "name" in op.DEFINITION.attribute and _is_nested(block):
+                    raise ShapeError("inputs, state and fetches belong in the function's own block")
+            else:
+                for region in op.regions:
+                    if len(region.blocks) == 1:
+                        _verify_block(region.block, defined, _axes_within(op) if MESH in op.attributes else mesh)
+                    else:
+                        region.verify()
+                op.verify_()
+        except (ShapeError, DiagnosticException) as error:
+            raise PirkitError(f"{describe(op)}: {str(error).splitlines()[0]}") from None
+        defined.update(op.results)
+        own += op.results
+    defined.difference_update(own)
+
+
+def _axes_within(function: Operation) -> Mesh:
+    mesh, count = mesh_of(function), python_value(function.attributes.get(MICRO_BATCHES))
+    return Mesh((*mesh.names, MICRO), (*mesh.sizes, count)) if isinstance(count, int) else mesh
+
+
+def _is_nested(block: Block) -> bool:
+    return not isinstance(block.parent_op(), func.FuncOp | builtin.ModuleOp)
+
+
+def _verify_axes(op: DefinedOp, mesh: Mesh) -> None:
+    for value in op.call.attributes.values():
+        if isinstance(value, Placement):
+            value.check(mesh, len(value.dims))
+        elif isinstance(value, Mesh):
+            Placement((value.names,)).check(mesh, 1)
+            if mesh.along(value.names) != value:
+                raise ShapeError(f"the group {value} does not fit the mesh {mesh}")
+    if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
+        own, (shape, placement) = meta_of(op.results[0] if op.results else op.operands[0]), sharded.data
+        placement.check(mesh, len(shape))
+        if not own.admits(placement.local_shape(shape, mesh), own.dtype):
+            raise ShapeError(f"{own} is not a piece of {sharded.data}")
