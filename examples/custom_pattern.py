@@ -1,4 +1,4 @@
-"""A fusion of your own. Run this file to prove it, or give it to `pirkit-opt --load`."""
+"""A fusion of your own. Run this file to check it, or give it to `pirkit-opt --load`."""
 
 from pirkit.drr import pattern, tensor
 from pirkit.runtime import prove

@@ -1,4 +1,4 @@
-"""Fuse and shard a Llama AdamW step that Paddle saved, and prove that its results stay the same."""
+"""Fuse and shard a Llama AdamW step that Paddle saved, and check that its results stay the same."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
