@@ -1,35 +1,37 @@
 """Programs as objects, in the spelling of `paddle.pir`."""
 
 from . import core, initializer, ops, optimizer
-from .building.calls import apply, builder, wrap
-from .building.methods import setitem
-from .building.ports import constant, data, fetch, parameter, state
+from .building.calls import apply, builder, setitem, wrap
+from .building.interface import constant, data, fetch, parameter, state
 from .drr.context import DrrPatternContext
 from .errors import EditError, ErasedError, ForeignValueError, NotFoundError
 from .files import load, save
 from .legacy import check_unregistered_ops, translate_to_pir, translate_to_pir_with_param_map
 from .objects.cloning import CloneOptions, IrMapping
+from .objects.graph import (
+    Block,
+    Operation,
+    OpOperand,
+    Program,
+    Value,
+    fake_value,
+    get_fake_value_name,
+    is_fake_value,
+    value_is_persistable,
+)
 from .objects.insertion import (
     InsertionPoint,
     default_main_program,
-    get_chunk_id,
-    get_comp_op_name,
     get_current_insertion_point,
-    get_op_role,
     program_guard,
     reset_insertion_point_to_end,
     reset_insertion_point_to_start,
-    set_chunk_id,
-    set_comp_op_name,
     set_insertion_point,
     set_insertion_point_after,
     set_insertion_point_to_block_end,
-    set_op_role,
 )
-from .objects.operation import Operation, OpOperand
-from .objects.program import Block, Program
+from .objects.marks import get_chunk_id, get_comp_op_name, get_op_role, set_chunk_id, set_comp_op_name, set_op_role
 from .objects.types import Type, create_shaped_type
-from .objects.value import Value, fake_value, get_fake_value_name, is_fake_value, value_is_persistable
 from .pass_manager import PassManager
 from .registration import (
     monkey_patch_dtype,

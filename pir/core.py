@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from .building import ports
+from .building import interface
 from .initializer import Initializer
+from .objects.graph import Value
 from .objects.insertion import default_main_program, program_guard
-from .objects.value import Value
 
 __all__ = ["create_parameter", "create_persistable_value", "default_main_program", "parameter", "program_guard"]
 
@@ -22,7 +22,7 @@ def create_parameter(
     need_clip: bool = True,
 ) -> Value:
     """As `pir.parameter`. Clipping leaves its gradient alone unless `need_clip` is true."""
-    made = ports.parameter(name or None, tuple(shape), dtype, initializer, trainable=trainable)
+    made = interface.parameter(name or None, tuple(shape), dtype, initializer, trainable=trainable)
     if not need_clip and (op := made.get_defining_op()):
         op.set_attr("need_clip", False)
     return made
@@ -32,7 +32,7 @@ def create_persistable_value(
     dtype: DTypeLike, shape: Sequence[int], name: str | None = None, *, initializer: Initializer | ArrayLike
 ) -> Value:
     """As `pir.state`."""
-    return ports.state(name or None, tuple(shape), dtype, initializer)
+    return interface.state(name or None, tuple(shape), dtype, initializer)
 
 
 def parameter(name: str) -> Value:

@@ -13,7 +13,7 @@ from ..formats.locating import weights_beside
 from ..formats.mlir.text import print_mlir
 from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from ..formats.weights.tensors import write_pdiparams
-from .objects.program import Program
+from .objects.graph import Program
 
 PathLike = str | os.PathLike[str]
 
@@ -41,14 +41,14 @@ def save(program: AnyProgram, path: PathLike, *, rank: int | None = None, target
     program.verify()
     path = Path(path)
     if path.suffix.lower() == ".json" or rank is not None or not program.weights:
-        has_weights = program.weights or all(port.is_added for port in program._ports().state.values())
+        has_weights = program.weights or all(port.is_added for port in program._interface().state.values())
         formats.save(program.module, path, program.weights if has_weights else None, rank=rank, target=target)
     else:
         write_files(_mlir_files(program, path))
 
 
 def _mlir_files(program: Program, path: Path) -> dict[Path, bytes]:
-    module, state, beside = program.module, program._ports().state, path.with_suffix(".pdiparams")
+    module, state, beside = program.module, program._interface().state, path.with_suffix(".pdiparams")
     if beside == path:
         raise PirkitError(f"{path}: this is the name of the program's weights; end it in .mlir or .json")
     recorded = saved_state(main_function(module))

@@ -12,9 +12,8 @@ from ..formats.files import read_bytes
 from ..formats.limits import MAX_PROGRAM_BYTES
 from ..formats.locating import find_program
 from ..formats.paddle.legacy import ask_paddle, is_legacy, translate
+from .objects.graph import Program, Value
 from .objects.handles import users_line
-from .objects.program import Program
-from .objects.value import Value
 
 _PROBE = "\0variable "
 """Starts the name of a fetch that only carries a variable's value through the reader."""

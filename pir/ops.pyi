@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from .objects.value import Value
+from .objects.graph import Value
 
 def abs(x: Value) -> Value: ...
 def abs_grad(x: Value, out_grad: Value) -> Value: ...

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..dialects.define.definition import pd
 from ..dialects.ir.builder import Symbol
-from .objects.value import Value
+from .objects.graph import Value
 from .training.clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue, L1Decay, L2Decay
 from .training.updates import Accumulator, Clip, Decay, Optimizer, Parameters, Rate, require
 

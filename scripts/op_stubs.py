@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from .objects.value import Value
+from .objects.graph import Value
 
 """
 

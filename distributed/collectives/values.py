@@ -9,7 +9,6 @@ from datetime import timedelta
 from typing import Any
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import SSAValue
 
 from ... import pir
 from ...dialects.define.definition import dist, pd
@@ -22,7 +21,9 @@ from ...dialects.ir.operation import is_op
 from ...dialects.ir.program import main_function, ops_in
 from ...dialects.types import DYNAMIC, is_float, meta_of, wide
 from ...pir import Value
-from ...pir.building.calls import ProgramBuilder, _home
+from ...pir.building.builder import state_name
+from ...pir.building.calls import ProgramBuilder
+from ...pir.objects.handles import rebind
 from ..auto_parallel.meshes import Placement, ProcessMesh, entered_mesh, read_placements
 from ..auto_parallel.views import called_as, grid_of, set_grid
 from .groups import Group, get_world_size
@@ -44,7 +45,7 @@ class _Call:
 
     def __init__(self, builder: ProgramBuilder, group: Group | None) -> None:
         require(group is None or isinstance(group, Group), f"group must be a Group, not {group!r}")
-        self.builder, self.function = builder, main_function(builder.program.module)
+        self.builder, self.function = builder, main_function(builder.module)
         own, entered = grid_of(self.function), entered_mesh()
         if group and group.axes:
             (self.grid, self.over), self.ranks = group.axes, group.ranks
@@ -102,9 +103,9 @@ class _Call:
             require(fits, f"a result is {made}, but the value for it is {given}")
             require(before.owner.parent is self.builder.block, "a value from outside a region cannot change within it")
         for target, before, result in zip(targets, old, results):
-            if name := _home(before):
+            if name := state_name(before):
                 self.builder.store(result, name)
-            _rebind(target, result.value)
+            rebind(target, result.value)
 
     def land_list(self, out: Any, stacked: Symbol) -> None:
         require(isinstance(out, list), f"the results of a list land in a list, not in a {type(out).__name__}")
@@ -112,11 +113,6 @@ class _Call:
             self.land(out, pd.unbind(stacked))
         else:
             out += pir.wrap(pd.unbind(stacked))
-
-
-def _rebind(target: Value, ssa: SSAValue) -> None:
-    vars(target._node).pop("_pir_handle", None)
-    target._node, vars(ssa)["_pir_handle"] = ssa, target
 
 
 @contextmanager
@@ -146,13 +142,13 @@ class _Started(Task):
 def wait(tensor: Value) -> None:
     if is_op(tensor.ssa.owner, dist.all_reduce_start):
         with pir.builder():
-            _rebind(tensor, dist.wait(tensor).value)
+            rebind(tensor, dist.wait(tensor).value)
 
 
 def all_reduce(group: Group | None, tensor: Value, kind: str, sync: bool) -> Task:
     with _calling("all_reduce", group) as call:
         x = call.read(tensor)
-        is_started = not sync and kind != "avg" and not _home(x.value)
+        is_started = not sync and kind != "avg" and not state_name(x.value)
         call.land([tensor], [call.reduced(x, kind, dist.all_reduce_start if is_started else dist.all_reduce)])
     return _Started(tensor) if is_started else Task()
 

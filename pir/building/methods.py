@@ -4,42 +4,57 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, Self, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...dialects.define.definition import Op, pd
 from ...dialects.ir.builder import Symbol
 from ...dialects.types import DYNAMIC
-from ..objects.handles import users_line
-from . import calls as building
+from ..objects.handles import handle, users_line
+from ..objects.value import ValueBase
 from . import indexing, operators
+from .builder import CursorBuilder
 
-if TYPE_CHECKING:
-    from ..objects.value import Value
-
+_V = TypeVar("_V", bound=ValueBase)
 Axes = int | Sequence[int] | None
 
 
-def _symbols(builder: building.ProgramBuilder, item: Any) -> Any:
+def as_values(cls: type[ValueBase], made: Any) -> Any:
+    """Objects of the class for a builder's symbols, in the same lists and tuples. An absent one is a fake value."""
+    if isinstance(made, Symbol):
+        return handle(cls, made.value)
+    if isinstance(made, list | tuple):
+        return type(made)(as_values(cls, item) for item in made)
+    return cls(made)
+
+
+def as_symbols(builder: CursorBuilder, item: Any) -> Any:
     """The same operand or index, with a symbol for each value."""
-    if isinstance(item, TensorMethods):
-        return Symbol(builder.admit(item) or cast("Value", item)._real())
+    if isinstance(item, ValueBase):
+        return Symbol(builder.admit(item) or item._real())
     if isinstance(item, slice):
-        return slice(*(_symbols(builder, part) for part in (item.start, item.stop, item.step)))
-    return type(item)(_symbols(builder, part) for part in item) if type(item) in (tuple, list) else item
+        return slice(*(as_symbols(builder, part) for part in (item.start, item.stop, item.step)))
+    return type(item)(as_symbols(builder, part) for part in item) if type(item) in (tuple, list) else item
 
 
-def _build(function: Callable[..., Symbol], *args: Any) -> Value:
+def _build(function: Callable[..., Symbol], x: _V, *args: Any) -> _V:
     """Call a function of symbols, within a builder."""
-    with building.ProgramBuilder() as builder:
-        return building.wrap(function(*[_symbols(builder, arg) for arg in args]))
+    with CursorBuilder() as builder:
+        return as_values(type(x), function(*as_symbols(builder, [x, *args])))
 
 
-def _binary(op: Op, is_reflected: bool = False) -> Callable[[Any, Value | ArrayLike], Value]:
+def _apply(op: Op, x: ValueBase, *args: Any, **keywords: Any) -> Any:
+    """Add an op of one result."""
+    with CursorBuilder() as builder:
+        (result,) = builder.call(op, (x, *args), keywords)
+    return as_values(type(x), result)
+
+
+def _binary(op: Op, is_reflected: bool = False) -> Callable[[_V, ValueBase | ArrayLike], _V]:
     function = partial(operators.binary, op, is_reflected=is_reflected)
 
-    def method(self: Any, other: Any) -> Value:
+    def method(self: _V, other: Any) -> _V:
         if other is None or isinstance(other, str):
             return NotImplemented
         return _build(function, self, other)
@@ -47,8 +62,8 @@ def _binary(op: Op, is_reflected: bool = False) -> Callable[[Any, Value | ArrayL
     return method
 
 
-def _unary(op: Op) -> Callable[[Any], Value]:
-    return lambda self: building.apply(op, self)
+def _unary(op: Op) -> Callable[[_V], _V]:
+    return lambda self: _apply(op, self)
 
 
 def _axes(axis: Axes) -> Axes:
@@ -60,17 +75,9 @@ def _spread(sizes: tuple[Any, ...]) -> Any:
     return sizes[0] if len(sizes) == 1 else sizes
 
 
-class TensorMethods:
+class TensorMethods(ValueBase):
     __slots__ = ()
     __array_ufunc__ = None
-
-    @property
-    def shape(self) -> list[int]:
-        raise NotImplementedError
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     __add__, __radd__ = _binary(pd.add), _binary(pd.add, True)
     __sub__, __rsub__ = _binary(pd.subtract), _binary(pd.subtract, True)
@@ -93,25 +100,25 @@ class TensorMethods:
     sqrt, rsqrt, sin, cos = _unary(pd.sqrt), _unary(pd.rsqrt), _unary(pd.sin), _unary(pd.cos)
     tanh, sigmoid, clone, numel = _unary(pd.tanh), _unary(pd.sigmoid), _unary(pd.assign), _unary(pd.numel)
 
-    def __eq__(self, other: Value | ArrayLike) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __eq__(self, other: Self | ArrayLike) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         return _binary(pd.equal)(self, other)
 
-    def __ne__(self, other: Value | ArrayLike) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __ne__(self, other: Self | ArrayLike) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         return _binary(pd.not_equal)(self, other)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Self:
         return _build(operators.negative, self)
 
-    def __pos__(self) -> Value:
-        return cast("Value", self)
+    def __pos__(self) -> Self:
+        return self
 
-    def __getitem__(self, index: Any) -> Value:
+    def __getitem__(self, index: Any) -> Self:
         return _build(indexing.get_item, self, index)
 
     def __setitem__(self, index: Any, new: Any) -> NoReturn:
         raise TypeError(f"{users_line()}: a Value never changes; write x = pir.setitem(x, index, new)")
 
-    def __iter__(self) -> Iterator[Value]:
+    def __iter__(self) -> Iterator[Self]:
         if self.shape[:1] in ([], [DYNAMIC]):
             raise TypeError(f"{users_line()}: cannot iterate over a Value of shape {self.shape}")
         return (self[row] for row in range(self.shape[0]))
@@ -119,67 +126,62 @@ class TensorMethods:
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{users_line()}: a Value has no data until the program runs; to compare two, use is_same")
 
-    def astype(self, dtype: DTypeLike) -> Value:
-        return building.apply(pd.cast, self, dtype=dtype)
+    def astype(self, dtype: DTypeLike) -> Self:
+        return _apply(pd.cast, self, dtype=dtype)
 
     cast = astype
 
-    def detach(self) -> Value:
+    def detach(self) -> Self:
         """A copy through which no gradient flows."""
         copy = self.clone()
         copy.stop_gradient = True
         return copy
 
-    def matmul(self, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
-        return building.apply(pd.matmul, self, y, transpose_x=transpose_x, transpose_y=transpose_y)
+    def matmul(self, y: Self, transpose_x: bool = False, transpose_y: bool = False) -> Self:
+        return _apply(pd.matmul, self, y, transpose_x=transpose_x, transpose_y=transpose_y)
 
-    def reshape(self, *shape: Any) -> Value:
+    def reshape(self, *shape: Any) -> Self:
         """A size of 0 keeps the size that is there, and one of -1 takes the rest."""
-        return building.apply(pd.reshape, self, shape=_spread(shape))
+        return _apply(pd.reshape, self, shape=_spread(shape))
 
-    def expand(self, *shape: Any) -> Value:
-        return building.apply(pd.expand, self, shape=_spread(shape))
+    def expand(self, *shape: Any) -> Self:
+        return _apply(pd.expand, self, shape=_spread(shape))
 
-    def tile(self, *repeat_times: Any) -> Value:
-        return building.apply(pd.tile, self, repeat_times=_spread(repeat_times))
+    def tile(self, *repeat_times: Any) -> Self:
+        return _apply(pd.tile, self, repeat_times=_spread(repeat_times))
 
-    def transpose(self, perm: Sequence[int]) -> Value:
-        return building.apply(pd.transpose, self, perm=perm)
+    def transpose(self, perm: Sequence[int]) -> Self:
+        return _apply(pd.transpose, self, perm=perm)
 
     @property
-    def T(self) -> Value:
+    def T(self) -> Self:
         return self.transpose(range(self.ndim)[::-1])
 
     @property
-    def mT(self) -> Value:
+    def mT(self) -> Self:
         return self.transpose([*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
 
-    def flatten(self, start_axis: int = 0, stop_axis: int = -1) -> Value:
-        return building.apply(pd.flatten, self, start_axis=start_axis, stop_axis=stop_axis)
+    def flatten(self, start_axis: int = 0, stop_axis: int = -1) -> Self:
+        return _apply(pd.flatten, self, start_axis=start_axis, stop_axis=stop_axis)
 
-    def squeeze(self, axis: Axes = None) -> Value:
-        return building.apply(pd.squeeze, self, axis=_axes(axis))
+    def squeeze(self, axis: Axes = None) -> Self:
+        return _apply(pd.squeeze, self, axis=_axes(axis))
 
-    def unsqueeze(self, axis: int | Sequence[int]) -> Value:
-        return building.apply(pd.unsqueeze, self, axis=axis)
+    def unsqueeze(self, axis: int | Sequence[int]) -> Self:
+        return _apply(pd.unsqueeze, self, axis=axis)
 
-    def split(self, num_or_sections: int | Sequence[int], axis: int = 0) -> list[Value]:
+    def split(self, num_or_sections: int | Sequence[int], axis: int = 0) -> list[Self]:
         op = pd.split_with_num if isinstance(num_or_sections, int) else pd.split
-        return building.apply(op, self, num_or_sections, axis=axis)
+        return _apply(op, self, num_or_sections, axis=axis)
 
-    def sum(self, axis: Axes = None, dtype: DTypeLike | None = None, keepdim: bool = False) -> Value:
-        return building.apply(pd.sum, self, axis=_axes(axis), dtype=dtype, keepdim=keepdim)
+    def sum(self, axis: Axes = None, dtype: DTypeLike | None = None, keepdim: bool = False) -> Self:
+        return _apply(pd.sum, self, axis=_axes(axis), dtype=dtype, keepdim=keepdim)
 
-    def mean(self, axis: Axes = None, keepdim: bool = False) -> Value:
-        return building.apply(pd.mean, self, axis=_axes(axis), keepdim=keepdim)
+    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return _apply(pd.mean, self, axis=_axes(axis), keepdim=keepdim)
 
-    def max(self, axis: Axes = None, keepdim: bool = False) -> Value:
-        return building.apply(pd.max, self, axis=_axes(axis), keepdim=keepdim)
+    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return _apply(pd.max, self, axis=_axes(axis), keepdim=keepdim)
 
-    def min(self, axis: Axes = None, keepdim: bool = False) -> Value:
-        return building.apply(pd.min, self, axis=_axes(axis), keepdim=keepdim)
-
-
-def setitem(x: Value, index: Any, new: Value | ArrayLike) -> Value:
-    """A copy of `x` in which `x[index]` is `new`."""
-    return _build(indexing.set_item, x, index, new)
+    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return _apply(pd.min, self, axis=_axes(axis), keepdim=keepdim)

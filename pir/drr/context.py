@@ -16,8 +16,8 @@ from ...dialects.types import to_dtype
 from ...drr.errors import PatternError
 from ..building.calls import wrap
 from ..errors import NotFoundError
+from ..objects.graph import Program
 from ..objects.handles import users_line
-from ..objects.program import Program
 from .calls import Captured, Constant, FromMatch, Graph, Match, OpCall, Typed
 from .result import ASSIGN
 from .rule import Rule

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from xdsl import ir
 
-from ..building import calls as building
+from ..building.builder import CursorBuilder
 from ..errors import EditError, NotFoundError
-from . import value
 from .handles import users_line
+from .value import ValueBase
 
-if TYPE_CHECKING:
-    from .value import Value
+_V = TypeVar("_V", bound=ValueBase)
 
 
 class IrMapping:
@@ -22,16 +21,16 @@ class IrMapping:
     def __init__(self) -> None:
         self._values: dict[ir.SSAValue, ir.SSAValue] = {}
 
-    def add(self, old: Value, new: Value) -> None:
+    def add(self, old: ValueBase, new: ValueBase) -> None:
         self._values[old.ssa] = new.ssa
 
-    def has(self, old: Value) -> bool:
+    def has(self, old: ValueBase) -> bool:
         return old._node in self._values
 
-    def look_up(self, old: Value) -> Value:
+    def look_up(self, old: _V) -> _V:
         if not self.has(old):
             raise NotFoundError(f"{users_line()}: the mapping has no {old}")
-        return value.Value(self._values[old._node])
+        return type(old)(self._values[old._node])
 
     def size(self) -> int:
         return len(self._values)
@@ -52,7 +51,7 @@ def clone_op(op: ir.Operation, mapping: IrMapping, options: CloneOptions) -> ir.
         raise EditError(f"{users_line()}: {op.name} cannot be cloned without its {missing}")
     inner = list(op.walk())
     outer = {x for reader in inner for x in reader.operands if x.owner is not op and not op.is_ancestor(x.owner)}
-    with building.builder() as builder:
+    with CursorBuilder() as builder:
         values = {x: builder.admit(mapping._values.get(x, x)) for x in outer}
         copy = op.clone(values)
         for made in copy.walk():

@@ -24,6 +24,13 @@ def handle(cls: type[_T], node: Any) -> _T:
     return found
 
 
+def rebind(target: Any, node: Any) -> None:
+    """Make an object stand for another node, as the argument of an in-place call must."""
+    vars(target._node).pop("_pir_handle", None)
+    target._node = node
+    node._pir_handle = target
+
+
 def module_of(node: ir.Operation | ir.Block, what: str = "") -> ModuleOp:
     """The module that holds a node. `what` says what of an op was asked for, if it is in none."""
     top: Any = node
@@ -33,6 +40,12 @@ def module_of(node: ir.Operation | ir.Block, what: str = "") -> ModuleOp:
         subject = f"{what}an op ({describe(node)})" if isinstance(node, ir.Operation) else f"{what}a block"
         raise ErasedError(f"{users_line()}: this is {subject} that was erased, or that a pass has replaced")
     return top
+
+
+def block_of(op: ir.Operation) -> ir.Block:
+    if op.parent is None:
+        raise ErasedError(f"{users_line()}: this op ({describe(op)}) is in no block")
+    return op.parent
 
 
 def _users_frame() -> tuple[str, int]:

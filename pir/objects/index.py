@@ -3,10 +3,11 @@
 from functools import cache
 
 from xdsl import ir
+from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.define.definition import Op, pd
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import ops_in
+from ...dialects.ir.program import main_function, ops_in
 
 READ, FETCH, WRITE = "an input or state", "a fetch", "a write-back"
 ROLES = {pd.data: READ, pd.parameter: READ, pd.fetch: FETCH, pd.write_back: WRITE}
@@ -53,3 +54,33 @@ class Index:
     def new_key(self) -> int:
         self.last_key += 1
         return self.last_key
+
+
+class Lookups:
+    """The searches of one module that are worth keeping. It lives on the module, as the objects do on their nodes."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self._module = module
+        self._function: ir.Operation | None = None
+        self._index: Index | None = None
+
+    @staticmethod
+    def of(module: ModuleOp) -> "Lookups":
+        if "_pir_lookups" not in vars(module):
+            vars(module)["_pir_lookups"] = Lookups(module)
+        return vars(module)["_pir_lookups"]
+
+    def body(self) -> ir.Block:
+        """The function's block as it is now. Only the search for the function is saved, while it stays in place."""
+        if self._function is None or self._function.parent is not self._module.regions[0].first_block:
+            self._function = main_function(self._module)
+        return self._function.regions[0].block
+
+    def index(self) -> Index:
+        body = self.body()
+        if self._index is None or self._index.block is not body:
+            self._index = Index(body)
+        return self._index
+
+    def forget_index(self) -> None:
+        self._index = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from xdsl import ir
@@ -16,22 +16,21 @@ from ...dialects.interface import is_state
 from ...dialects.ir.operation import is_op
 from ...dialects.ir.xdsl_internals import set_type
 from ...dialects.types import ABSENT, is_absent, is_float, meta_of_type
-from ..building.methods import TensorMethods
 from ..errors import EditError, ForeignValueError, NotFoundError
-from . import operation, program
+from .editing import set_attribute
 from .handles import handle, module_of, users_line
 from .types import Type
 
 STOP_GRADIENT = "stop_gradient"
 
 
-class Value(TensorMethods):
-    """`Value(ssa)` is the object for an xDSL value. `==` adds an op, so compare with `is` or `is_same`."""
+class ValueBase:
+    """What a `Value` knows of itself."""
 
     __slots__ = ("_node",)
     _node: ir.SSAValue
 
-    def __new__(cls, ssa: ir.SSAValue | None = None) -> Value:
+    def __new__(cls, ssa: ir.SSAValue | None = None) -> Self:
         return handle(cls, ir.Block(arg_types=[ABSENT]).args[0] if ssa is None else ssa)
 
     @property
@@ -48,10 +47,9 @@ class Value(TensorMethods):
     def set_type(self, type: Type) -> None:
         """Declare another type. Those of later values are not inferred again."""
         ssa = self.ssa
-        if is_op(ssa.owner, pd.data, pd.parameter):
-            edited = operation.Operation(ssa.owner)  # pyright: ignore[reportArgumentType]
-            edited.set_attr("shape", type.shape)
-            edited.set_attr("dtype", type.dtype)
+        if isinstance(ssa, ir.OpResult) and is_op(ssa.op, pd.data, pd.parameter):
+            set_attribute(ssa.op, "shape", type.shape)
+            set_attribute(ssa.op, "dtype", type.dtype)
         set_type(ssa, type.attribute)
         for reader in {use.operation for use in ssa.uses}:
             # An op remembers its operands' types for as long as it has the same tuple of them.
@@ -60,6 +58,10 @@ class Value(TensorMethods):
     @property
     def shape(self) -> list[int]:
         return self.type().shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -76,23 +78,10 @@ class Value(TensorMethods):
             raise NotFoundError(f"{users_line()}: {self} has no name: only inputs, state and fetches have one")
         return found
 
-    @property
-    def block(self) -> program.Block:
-        owner = self._real().owner
-        return program.Block(owner) if isinstance(owner, ir.Block) else operation.Operation(owner).get_parent_block()
-
-    @property
-    def program(self) -> program.Program:
-        return self.block.program
-
     def _real(self) -> ir.SSAValue:
         if is_absent(ssa := self.ssa):
             raise ShapeError(f"{users_line()}: this is a fake value, which stands for an absent tensor")
         return ssa
-
-    def get_defining_op(self) -> operation.Operation | None:
-        owner = self.ssa.owner
-        return operation.Operation(owner) if isinstance(owner, ir.Operation) else None
 
     def index(self) -> int:
         """Its position among its op's results, or its block's arguments."""
@@ -101,19 +90,11 @@ class Value(TensorMethods):
     def initialized(self) -> bool:
         return not is_absent(self.ssa)
 
-    def is_same(self, other: Value) -> bool:
+    def is_same(self, other: Self) -> bool:
         return self is other
 
     def is_dense_tensor_type(self) -> bool:
         return meta_of_type(self.ssa.type) is not None
-
-    def all_used_ops(self) -> list[operation.Operation]:
-        """An op for each use, the newest first."""
-        return [operation.Operation(use.operation) for use in self.ssa.uses]
-
-    def first_use(self) -> operation.OpOperand | None:
-        use = self.ssa.first_use
-        return use and operation.Operation(use.operation)._operand_at(use.index)
 
     def use_empty(self) -> bool:
         return self.ssa.first_use is None
@@ -121,7 +102,7 @@ class Value(TensorMethods):
     def has_one_use(self) -> bool:
         return self.ssa.has_one_use()
 
-    def replace_all_uses_with(self, value: Value) -> None:
+    def replace_all_uses_with(self, value: Self) -> None:
         ssa = self._real()
         ssa.replace_all_uses_with(ssa_within(value, ssa.owner))
 
@@ -144,7 +125,7 @@ class Value(TensorMethods):
     def trainable(self, flag: bool) -> None:
         if not self.is_parameter:
             raise EditError(f"{users_line()}: {self} is not a parameter")
-        operation.Operation(self._node.owner).set_attr("trainable", flag)  # pyright: ignore[reportArgumentType]
+        set_attribute(self._node.owner, "trainable", flag)  # pyright: ignore[reportArgumentType]
         self.stop_gradient = not flag
 
     @property
@@ -163,11 +144,8 @@ class Value(TensorMethods):
         else:
             ssa.op.attributes[STOP_GRADIENT] = BOOLS.encode(flags)
 
-    def __hash__(self) -> int:
-        return id(self)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return Value, (self._node,)
+        return type(self), (self._node,)
 
     def __repr__(self) -> str:
         node = self._node
@@ -203,31 +181,11 @@ def _is_stopped(ssa: ir.SSAValue) -> bool:
     return True
 
 
-def ssa_within(value: Value, node: ir.Operation | ir.Block) -> ir.SSAValue:
+def ssa_within(value: ValueBase, node: ir.Operation | ir.Block) -> ir.SSAValue:
     """The xDSL value, which must be of the program that holds `node`."""
-    if not isinstance(value, Value):
+    if not isinstance(value, ValueBase):
         raise ShapeError(f"{users_line()}: expected a Value, got {type(value).__name__}")
     ssa = value._real()
     if module_of(ssa.owner) is not module_of(node):
         raise ForeignValueError(f"{users_line()}: {value} belongs to another program")
     return ssa
-
-
-def fake_value() -> Value:
-    """A value without a type or an op. As an operand, it means that the operand is absent."""
-    return Value()
-
-
-def is_fake_value(value: Value) -> bool:
-    """Whether the value stands for an absent tensor."""
-    return not value.initialized()
-
-
-def get_fake_value_name() -> str:
-    """Paddle's name for a fake value."""
-    return "Fake_var"
-
-
-def value_is_persistable(value: Value) -> bool:
-    """Whether the value outlives a run: it is state, or is stored as state."""
-    return value.persistable

@@ -9,9 +9,9 @@ from ...dialects.errors import ShapeError, suggest
 from ...dialects.ir.places import describe
 from ...dialects.types import is_float, meta_of
 from ..errors import EditError, NotFoundError
+from ..objects.graph import Program, Value
 from ..objects.handles import users_line
-from ..objects.program import Program
-from ..objects.value import STOP_GRADIENT, Value, ssa_within
+from ..objects.value import STOP_GRADIENT, ssa_within
 from .differentiation import differentiate
 
 Named = Value | str
@@ -23,7 +23,7 @@ def _listed(given: Named | Iterable[Named | None] | None) -> list[Named | None]:
 
 
 def values_named(program: Program, given: Named | Iterable[Named] | None) -> list[Value]:
-    ports, block = program._ports(), program.global_block().block
+    ports, block = program._interface(), program.global_block().block
     known, found = ports.inputs | ports.state, list[Value]()
     for item in _listed(given):
         if isinstance(item, str) and item not in known:

@@ -19,12 +19,10 @@ from ...dialects.pd_op.common.bodies import as_dtype
 from ...dialects.types import product, wide
 from ..building.calls import ProgramBuilder
 from ..errors import EditError
+from ..objects.graph import Operation, Program, Value
 from ..objects.handles import users_line
 from ..objects.index import READ, WRITE
 from ..objects.insertion import program_guard
-from ..objects.operation import Operation
-from ..objects.program import Program
-from ..objects.value import Value
 from .backward import Named, append_backward, program_of
 from .clipping import GradientClip, L1Decay, L2Decay
 

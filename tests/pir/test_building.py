@@ -171,7 +171,7 @@ BAD = {
 def test_bad_input_raises_at_its_line_and_adds_nothing(program, message):
     x, _ = pir.data("x", [2, 3]), pir.state("s", [1])
     before = str(program)
-    with pytest.raises(ShapeError, match=rf"^\S*test_pir_building.py:\d+: .*{message}"):
+    with pytest.raises(ShapeError, match=rf"^\S*test_building.py:\d+: .*{message}"):
         BAD[message](x)
     assert str(program) == before and list(program.weights) == ["s"]
 

@@ -114,7 +114,7 @@ def test_insertion_points():
     find(program, "exp").move_before(find(program, "sin"))
     assert names(program)[4:7] == ["log", "exp", "sin"] and pir.default_main_program() is not program
     program.global_block().move_op_to_block_end(find(program, "matmul"))
-    with pytest.raises(PirkitError, match=r"test_pir_objects.py:\d+:1: pd_op.log: operand 0 is used before"):
+    with pytest.raises(PirkitError, match=r"test_objects.py:\d+:1: pd_op.log: operand 0 is used before"):
         program.verify()
 
 
@@ -195,7 +195,7 @@ def test_an_erased_op_raises():
         misuses = [op.name, op.erase, op.results, op.clone, use.source, lambda: spare.shape, lambda: spare + 1]
         misuses += [lambda: ops.relu(spare), lambda: hidden.replace_all_uses_with(spare)]
         for misuse in [*misuses, lambda: pir.set_insertion_point(op)]:
-            with pytest.raises(pir.ErasedError, match=r"test_pir_objects.py:\d+: .*pd_op.exp.* was erased"):
+            with pytest.raises(pir.ErasedError, match=r"test_objects.py:\d+: .*pd_op.exp.* was erased"):
                 misuse()
 
 
@@ -220,7 +220,7 @@ def test_a_value_of_another_program_raises():
         misuses += [lambda: hidden.replace_all_uses_with(foreign), lambda: add.operand(0).set_source(foreign)]
         misuses += [foreign.get_defining_op().clone, lambda: foreign.get_defining_op().move_before(add)]
         for misuse in [*misuses, lambda: ops.scale(hidden, foreign), lambda: hidden[foreign]]:
-            with pytest.raises(pir.ForeignValueError, match=r"test_pir_objects.py:\d+: .*another program"):
+            with pytest.raises(pir.ForeignValueError, match=r"test_objects.py:\d+: .*another program"):
                 misuse()
     assert str(program) == before
 

@@ -13,9 +13,10 @@ from ...dialects.define.kinds import BOOLS
 from ...dialects.errors import ShapeError
 from ...dialects.types import DYNAMIC, show_shape
 from ..initializer import Initializer, XavierUniform
+from ..objects.graph import Value
 from ..objects.handles import users_line
 from ..objects.index import FETCH, READ
-from ..objects.value import STOP_GRADIENT, Value
+from ..objects.value import STOP_GRADIENT
 from .calls import ProgramBuilder, wrap
 from .operators import literal
 
