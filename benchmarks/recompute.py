@@ -7,7 +7,7 @@ from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.program import main_function
 from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run
-from pirkit.verify.checker import sample
+from pirkit.verify.samples import sample
 
 
 def working_bytes(program):

@@ -1,31 +1,29 @@
 """Run a program after each pass, and compare every fetch and all state with the run before."""
 
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
 
 from ..dialects.define.definition import pd
 from ..dialects.errors import PirkitError
-from ..dialects.interface import Variable
+from ..dialects.interface import Interface
 from ..dialects.ir.control_flow import IfOp
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import place
 from ..dialects.ps.job import interface_of
-from ..dialects.types import DYNAMIC, is_float, meta_of, product
+from ..dialects.types import is_float, product
 from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from ..runtime.comparison import ROUNDING, difference, nudged, sensitivity
 from ..runtime.rank import Tensors
 from ..runtime.runner import run
 from .coarse import COARSE, coarse_difference
+from .samples import readers_of, sample, sampled_shape
 
 MAX_SAMPLED_BYTES = 4 << 30
-_DYNAMIC_SIZE = 6
-_SEE_THROUGH = {"reshape", "unsqueeze", "squeeze", "flatten", "cast", "assign", "slice", "transpose", "shard_tensor"}
+_STATE = "state/"
 
 
 class CheckFailed(PirkitError):
@@ -36,48 +34,29 @@ class NotChecked(PirkitError):
     """The program cannot be run, so nothing is known. This is never a pass."""
 
 
-def _roles(value: SSAValue) -> list[tuple[DefinedOp, str]]:
-    """The ops that read a value, and as which operand, looking through changes of shape."""
-    found: list[tuple[DefinedOp, str]] = []
-    waiting = [value]
-    while waiting and len(found) < 64:
-        for use in waiting.pop().uses:
-            op: Operation = use.operation
-            if isinstance(op, DefinedOp) and op.DEFINITION.short_name in _SEE_THROUGH:
-                waiting.append(op.results[0])
-            elif isinstance(op, DefinedOp):
-                names = [spec.name for spec, size in zip(op.DEFINITION.operands, op.call.sizes) for _ in range(size)]
-                found += [(op, name) for name in names[use.index : use.index + 1]]
-    return found
+class _Pair(NamedTuple):
+    """One result of two runs. None means that the run does not give it."""
+
+    name: str
+    before: np.ndarray | None
+    after: np.ndarray | None
 
 
-def _index_limit(roles: list[tuple[DefinedOp, str]]) -> int:
-    limits: list[int] = []
-    for op, role in roles:
-        if op.DEFINITION is pd.embedding and role == "x":
-            limits.append(meta_of(op["weight"]).shape[0])
-        elif op.DEFINITION is pd.cross_entropy_with_softmax and role == "label":
-            limits.append(meta_of(op["input"]).shape[op["axis"]])
-    return min((limit for limit in limits if limit > 0), default=2)
+def _expect_small(module: ModuleOp, interface: Interface) -> None:
+    variables = (interface.inputs | interface.state).values()
+    size = sum(product(sampled_shape(variable)) * variable.meta.dtype.itemsize for variable in variables)
+    if size > MAX_SAMPLED_BYTES:
+        raise NotChecked(f"{place(module)}: not checked: its inputs and state take {size >> 20} MiB")
 
 
-def sample(port: Variable, is_state: bool, seed: int) -> np.ndarray:
-    """Seeded values that the program's ops accept, of a size that neither vanishes nor overflows with depth."""
-    rng = np.random.default_rng([seed, zlib.crc32(port.name.encode())])
-    shape, roles = [_DYNAMIC_SIZE if size == DYNAMIC else size for size in port.meta.shape], _roles(port.value)
-    names = " ".join(role for _, role in roles)
-    if not is_float(port.meta.dtype):
-        values = rng.integers(_index_limit(roles), size=shape) if product(shape) > 1 else np.ones(shape)
-    elif "learning_rate" in names:
-        values = np.full(shape, 0.01)
-    elif any(word in names for word in ("_pow", "moment2", "var", "label")):
-        values = rng.uniform(0.2, 0.9, shape)
-    elif is_state and len(shape) < 2:
-        values = rng.uniform(0.3, 1.0, shape)
-    else:
-        fan_in = 1 if not is_state else product(shape[1:]) if len(shape) > 3 else shape[-2]
-        values = rng.standard_normal(shape, np.float32) / max(fan_in, 1) ** 0.5
-    return np.asarray(values).astype(port.meta.dtype)
+def _expect_numbers(module: ModuleOp, results: Tensors) -> None:
+    for name, value in results.items():
+        if is_float(value.dtype) and value.size and np.isnan(value).all():
+            raise NotChecked(f"{place(module)}: not checked: seeded inputs make {name} NaN; give --inputs and --params")
+
+
+def _has_dropout(module: ModuleOp) -> bool:
+    return any(isinstance(op, DefinedOp) and op.DEFINITION is pd.dropout and not op["is_test"] for op in module.walk())
 
 
 class Checker:
@@ -95,104 +74,123 @@ class Checker:
         seed: int = 0,
     ) -> None:
         program = open_program(program)
-        program, own = module_of(program), weights_of(program)
-        ports = interface_of(program)
-        if params is not None or (own and all(name in own or port.is_added for name, port in ports.state.items())):
-            params = {**own, **(params or {})}
-        self.steps = 2 if ports.writes else None
-        if not ports.fetches and not ports.writes:
-            raise NotChecked(f"{place(program)}: not checked: the program fetches nothing and writes no state")
-        metas = [port.meta for port in (ports.inputs | ports.state).values()]
-        size = sum(product(_DYNAMIC_SIZE if n == DYNAMIC else n for n in m.shape) * m.dtype.itemsize for m in metas)
-        if size > MAX_SAMPLED_BYTES and (inputs is None or params is None):
-            raise NotChecked(f"{place(program)}: not checked: its inputs and state take {size >> 20} MiB")
-        self.inputs = (
-            {name: sample(port, False, seed) for name, port in ports.inputs.items()} if inputs is None else inputs
-        )
-        self.params = (
-            {name: sample(port, True, seed) for name, port in ports.state.items() if not port.is_added} | dict(own)
-            if params is None
-            else params
-        )
-        self._original, self._repeats, self._ignored = program.clone(), 1, set[str]()
+        module, weights = module_of(program), weights_of(program)
+        interface = interface_of(module)
+        if not interface.fetches and not interface.writes:
+            raise NotChecked(f"{place(module)}: not checked: the program fetches nothing and writes no state")
+
+        stored = {name: variable for name, variable in interface.state.items() if not variable.is_added}
+        missing = {} if params is not None else {name: stored[name] for name in stored if name not in weights}
+        is_seeded = inputs is None or bool(missing)
+        if is_seeded:
+            _expect_small(module, interface)
+        if inputs is None:
+            inputs = {name: sample(variable, False, seed) for name, variable in interface.inputs.items()}
+        self.inputs = inputs
+        self.params = {name: sample(variable, True, seed) for name, variable in missing.items()}
+        self.params |= {**weights, **(params or {})}
+        self.steps = 2 if interface.writes else None
+
+        self._original = module.clone()
+        self._steps_per_update = 1
+        self._ignored: set[str] = set()
         self._coarsest = ROUNDING
         """Once a pass has lowered the precision, every later reordering rounds as coarsely."""
         try:
-            self.expected = self._run(program)
+            self.expected = self._run(module)
         except PirkitError as error:
             raise NotChecked(f"not checked: the program does not run before any pass: {error}") from error
-        for name, value in self.expected.items():
-            if is_float(value.dtype) and value.size and np.isnan(value).all() and (inputs is None or params is None):
-                raise NotChecked(
-                    f"{place(program)}: not checked: seeded inputs make {name} NaN; give --inputs and --params"
-                )
-
-    def _run(self, program: ModuleOp) -> Tensors:
-        return run(program, self.inputs, self.params, steps=self.steps and self.steps * self._repeats).outputs
+        if is_seeded:
+            _expect_numbers(module, self.expected)
 
     def check_pass(self, step: Any, program: AnyProgram) -> None:
         """Hold a pass to what it declares. This is the form that `after_each` takes."""
-        program = module_of(program)
-        if (merged := getattr(step, "steps_per_update", 1)) != 1:
-            self._expect_merged_steps(program, step.name, merged)
+        module = module_of(program)
+        # xDSL's own passes declare nothing.
+        steps_per_update = getattr(step, "steps_per_update", 1)
+        tolerance = getattr(step, "tolerance", ROUNDING)
+        may_prune = getattr(step, "prunes_results", False)
+        if steps_per_update != 1:
+            self._expect_merged_steps(module, step.name, steps_per_update)
         try:
-            self.check(program, step.name, getattr(step, "tolerance", ROUNDING), getattr(step, "prunes_results", False))
+            self.check(module, step.name, tolerance, may_prune)
         except CheckFailed as failure:
             has_run = failure.__cause__ is None
-            if has_run and hasattr(step, "why_unequal") and (reason := step.why_unequal(program)):
+            if has_run and hasattr(step, "why_unequal") and (reason := step.why_unequal(module)):
                 raise NotChecked(f"not checked: results differ after {step.name}, as they may: {reason}") from None
             raise
 
-    def _expect_merged_steps(self, program: ModuleOp, after: str, count: int | None) -> None:
-        """Steps on one batch, merged, are one step. State that moves on every step is no longer comparable."""
-        draws = (op for op in program.walk() if isinstance(op, DefinedOp) and op.DEFINITION is pd.dropout)
-        if count is None or self.steps is None or any(not op["is_test"] for op in draws):
-            raise NotChecked(f"not checked: {after} has no equal here, with a sum of gradients or with dropout")
-        writes = interface_of(program).writes
-        self._ignored |= {f"state/{name}" for name, port in writes.items() if not isinstance(port.value.owner, IfOp)}
-        self._repeats *= count
-        self.expected = {
-            name: value if name.startswith("state/") else np.repeat(value, count, 0)
-            for name, value in self.expected.items()
-        }
-
     def check(self, program: AnyProgram, after: str, tolerance: float = ROUNDING, may_prune: bool = False) -> None:
         """Raises `CheckFailed`, naming the pass and the first fetch or state that differs."""
-        program = module_of(program)
+        module = module_of(program)
         try:
-            got = self._run(program)
+            results = self._run(module)
         except PirkitError as error:
             raise CheckFailed(f"check failed: after {after} the program does not run: {error}") from error
-        self._coarsest, pairs = max(self._coarsest, tolerance), dict[str, tuple[np.ndarray, np.ndarray]]()
-        for name in [*self.expected, *(name for name in got if name.removeprefix("state/") in self.params)]:
-            if name in self._ignored:
-                continue
-            unwritten = self.params.get(name.removeprefix("state/")) if name.startswith("state/") else None
-            want, have = self.expected.get(name, unwritten), got.get(name, unwritten)
-            if want is None or have is None:
-                if may_prune:
-                    continue
-                raise CheckFailed(f"check failed: {after} removes {name}")
-            if tolerance and self._coarsest >= COARSE:
-                pairs[name] = have, want
-            elif difference(have, want, tolerance):
-                floor = self._noise.get(name, 0.0) if tolerance else 0.0
-                if found := difference(have, want, tolerance, floor):
-                    raise CheckFailed(f"check failed: {after} changes {name}: {found}")
-        if pairs and (found := self._coarse_difference(program, pairs)):
-            raise CheckFailed(f"check failed: {after} changes {found}")
-        self.expected = got
 
-    def _coarse_difference(self, program: ModuleOp, pairs: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> str | None:
+        old, new = Tensors(), Tensors()
+        for pair in self._paired(results):
+            if pair.before is not None and pair.after is not None:
+                old[pair.name], new[pair.name] = pair.before, pair.after
+            elif not may_prune:
+                raise CheckFailed(f"check failed: {after} removes {pair.name}")
+
+        self._coarsest = max(self._coarsest, tolerance)
+        if tolerance and self._coarsest >= COARSE:
+            found = self._coarse_difference(module, new, old)
+        else:
+            found = self._difference(new, old, tolerance)
+        if found:
+            raise CheckFailed(f"check failed: {after} changes {found}")
+        self.expected = results
+
+    def _run(self, module: ModuleOp) -> Tensors:
+        steps = self.steps and self.steps * self._steps_per_update
+        return run(module, self.inputs, self.params, steps=steps).outputs
+
+    def _paired(self, results: Tensors) -> Iterator[_Pair]:
+        """State that one of the runs does not write keeps its first value."""
+        given = {_STATE + name: value for name, value in self.params.items()}
+        names = dict.fromkeys([*self.expected, *(name for name in results if name in given)])
+        for name in names:
+            if name not in self._ignored:
+                yield _Pair(name, self.expected.get(name, given.get(name)), results.get(name, given.get(name)))
+
+    def _expect_merged_steps(self, module: ModuleOp, after: str, count: int | None) -> None:
+        """Steps on one batch, merged, are one step. State that moves on every step is no longer comparable."""
+        if count is None or self.steps is None or _has_dropout(module):
+            raise NotChecked(f"not checked: {after} has no equal here, with a sum of gradients or with dropout")
+        for name, write in interface_of(module).writes.items():
+            if not isinstance(write.value.owner, IfOp):
+                self._ignored.add(_STATE + name)
+        self._steps_per_update *= count
+        for name, value in self.expected.items():
+            if not name.startswith(_STATE):
+                self.expected[name] = np.repeat(value, count, 0)
+
+    def _difference(self, new: Tensors, old: Tensors, tolerance: float) -> str | None:
+        for name in old:
+            found = difference(new[name], old[name], tolerance)
+            if found and tolerance:
+                found = difference(new[name], old[name], tolerance, floor=self._noise.get(name, 0.0))
+            if found:
+                return f"{name}: {found}"
+        return None
+
+    def _coarse_difference(self, module: ModuleOp, new: Tensors, old: Tensors) -> str | None:
         """State is of one kind if optimizers read it as the same operand. Added state goes by its name's suffix."""
-        original, initial, kinds = interface_of(self._original).state, Tensors(), dict[str, str]()
-        for name, port in interface_of(program).state.items():
-            if (value := port.value_in(self.params)) is not None:
-                roles = [role for op, role in _roles(original.get(name, port).value) if op.DEFINITION.in_place]
-                initial[f"state/{name}"] = value
-                kinds[f"state/{name}"] = min(roles, default=name.rpartition("@")[2]) + "@" * port.is_added
-        got, want = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
-        return coarse_difference(got, want, initial, kinds, self._coarsest)
+        original = interface_of(self._original).state
+        initial, kinds = Tensors(), dict[str, str]()
+        for name, variable in interface_of(module).state.items():
+            value = variable.value_in(self.params)
+            if value is None:
+                continue
+            readers = readers_of(original.get(name, variable).value)
+            operands = [operand for op, operand in readers if op.DEFINITION.in_place]
+            kind = min(operands, default=name.rpartition("@")[2])
+            initial[_STATE + name] = value
+            kinds[_STATE + name] = f"{kind}@" if variable.is_added else kind
+        return coarse_difference(new, old, initial, kinds, self._coarsest)
 
     @cached_property
     def _noise(self) -> dict[str, float]:

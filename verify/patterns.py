@@ -1,4 +1,4 @@
-"""Prove a pattern by itself: rewrite seeded instances of its source graph, and run both sides."""
+"""Check a pattern by itself: rewrite seeded instances of its source graph, and run both sides."""
 
 import random
 from dataclasses import dataclass
