@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 from ..dialects.dist.jobs import Action
 from ..dialects.exports import on_first_use
 from .base import Form, Pass, PassType, PatternPass, Phase, Report
-from .manager import PassContext, PassManager, apply_plan
+from .context import PassContext
+from .manager import PassManager
+from .planning import apply_plan
 from .registry import BUILT_IN, new_pass, register_pass
 
 if TYPE_CHECKING:

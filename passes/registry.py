@@ -1,10 +1,8 @@
 """Passes by name. A name may be spelled with `_` or `-`."""
 
-import dataclasses
 import importlib
-import types
-from collections.abc import Callable, Mapping, Set
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from xdsl.passes import ModulePass
 from xdsl.transforms import get_all_passes
@@ -12,6 +10,7 @@ from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from ..dialects.errors import PirkitError, suggest
+from .options import canonical, configured
 
 _P = TypeVar("_P", bound=type[ModulePass])
 
@@ -79,10 +78,6 @@ _FROM_XDSL = ("canonicalize", "cse", "dce")
 _registered: dict[str, type[ModulePass]] = {}
 
 
-def canonical(name: str) -> str:
-    return name.replace("_", "-")
-
-
 def pass_names() -> list[str]:
     return sorted({*BUILT_IN, *_FROM_XDSL, *_registered})
 
@@ -111,32 +106,6 @@ def register_pass(name: str) -> Callable[[_P], _P]:
     return register
 
 
-def _coerced(value: Any, wanted: Any) -> Any:
-    """A value as a pipeline or a plan gives it, in the type of an option. Raises ValueError if it has none."""
-    origin, arguments = get_origin(wanted) or wanted, get_args(wanted)
-    if origin in (Union, types.UnionType):
-        if types.NoneType in arguments and value in (None, ()):
-            return None
-        for option in arguments:
-            try:
-                return _coerced(value, option)
-            except ValueError:
-                continue
-        raise ValueError
-    if origin in (tuple, list):
-        items = value if isinstance(value, list | tuple) else sorted(value) if isinstance(value, Set) else [value]
-        return origin(_coerced(item, arguments[0]) if arguments else item for item in items)
-    if isinstance(value, tuple) and len(value) < 2:
-        value = value[0] if value else wanted is bool or None
-    if wanted is float and isinstance(value, int | str) and not isinstance(value, bool):
-        return float(value)
-    if wanted is int and isinstance(value, float | str) and float(value).is_integer():
-        return int(float(value))
-    if isinstance(origin, type) and (not isinstance(value, origin) or isinstance(value, bool) and origin is int):
-        raise ValueError
-    return value
-
-
 def new_pass(name: str, pass_attrs: Mapping[str, Any] = {}) -> ModulePass:
     """A pass by name, with its options."""
     cls = find_pass(name)
@@ -144,25 +113,6 @@ def new_pass(name: str, pass_attrs: Mapping[str, Any] = {}) -> ModulePass:
         spelled = (known.replace("-", "_") if "_" in name else known for known in pass_names())
         raise PirkitError(f"there is no pass {name!r}{suggest(name, spelled) or '; --list-passes shows them'}")
     return configured(cls, name, pass_attrs)
-
-
-def configured(cls: type[ModulePass], name: str, pass_attrs: Mapping[str, Any]) -> ModulePass:
-    fields = {field.name: field for field in dataclasses.fields(cls) if field.init and field.name != "name"}
-    hints, options = get_type_hints(cls) if fields else {}, {}
-    for key, value in pass_attrs.items():
-        option = key.replace("-", "_")
-        if option not in fields:
-            known = suggest(option, fields) or f"; it has {', '.join(fields) or 'none'}"
-            raise PirkitError(f"pass {name} has no option {key!r}{known}")
-        try:
-            options[option] = _coerced(value, hints[option])
-        except (ValueError, OverflowError):
-            shown = value[0] if isinstance(value, tuple) and len(value) == 1 else value
-            wanted = hints[option].__name__ if isinstance(hints[option], type) else hints[option]
-            raise PirkitError(f"option {key} of pass {name} must be {wanted}, not {shown!r}") from None
-    if missing := sorted(cls.required_fields() - set(options)):
-        raise PirkitError(f"pass {name} needs option {missing[0]}")
-    return cls(**options)
 
 
 def parse_passes(pipeline: str) -> list[ModulePass]:

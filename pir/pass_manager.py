@@ -16,6 +16,7 @@ from ..formats.mlir.text import print_mlir
 from ..formats.programs import AnyProgram, module_of, open_program
 from ..passes import manager
 from ..passes.base import PatternPass, Report
+from ..passes.context import Reports
 from ..passes.registry import new_pass
 from .drr.context import DrrPatternContext
 from .drr.rule import Rule
@@ -86,7 +87,7 @@ class PassManager:
         """Write to standard error what each pass did, and why a rule that nearly matched did not."""
         self._prints_statistics = True
 
-    def run(self, program: AnyProgram) -> manager.Reports:
+    def run(self, program: AnyProgram) -> Reports:
         """Change the program in place. Gives each pass's report."""
         program = open_program(program)
         module, names = module_of(program), iter(self.passes())
@@ -101,7 +102,7 @@ class PassManager:
 
         if self._prints_ir:
             sys.stderr.write(f"// Before any pass\n{print_mlir(module)}\n")
-        return manager.Reports(passes.apply(program, after_each=show, explain=self._prints_statistics))
+        return Reports(passes.apply(program, after_each=show, explain=self._prints_statistics))
 
 
 def _write_statistics(name: str, report: Report, stream: TextIO) -> None:

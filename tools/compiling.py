@@ -1,52 +1,84 @@
-"""The main job, for `pirkit-opt` and for callers: a program and a plan in, a program and its report out."""
+"""The main job, which `pirkit-opt` and `compile_program` share: annotate, run the passes, check and record each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from ..dialects.ir.program import functions
 from ..formats.paddle.notes import ExportNote
 from ..formats.plan import Plan
-from ..passes.base import Report
-from ..passes.manager import PassManager, passes_of
-from ..spmd.annotation.plan import annotate
+from ..formats.programs import OpenProgram, module_to_edit
+from ..passes.context import Report
+from ..passes.manager import AfterEach
+from ..passes.planning import prepare_plan
 
+# A job without a check or a report starts without their code.
 if TYPE_CHECKING:
+    from ..verify.checker import Checker
     from .report.document import CostReport
+    from .report.recorder import Recorder
+
+Arrays = Mapping[str, np.ndarray]
 
 
 class Compilation:
-    """Annotates the module at once, and changes it in place. `passes` of None are the plan's."""
+    """Annotates the program at once; `run` then rewrites it in place. `passes` of None are the plan's.
 
-    def __init__(self, module: ModuleOp, plan: Plan, passes: Sequence[ModulePass] | None, is_reported: bool) -> None:
-        self.module, self.reports, self.recorder = module, list[Report](), None
+    `progress` is entered around each slow step, with its description.
+    """
+
+    def __init__(
+        self,
+        program: OpenProgram,
+        plan: Plan,
+        passes: Sequence[ModulePass] | None,
+        is_reported: bool,
+        progress: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.program = program
+        module = module_to_edit(program)
+        self.progress = progress
+        self.checker: Checker | None = None
+        self.recorder: Recorder | None = None
         if is_reported:
-            from .report.recorder import Recorder
+            from .report import recorder
 
-            self.recorder = Recorder(module)
-        for function in functions(module):
-            annotate(function, plan)
+            self.recorder = recorder.Recorder(module)
+        self.manager = prepare_plan(module, plan, passes)
         if self.recorder:
             self.recorder.look_at_plan()
-        self.passes = passes_of(plan, module) if passes is None else list(passes)
 
-    def run(self, after_each: Callable[[ModulePass, ModuleOp], None] | None = None, explain: bool = False) -> None:
+    @property
+    def reports(self) -> list[Report]:
+        return self.manager.context.reports
+
+    def check_with(self, inputs: Arrays | None, weights: Arrays | None) -> None:
+        """Run the program as it is now, and have `run` compare it with the program after each pass."""
+        from ..verify.checker import Checker
+
+        with self.progress("running the original"):
+            self.checker = Checker(self.program, inputs, weights)
+
+    def run(self, after_each: AfterEach | None = None, explain: bool = False) -> None:
         def observe(step: ModulePass, module: ModuleOp) -> None:
             if self.recorder:
                 self.recorder.look(step.name)
             if after_each:
                 after_each(step, module)
+            if self.checker:
+                with self.progress(f"checking {step.name}"):
+                    self.checker.check_pass(step, module)
 
-        manager = PassManager(self.passes, auto_solve_conflict=False)
-        self.reports = manager.apply(self.module, after_each=observe, explain=explain or bool(self.recorder)).reports
+        self.manager.apply(self.program, after_each=observe, explain=explain or bool(self.recorder))
 
 
 def report_on(
-    jobs: Sequence[Compilation],
+    compilations: Sequence[Compilation],
     shapes: Mapping[str, tuple[int, ...]] | None,
     source: str,
     export_notes: Sequence[ExportNote] = (),
@@ -55,6 +87,7 @@ def report_on(
     from .report.document import CostReport
     from .report.summary import summarise
 
-    recorder = jobs[0].recorder if len(jobs) == 1 else None
-    data = summarise(recorder, [report for job in jobs for report in job.reports], shapes, source)
+    recorder = compilations[0].recorder if len(compilations) == 1 else None
+    reports = [report for compilation in compilations for report in compilation.reports]
+    data = summarise(recorder, reports, shapes, source)
     return CostReport(data | {"export_notes": [note._asdict() for note in export_notes]})

@@ -14,10 +14,9 @@ from xdsl.passes import ModulePass
 from ..dialects.errors import PirkitError
 from ..dialects.verification import verify
 from ..formats.plan import Plan, load_plan
-from ..formats.programs import StoredProgram, module_of, open_program, weights_of
+from ..formats.programs import StoredProgram, module_of, open_program
 from ..formats.weights.tensors import read_tensors, read_weights
 from ..passes.registry import parse_passes
-from ..verify.checker import Checker
 from .collector import collector_paused
 from .compiling import Compilation, report_on
 from .report.document import CostReport
@@ -64,6 +63,13 @@ def _shape(name: str, given: Any) -> tuple[int, ...]:
     return tuple(map(int, given))
 
 
+def _copy(opened: Any, is_callers: bool) -> Any:
+    """What the passes may rewrite: a `Program` for a `Program`, and otherwise a module."""
+    if not isinstance(opened, StoredProgram):
+        return opened.clone()
+    return opened.module.clone() if is_callers else opened.module
+
+
 @overload
 def compile_program(
     program: ModuleOp | PathLike,
@@ -102,7 +108,7 @@ def compile_program(
     params   weights for the check, or their file; by default the program's own, or else seeded ones
     check    run the program after each pass, and raise `CheckFailed` or `NotChecked` unless its results are equal
     """
-    chosen, pipeline = _plan(plan), _passes(passes)
+    plan, passes = _plan(plan), _passes(passes)
     source = os.fspath(inputs) if isinstance(inputs, str | os.PathLike) else "inputs"
     given: Any = read_tensors(Path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(given, Mapping | None) or not isinstance(params, Mapping | str | os.PathLike | None):
@@ -111,16 +117,16 @@ def compile_program(
     if check and given and any(isinstance(value, tuple) for value in given.values()):
         raise PirkitError("inputs: the check needs arrays, not only their shapes")
     with collector_paused():
-        opened: Any = open_program(program)
-        if isinstance(opened, StoredProgram):
-            copy = opened.module.clone() if opened is program else opened.module
-            if check and params is None:
-                params = weights_of(opened) or None
-        else:
-            copy = opened.clone()
+        opened = open_program(program)
+        copy = _copy(opened, is_callers=opened is program)
         module = module_of(copy)
-        weights = read_weights(Path(params), module) if isinstance(params, str | os.PathLike) else params
-        job = Compilation(module, chosen, pipeline, is_reported=True)
+        if isinstance(params, str | os.PathLike):
+            params = read_weights(Path(params), module)
+        elif check and params is None and isinstance(opened, StoredProgram):
+            params = opened.weights or None
+        compilation = Compilation(copy, plan, passes, is_reported=True)
         verify(module)  # only now: its annotations may name axes of the plan's mesh
-        job.run(Checker(copy, given, weights).check_pass if check else None)
-        return Compiled(copy, report_on([job], shapes, source))
+        if check:
+            compilation.check_with(given, params)
+        compilation.run()
+        return Compiled(copy, report_on([compilation], shapes, source))

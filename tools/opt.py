@@ -5,29 +5,26 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from ..dialects.errors import PirkitError, suggest
+from ..dialects.errors import PirkitError
 from ..dialects.ps.job import interface_of
 from ..formats.files import STDIN, write_files
 from ..formats.locating import find_program
 from ..formats.mlir.text import new_context, print_mlir
+from ..formats.paddle.notes import ExportNote
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import parse, read_text, weights_beside
 from ..formats.weights.tensors import Tensors, read_tensors, read_weights
-from ..passes.base import Pass, Report
-from ..passes.registry import canonical, find_pass, new_pass, parse_passes
+from ..passes.registry import find_pass, new_pass, parse_passes
 from ..runtime.shards import conformed
 from .command import load_definitions, run_command
 from .compiling import Compilation, report_on
+from .explaining import expect_to_run, explanation
 from .listing import describe_program, list_ops, list_passes
 from .progress import showing_progress
-
-if TYPE_CHECKING:
-    from ..verify.checker import Checker
 
 _SEPARATOR = "// -----"
 
@@ -65,19 +62,27 @@ def _chunks(text: str, split: bool) -> Iterator[tuple[str, int]]:
         line += chunk.count("\n")
 
 
-def _pattern_names(step: ModulePass) -> list[str]:
-    parts = step.parts() if isinstance(step, Pass) else []
-    return [pattern.name for part in parts for pattern in getattr(part, "patterns", ())]
+class _Invocation:
+    """One call of the command: its options, checked and read, and what it will write if all goes well."""
 
-
-class _Job:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.path = args, None if args.input in (None, "-") else find_program(args.input)
+        self.args = args
+        self.path = None if args.input in (None, "-") else find_program(args.input)
         self.plan = load_plan(args.plan) if args.plan else Plan()
-        self.pipeline = None if args.passes is None else parse_passes(args.passes)
-        self.jobs: list[Compilation] = []
-        self.weights: Tensors | None = None
+        self.pipeline = parse_passes(args.passes) if args.passes is not None else None
+        if self.pipeline is None and not args.plan:
+            self.pipeline = []
         self.to_paddle = args.output_file is not None and args.output_file.lower().endswith(".json")
+        self._expect_fitting_outputs()
+        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
+
+        self.texts: list[str] = []
+        self.files: dict[Path, bytes] = {}
+        self.reported: list[Compilation] = []
+        self.export_notes: list[ExportNote] = []
+
+    def _expect_fitting_outputs(self) -> None:
+        args = self.args
         if self.to_paddle and (args.split_input_file or args.describe):
             raise PirkitError(f"{args.output_file}: Paddle's JSON holds one program, and no description")
         if (args.rank is not None and not self.to_paddle) or (args.target and args.rank is None):
@@ -86,98 +91,80 @@ class _Job:
             from .report.document import is_page
 
             is_page(args.report)
-        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
-
-    def checker(self, module: ModuleOp) -> "Checker":
-        from ..verify.checker import Checker
-
-        ports, args = interface_of(module), self.args
-        inputs = conformed(ports.inputs, self.inputs, "input", args.inputs) if self.inputs is not None else None
-        with showing_progress("running the original"):
-            return Checker(module, inputs, self.weights)
-
-    def compilation(self, module: ModuleOp) -> Compilation:
-        pipeline = self.pipeline if self.args.plan else self.pipeline or []
-        job = Compilation(module, self.plan, pipeline, is_reported=bool(self.args.report))
-        passes = job.passes
-        if (name := self.args.explain) is not None:
-            if not passes and find_pass(name):
-                passes.append(new_pass(name))
-            parts = [part for step in passes for part in (step, *(step.parts() if isinstance(step, Pass) else ()))]
-            known = {canonical(known) for step in parts for known in (step.name, *_pattern_names(step))}
-            if canonical(name) not in known and not (name == "fuse" and name in self.plan.passes):
-                raise PirkitError(f"--explain {name}: no such pass or pattern runs{suggest(canonical(name), known)}")
-        return job
-
-    def transform(self, module: ModuleOp) -> None:
-        args = self.args
-        if (args.check or self.to_paddle) and (source := args.params or weights_beside(self.path)):
-            state = interface_of(module).state
-            self.weights = conformed(state, read_weights(Path(source), module), "parameter", str(source))
-        job = self.compilation(module)
-        passes, checker = job.passes, self.checker(module) if args.check else None
-
-        def after_each(step: ModulePass, module: ModuleOp) -> None:
-            if args.print_between_passes and step is not passes[-1]:
-                print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
-            if checker:
-                with showing_progress(f"checking {step.name}"):
-                    checker.check_pass(step, module)
-
-        job.run(after_each, explain=bool(args.explain))
-        self.jobs += [job] * bool(args.report)
-        if args.explain:
-            self.explain(job.reports)
-        if checker:
-            print(
-                f"check passed: {len(checker.expected)} results are equal after each of {len(passes)} passes",
-                file=sys.stderr,
-            )
-
-    def explain(self, reports: Sequence[Report]) -> None:
-        name = canonical(self.args.explain)
-        is_pass = find_pass(name) is not None
-        parts = {canonical(part.name) for part in getattr(new_pass(name), "parts", list)()} if is_pass else set()
-        chosen = [report for report in reports if not is_pass or canonical(report.name) in {name, *parts}]
-        misses = [
-            miss for report in chosen for miss in report.near_misses if is_pass or f": {name}: " in canonical(miss)
-        ]
-        fired = sum(
-            n
-            for r in chosen
-            for what, n in r.applied.items()
-            if (is_pass and "(" not in what) or canonical(what) == name
-        )
-        print(*misses, f"{self.args.explain}: {fired} rewrites, {len(misses)} near misses", sep="\n", file=sys.stderr)
 
     def run(self) -> None:
-        args, texts, files = self.args, list[str](), dict[Path, bytes]()
-        notes = []
+        args = self.args
         for chunk, line in _chunks(read_text(self.path), args.split_input_file):
             try:
-                module = parse(chunk, self.path or STDIN, new_context(args.allow_unregistered_dialect), line)
-                if args.describe:
-                    texts.append(describe_program(module))
-                    continue
-                self.transform(module)
-                if self.to_paddle:
-                    from ..formats.paddle.files import paddle_files
-
-                    path = Path(args.output_file)
-                    files, notes = paddle_files(module, path, self.weights, args.rank, args.target or "cpu")
-                else:
-                    texts.append(print_mlir(module, args.print_op_generic))
+                context = new_context(args.allow_unregistered_dialect)
+                self._process(parse(chunk, self.path or STDIN, context, line))
             except PirkitError as error:
                 if not args.verify_diagnostics:
                     raise
-                texts.append(f"error: {error}\n")
-        text = f"{_SEPARATOR}\n".join(texts)
+                self.texts.append(f"error: {error}\n")
+        self._write()
+
+    def _process(self, module: ModuleOp) -> None:
+        args = self.args
+        if args.describe:
+            self.texts.append(describe_program(module))
+            return
+        weights = self._weights(module) if args.check or self.to_paddle else None
+        self._compile(module, weights)
+        if self.to_paddle:
+            from ..formats.paddle.files import paddle_files
+
+            path = Path(args.output_file)
+            self.files, self.export_notes = paddle_files(module, path, weights, args.rank, args.target or "cpu")
+        else:
+            self.texts.append(print_mlir(module, args.print_op_generic))
+
+    def _weights(self, module: ModuleOp) -> Tensors | None:
+        source = self.args.params or weights_beside(self.path)
+        if not source:
+            return None
+        return conformed(interface_of(module).state, read_weights(Path(source), module), "parameter", str(source))
+
+    def _inputs(self, module: ModuleOp) -> Tensors | None:
+        if self.inputs is None:
+            return None
+        return conformed(interface_of(module).inputs, self.inputs, "input", self.args.inputs)
+
+    def _compile(self, module: ModuleOp, weights: Tensors | None) -> None:
+        args = self.args
+        compilation = Compilation(module, self.plan, self.pipeline, bool(args.report), showing_progress)
+        passes = compilation.manager.passes
+        if args.explain is not None:
+            if not passes and find_pass(args.explain):
+                passes.append(new_pass(args.explain))
+            expect_to_run(args.explain, passes, self.plan)
+        if args.check:
+            compilation.check_with(self._inputs(module), weights)
+
+        def print_between(step: ModulePass, module: ModuleOp) -> None:
+            if step is not passes[-1]:
+                print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
+
+        compilation.run(print_between if args.print_between_passes else None, explain=bool(args.explain))
+        if args.report:
+            self.reported.append(compilation)
+        if args.explain:
+            print(explanation(args.explain, passes, compilation.reports), file=sys.stderr)
+        if compilation.checker:
+            results = len(compilation.checker.expected)
+            print(f"check passed: {results} results are equal after each of {len(passes)} passes", file=sys.stderr)
+
+    def _write(self) -> None:
+        args = self.args
+        text = f"{_SEPARATOR}\n".join(self.texts)
         if args.output_file not in (None, "-") and not self.to_paddle:
-            files[Path(args.output_file)], text = text.encode(), ""
+            self.files[Path(args.output_file)] = text.encode()
+            text = ""
         if args.report:
             shapes = None if self.inputs is None else {name: x.shape for name, x in self.inputs.items()}
-            files[Path(args.report)] = report_on(self.jobs, shapes, args.inputs, notes).contents(args.report)
-        write_files(files)
+            report = report_on(self.reported, shapes, args.inputs, self.export_notes)
+            self.files[Path(args.report)] = report.contents(args.report)
+        write_files(self.files)
         sys.stdout.write(text)
 
 
@@ -189,6 +176,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.list_passes or args.list_ops:
             sys.stdout.write(list_passes() if args.list_passes else list_ops())
         else:
-            _Job(args).run()
+            _Invocation(args).run()
 
     return run_command("pirkit-opt", body)

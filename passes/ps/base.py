@@ -11,7 +11,9 @@ from ...dialects.ir.places import place
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import TRAINER, PsJob, ops_of
 from ...dialects.ps.settings import MODES, PS, Settings
+from ...formats.programs import AnyProgram, module_of
 from ..base import Pass, PassType, Phase, Report
+from ..context import PassContext
 from .devices import label_devices
 from .rows import Idle, idle_rows
 
@@ -32,8 +34,11 @@ class PsPass(Pass):
         """Does nothing if it has been done."""
         raise NotImplementedError
 
+    def take_from_caller(self, module: ModuleOp, startup: AnyProgram | None, context: PassContext) -> None:
+        self.take_surroundings(module, None if startup is None else module_of(startup), context.get_attr("ps_mode"))
+
     def take_surroundings(self, module: ModuleOp, startup: ModuleOp | None, ps_mode: Any) -> None:
-        """From the pass manager: the startup program, and the mode if the context has Paddle's `ps_mode`."""
+        """The startup program, and the mode if the context has Paddle's `ps_mode`."""
         if ps_mode is not None and PS not in (main := PsJob(module).main).attributes:
             try:
                 Settings.of({"mode": dict(enumerate(MODES)).get(ps_mode, ps_mode)}).store(main)
@@ -68,7 +73,6 @@ class PsPass(Pass):
             report.count(what, times)
 
     def why_unequal(self, module: ModuleOp) -> str | None:
-        """For the checker: why the results may rightly differ from those of one process."""
         job = PsJob(module)
         if not is_local(job.main):
             return None

@@ -135,7 +135,7 @@ def test_a_gradient_through_a_collective_is_refused():
 def test_a_refused_collective_names_the_line_and_changes_nothing(program, cause, call):
     x = own_value()
     before = str(program)
-    with pytest.raises(PirkitError, match=rf"test_distributed_programs.py:\d+: \w+: .*{cause}"):
+    with pytest.raises(PirkitError, match=rf"test_programs.py:\d+: \w+: .*{cause}"):
         call(x)
     assert str(program) == before
 

@@ -16,7 +16,7 @@ from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.formats import Plan, load, load_weights, parse, save
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.passes import PassManager
-from pirkit.passes.manager import passes_of
+from pirkit.passes.planning import passes_of
 from pirkit.passes.registry import parse_passes
 from pirkit.runtime import bytes_sent, run
 from pirkit.spmd import annotate

@@ -11,6 +11,7 @@ from pirkit.formats import Plan, load_weights
 from pirkit.passes.registry import BUILT_IN, canonical
 from pirkit.runtime import Checker, CheckFailed, run
 from support import ROOT, Model, assert_same, count
+from xdsl.context import Context
 
 
 def loaded(name):
@@ -44,6 +45,19 @@ def test_a_pass_is_applied_to_programs_as_in_paddle():
     model.compare(run(first, model.inputs()).outputs)
     with pytest.raises(PirkitError, match="expected a pirkit.pir.Program, an xDSL module or a path, not a dict"):
         passes.PassManager([step]).apply([{}])
+
+
+def test_apply_takes_paddles_and_xdsls_parameter_names():
+    step, context = passes.FuseGemmEpiloguePass(), passes.PassContext()
+    programs = [loaded("mlp")[1] for _ in range(3)]
+    assert step.apply(main_programs=programs[:1], startup_programs=[None], context=context) is context
+    assert step.apply(programs[1:2], startup_programs=["not read"]).passes == [step]
+    assert step.apply(ctx=Context(), op=programs[2].module) is None
+    assert [count(program.module, "matmul") for program in programs] == [0, 0, 0]
+    with pytest.raises(PirkitError, match="got main_programs twice"):
+        step.apply(programs, main_programs=programs)
+    with pytest.raises(PirkitError, match="needs main_programs"):
+        step.apply(startup_programs=programs)
 
 
 def test_options_are_set_and_checked_as_attributes():

@@ -13,7 +13,7 @@ from pirkit.dialects.ir.program import main_function
 from pirkit.formats import Plan
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.passes import PassManager
-from pirkit.passes.manager import passes_of
+from pirkit.passes.planning import passes_of
 from pirkit.pir import ops
 from pirkit.runtime import run
 from pirkit.spmd import annotate

@@ -156,3 +156,9 @@ def test_a_plan_that_only_looks_right(tmp_path, text, message):
     plan = tmp_path / "plan.toml"
     plan.write_bytes(text.encode())
     assert message in refused(tmp_path, "pirkit-opt", MLP / "model.json", "--plan", plan)
+
+
+def test_a_pass_whose_patterns_depend_on_the_ranks_is_explained():
+    name = "auto_parallel_fused_linear_promotion"
+    done = command("pirkit-opt", MLP, "-p", f"spmd-propagate,spmd-lower,{name}", "--explain", name)
+    assert done.returncode == 0 and f"{name}: 0 rewrites" in done.stderr
