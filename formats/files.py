@@ -1,10 +1,10 @@
 """Reading users' files, and writing ours so that a failure leaves nothing half-written."""
 
-import codecs
 import contextlib
+import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..dialects.errors import PirkitError
@@ -33,32 +33,57 @@ def read_bytes(path: str | os.PathLike[str] | None, limit: int | None = None) ->
 
 def decode(data: bytes, name: str) -> str:
     """Text as editors save it: with or without a byte-order mark, and with any line ending."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PirkitError(f"{name}:{line}: this is not UTF-8 text (byte {error.start})") from None
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def write_files(files: Mapping[Path, bytes]) -> None:
+@contextlib.contextmanager
+def drafts(*paths: Path, durable: bool = False) -> Iterator[list[Path]]:
+    """Files to write in place of `paths`. If the block succeeds they replace them, in order and each atomically.
+
+    With `durable`, that also holds if the machine loses power.
+    """
+    files = [path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in paths]
+    try:
+        yield files
+        for file, path in zip(files, paths):
+            if durable:
+                _flush(file, path.parent)
+            file.replace(path)
+            if durable:
+                _flush(path.parent)
+    finally:
+        for file in files:
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+
+def _flush(*paths: Path) -> None:
+    if os.name != "posix":
+        return
+    for path in paths:
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def write_files(files: Mapping[Path, bytes], *, durable: bool = False) -> None:
     """Replace the files only once all of them are written."""
-    staged: dict[Path, Path] = {}
-    path = None
+    path, regular = None, list[Path]()
     try:
         for path, data in files.items():
             if path.exists() and not path.is_file():
                 path.write_bytes(data)  # a device or a pipe; a folder fails here
-                continue
-            target = path.resolve()
-            staged[target] = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-            staged[target].write_bytes(data)
-        for path, temporary in staged.items():
-            temporary.replace(path)
+            else:
+                regular.append(path)
+        with drafts(*map(Path.resolve, regular), durable=durable) as temporaries:
+            for path, temporary in zip(regular, temporaries):
+                temporary.write_bytes(files[path])
     except OSError as error:
-        raise PirkitError(f"{path}: cannot write it: {error.strerror}") from None
-    finally:
-        for temporary in staged.values():
-            if temporary.exists():
-                temporary.unlink()
+        raise PirkitError(f"{error.filename2 or path}: cannot write it: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """Find a model's files from its folder, or from the path prefix that `paddle.jit.save` takes."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -19,10 +20,11 @@ def _is_program(path: Path) -> bool:
         return path.is_file()
     try:
         with path.open("rb") as file:
-            start = file.read(4096).replace(b"\0", b"")
+            start = file.read(4096)
     except OSError:
         return False
-    return b'"base_code"' in start or b'"regions"' in start
+    text = start.decode(json.detect_encoding(start), errors="ignore")
+    return '"base_code"' in text or '"regions"' in text
 
 
 def _in_folder(folder: Path) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...dialects.errors import PirkitError
-from .numbers import Words, read_float, read_integer
+from .numbers import Words, check_float, read_integer
 from .slots import Column, Ragged, Samples, Slot
 
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
@@ -68,10 +68,10 @@ class SlotFormat:
         for field, width in enumerate(widths):
             at = heads[field]
             # A wild count must not lead outside the words; the checks below find it.
-            heads[field + 1] = at + 1 + (width or words.integers(np.minimum(at, last)) & _LARGEST_COUNT)
+            heads[field + 1] = at + 1 + (width or words.counts(np.minimum(at, last)) & _LARGEST_COUNT)
         _expect(heads[-1] == ends)
         counts = np.diff(heads, axis=0).ravel() - 1
-        _expect((counts > 0) & (counts == words.integers(heads[:-1].ravel())))
+        _expect((counts > 0) & (counts == words.counts(heads[:-1].ravel())))
         return heads
 
     def _fault(self, line: bytes) -> str | None:
@@ -115,7 +115,7 @@ def _check_field(words: Sequence[bytes], at: int, slot: Slot | None) -> int:
     for word in values:
         try:
             if slot:
-                (read_integer if slot.dtype == "int64" else read_float)(word)
+                (read_integer if slot.dtype == "int64" else check_float)(word)
             elif _CONTROL.search(word):
                 raise ValueError("holds a control character")
         except ValueError as error:

@@ -1,9 +1,9 @@
 """Files of named tensors: `.pdiparams`, `.pdparams`, `.safetensors` and `.npz`. Nothing in them is ever executed."""
 
 import io
-import json
 import math
 import struct
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,8 +24,6 @@ Tensors = dict[str, np.ndarray]
 
 _CODES = {0: "bool", 1: "int16", 2: "int32", 3: "int64", 4: "float16", 5: "float32", 6: "float64", 20: "uint8"}
 _CODES |= {21: "int8", 22: "bfloat16", 23: "complex64", 24: "complex128"}
-_SAFETENSORS = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {f"F{n}": f"float{n}" for n in (16, 32, 64)}
-_SAFETENSORS |= {f"{tag}{n}": f"{name}{n}" for tag, name in (("I", "int"), ("U", "uint")) for n in (8, 16, 32, 64)}
 _DTYPE_CODES = {name: code for code, name in _CODES.items()}
 
 
@@ -141,26 +139,19 @@ def read_pdparams(data: bytes, file: str) -> Tensors:
         raise PirkitError(f"{file}: this is not a whole .pdparams file of plain arrays: {str(error):.300}") from None
 
 
-def read_safetensors(data: bytes, file: str) -> Tensors:
-    start, tensors = 8 + struct.unpack_from("<Q", data)[0], {}
+def read_safetensors(path: str, file: str) -> Tensors:
+    """`file` is its name in messages."""
+    import ml_dtypes  # noqa: F401  (the library asks NumPy for "bfloat16")
+    from safetensors import SafetensorError, safe_open
+
+    tensors, cause = dict[str, np.ndarray](), "this .safetensors file is cut short or damaged"
     try:
-        entries = json.loads(data[8:start]).items()
-    except (ValueError, RecursionError):
-        raise PirkitError(f"{file}: the header of this .safetensors file is cut short or damaged") from None
-    for name, entry in (item for item in entries if item[0] != "__metadata__"):
-        try:
-            (low, high), shape = entry["data_offsets"], entry["shape"]
-            if entry["dtype"] not in _SAFETENSORS:
-                raise ValueError(f"its dtype {entry['dtype']!r:.40} is not supported")
-            dtype = to_dtype(_SAFETENSORS[entry["dtype"]])
-            if min([low, *shape]) < 0 or high - low != math.prod(shape) * dtype.itemsize:
-                raise ValueError("its shape does not fit its bytes")
-            if start + high > len(data):
-                raise ValueError(f"the file ends {start + high - len(data)} bytes too soon")
-            tensors[name] = np.frombuffer(data, dtype, math.prod(shape), start + low).reshape(shape)
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
-            cause = error if isinstance(error, ValueError) else "its entry in the header is damaged"
-            raise PirkitError(f"{file}: cannot read parameter {name!r}: {cause}") from None
+        with safe_open(path, "numpy") as stored:
+            for name in stored.offset_keys():
+                cause = f"cannot read parameter {name!r} of dtype {stored.get_slice(name).get_dtype()}"
+                tensors[name] = stored.get_tensor(name)
+    except (SafetensorError, OSError, AttributeError, TypeError, ValueError) as error:
+        raise PirkitError(f"{file}: {cause}: {str(error):.300}") from None
     return tensors
 
 
@@ -172,7 +163,13 @@ def read_weights(path: Path, module: ModuleOp) -> Tensors:
     """The kind of file is told by its content. A checkpoint's optimizer state is in the `.pdopt` beside it."""
     data = read_bytes(path)
     if data[5:9] == b"\0\0\0{":
-        return read_safetensors(data, str(path))
+        if path.is_file():
+            del data  # the library maps the file
+            return read_safetensors(str(path), str(path))
+        with tempfile.NamedTemporaryFile() as copy:  # a pipe cannot be mapped
+            copy.write(data)
+            copy.flush()
+            return read_safetensors(copy.name, str(path))
     if data.startswith(b"PK"):
         return read_npz(data, str(path))
     if not data.startswith(b"\x80"):

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from ...dialects.errors import PirkitError
+from ...formats.files import drafts
 
 MAX_PROCESSES = 256
 LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}
@@ -65,10 +66,8 @@ def local_launcher(count: int) -> list[str]:
 
 def _store(path: Path, value: Any) -> None:
     """Whoever sees the file sees all of it."""
-    draft = path.with_name(f"draft-{os.getpid()}")
-    with draft.open("wb") as stream:
+    with drafts(path) as [draft], draft.open("wb") as stream:
         pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)
-    draft.replace(path)
 
 
 def _fetch(path: Path) -> Any:
@@ -180,10 +179,9 @@ def _lock(path: Path) -> IO[bytes]:
     """A sign of life: the system frees the lock however this process ends."""
     import fcntl
 
-    draft = path.with_name(f"draft-{os.getpid()}")
-    stream = draft.open("wb")
-    fcntl.flock(stream, fcntl.LOCK_EX)
-    draft.replace(path)
+    with drafts(path) as [draft]:
+        stream = draft.open("wb")
+        fcntl.flock(stream, fcntl.LOCK_EX)
     return stream
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from ...dialects.errors import PirkitError
-from ...formats.files import decode, read_bytes
+from ...formats.files import decode, read_bytes, write_files
 from ...formats.weights.tensors import read_tensors, write_npz
 from ..rank import Tensors
 from .shares import Contents, joined, joined_rows, own_rows
@@ -31,23 +31,6 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise PirkitError(f"{path}: cannot write the checkpoint: {error.strerror}") from None
-
-
-def _flush(folder: Path) -> None:
-    if os.name == "posix":
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
-
-
-def _store(path: Path, data: bytes) -> None:
-    with path.open("wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    _flush(path.parent)
 
 
 def prepare(root: Path) -> None:
@@ -65,17 +48,14 @@ def new_folder(step: int) -> str:
 def save_share(root: Path, folder: str, server: int, share: Mapping[str, np.ndarray]) -> None:
     with _writing(root):
         (root / folder).mkdir(exist_ok=True)
-        _store(root / folder / f"server-{server}.npz", write_npz(share))
+    write_files({root / folder / f"server-{server}.npz": write_npz(share)}, durable=True)
 
 
 def commit(root: Path, folder: str, step: int, servers: int, contents: Contents, spared: Collection[str]) -> None:
     """Make a folder whose shares are all written the checkpoint, and remove the others but the `spared`."""
     manifest = {"version": VERSION, "step": step, "folder": folder, "servers": servers, **contents._asdict()}
+    write_files({root / MANIFEST: json.dumps(manifest, indent=1).encode()}, durable=True)
     with _writing(root):
-        _store(root / folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-        _flush(root)
-        (root / folder / MANIFEST).replace(root / MANIFEST)
-        _flush(root)
         for old in root.iterdir():
             if _FOLDER.fullmatch(old.name) and old.name != folder and old.name not in spared:
                 shutil.rmtree(old, ignore_errors=True)

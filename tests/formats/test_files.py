@@ -52,6 +52,7 @@ def as_json(program, folder):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
         lambda text: text.replace("    ", "\t").replace("\n", "  \n\n").encode(),
     ],
 )
@@ -269,8 +270,19 @@ def test_weights_from_safetensors(tmp_path):
     (tmp_path / "w").write_bytes(safetensors(tensors))
     assert_same(load_weights(tmp_path / "w", MLP.load()), tensors, 0)
     (tmp_path / "w").write_bytes(safetensors(tensors)[:-3])
-    with pytest.raises(PirkitError, match="parameter 'step': the file ends 3 bytes too soon"):
+    with pytest.raises(PirkitError, match="w: this .safetensors file is cut short or damaged"):
         load_weights(tmp_path / "w", MLP.load())
+    (tmp_path / "w").write_bytes(safetensors({"q": np.zeros(2, "float8_e5m2")}))
+    with pytest.raises(PirkitError, match="w: cannot read parameter 'q' of dtype F8_E5M2"):
+        load_weights(tmp_path / "w", MLP.load())
+
+
+def test_safetensors_from_a_pipe():
+    tensors, (reading, writing) = {"w": floats(2, 3)}, os.pipe()
+    os.write(writing, safetensors(tensors))
+    os.close(writing)
+    assert_same(load_weights(f"/dev/fd/{reading}", MLP.load()), tensors, 0)
+    os.close(reading)
 
 
 def test_damaged_weights_name_the_file_and_the_parameter(tmp_path):

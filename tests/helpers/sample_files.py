@@ -7,7 +7,7 @@ import struct
 def safetensors(tensors):
     header, offset = {"__metadata__": {"format": "np"}}, 0
     for name, x in tensors.items():
-        dtype = {"float32": "F32", "bfloat16": "BF16", "int64": "I64"}[x.dtype.name]
+        dtype = {"float32": "F32", "bfloat16": "BF16", "int64": "I64", "float8_e5m2": "F8_E5M2"}[x.dtype.name]
         header[name] = {"dtype": dtype, "shape": x.shape, "data_offsets": [offset, offset := offset + x.nbytes]}
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + b"".join(x.tobytes() for x in tensors.values())

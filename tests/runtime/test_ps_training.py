@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +23,6 @@ from pirkit.formats.mlir.text import print_mlir
 from pirkit.passes import new_pass
 from pirkit.pir import optimizer
 from pirkit.runtime import Checker, NotChecked, run
-from pirkit.runtime.ps import checkpoints
 from ps_models import ROWS, WIDTH, click_model, clicks, in_one_process, job, slow, write_slots
 from support import ROOT, assert_close, assert_same, count
 
@@ -259,16 +259,16 @@ def test_a_checkpoint_resumes_on_another_number_of_servers(tmp_path, tables, use
 
 
 def test_a_server_that_fails_while_it_saves_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
-    model, store = click_model(adam()), checkpoints._store
+    model, store = click_model(adam()), Path.write_bytes
 
     def filling_up(path, data):
-        if path.name == "server-1.npz" and path.parent.name.startswith("step-4"):
+        if "server-1.npz" in path.name and path.parent.name.startswith("step-4"):
             store(path, data[:100])
             raise OSError(28, "No space left on device")
         store(path, data)
 
-    monkeypatch.setattr(checkpoints, "_store", filling_up)
-    with pytest.raises(PirkitError, match="server 1 .*cannot write the checkpoint: No space"):
+    monkeypatch.setattr(Path, "write_bytes", filling_up)
+    with pytest.raises(PirkitError, match="server 1 .*server-1.npz: cannot write it: No space"):
         train(model, checkpoint=tmp_path, save_every=2)
     want = in_one_process(model, BATCHES[:2])[1]
     assert_same({name: load_checkpoint(tmp_path)[name] for name in want}, want, 1e-4)
