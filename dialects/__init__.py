@@ -13,7 +13,6 @@ from .ir.builder import Builder, Symbol
 from .ir.operation import DefinedOp
 from .pd_op.common.families import unary
 from .registration import dialect
-from .verification import verify
 
 if TYPE_CHECKING:
     from ..formats.programs import verify

@@ -1,15 +1,20 @@
-"""The dialects as xDSL sees them."""
+"""Tie definitions to the IR, and present both as the dialects that xDSL loads."""
 
 from collections.abc import Callable
 
 from xdsl.ir import Attribute, Dialect, Operation
 
-from .define.definition import OPS
+from .define.call import infer_results
+from .define.definition import OPS, IrServices, connect
 from .dist.attributes import ATTRIBUTES
 from .dist.jobs import JobOp
 from .dist.submeshes import SubMeshAttr
+from .ir.bodies import trace_body
+from .ir.classes import make_class
 from .ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from .ir.opaque import OpaqueAttr, OpaqueOp, OpaqueType
+
+connect(IrServices(make_class, trace_body, infer_results))
 
 PLAIN_OPS: dict[str, type[Operation]] = {cls.name: cls for cls in (GroupOp, IfOp, JobOp, WhileOp, YieldOp, OpaqueOp)}
 DIALECT_ATTRIBUTES: dict[str, list[type[Attribute]]] = {
@@ -35,7 +40,10 @@ def op_names() -> list[str]:
 def op_class(name: str) -> type[Operation] | None:
     if name.startswith("ps."):
         _load_ps()
-    return PLAIN_OPS.get(name) or (found.cls if (found := OPS.get(name)) else None)
+    if name in PLAIN_OPS:
+        return PLAIN_OPS[name]
+    definition = OPS.get(name)
+    return None if definition is None else definition.cls
 
 
 def dialect(name: str) -> Dialect:

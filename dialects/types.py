@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, SSAValue
 
+from .caching import CACHE_SIZE, interned
 from .errors import ShapeError, suggest
 
 DYNAMIC = -1
@@ -37,12 +38,12 @@ def to_dtype(dtype: Any) -> np.dtype:
     return _named(dtype if isinstance(dtype, str) else _name(np.dtype(dtype)))
 
 
-@cache
+@lru_cache(maxsize=64)
 def _name(dtype: np.dtype) -> str:
     return dtype.name  # NumPy works this out in Python each time
 
 
-@cache
+@lru_cache(maxsize=64)
 def _named(name: str) -> np.dtype:
     if name not in _ELEMENTS:
         raise ShapeError(f"unsupported dtype {name!r}{suggest(name, _ELEMENTS)}")
@@ -122,22 +123,24 @@ class Meta:
         return self.text
 
 
-_METAS: dict[tuple[tuple[int, ...], Any], Meta] = {}
-
-
 def meta(shape: Iterable[int], dtype: Any) -> Meta:
-    key = (tuple(shape), dtype)
-    if (found := _METAS.get(key)) is None:
-        sizes, element = tuple(map(int, key[0])), to_dtype(dtype)
-        if any(not DYNAMIC <= size < 2**63 for size in sizes):
-            raise ShapeError(f"{list(sizes)} is not a shape")
-        if (found := _METAS.get((sizes, element))) is None:
-            dims = [builtin.DYNAMIC_INDEX if size == DYNAMIC else size for size in sizes]
-            tensor = builtin.TensorType(_ELEMENTS[_name(element)], dims)
-            found = _METAS.setdefault((sizes, element), Meta(sizes, element, tensor))
-            object.__setattr__(tensor, "meta", found)
-        _METAS[key] = found
-    return found
+    return _meta_as_spelled(tuple(shape), dtype)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _meta_as_spelled(shape: tuple[int, ...], dtype: Any) -> Meta:
+    return _unique_meta(tuple(map(int, shape)), to_dtype(dtype))
+
+
+@interned
+def _unique_meta(shape: tuple[int, ...], dtype: np.dtype) -> Meta:
+    if any(not DYNAMIC <= size < 2**63 for size in shape):
+        raise ShapeError(f"{list(shape)} is not a shape")
+    dims = [builtin.DYNAMIC_INDEX if size == DYNAMIC else size for size in shape]
+    tensor = builtin.TensorType(_ELEMENTS[_name(dtype)], dims)
+    made = Meta(shape, dtype, tensor)
+    object.__setattr__(tensor, "meta", made)
+    return made
 
 
 def meta_of_type(type: Attribute) -> Meta | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import Attribute
 
+from ..caching import CACHE_SIZE, ByText, interned
 from ..errors import ShapeError
 from ..types import ABSENT, Meta
+from .bodies import Body, body_dims
 from .definition import AT_RUN_TIME, Op
 from .dims import Dims, Shaped, flatten, shaped
 from .inherit import gradient_dims
@@ -19,15 +21,14 @@ from .signature import call_by_name, parameter_names
 
 if TYPE_CHECKING:
     from functools import cached_property
-
-    from .bodies import Body
 else:
 
     class cached_property:
         """Python 3.11's holds a lock for all instances. Threads would take two of them in either order, and hang."""
 
         def __init__(self, function: Any) -> None:
-            self.function, self.__doc__ = function, function.__doc__
+            self.function = function
+            self.__doc__ = function.__doc__
 
         def __get__(self, instance: Any, owner: Any = None) -> Any:
             if instance is None:
@@ -35,32 +36,29 @@ else:
             return instance.__dict__.setdefault(self.function.__name__, self.function(instance))
 
 
-OPERAND_SIZES, RESULT_SIZES = "operandSegmentSizes", "resultSegmentSizes"
+OPERAND_SIZES = "operandSegmentSizes"
+RESULT_SIZES = "resultSegmentSizes"
 
 
-class _Values:
-    """Attribute values as a cache key that tells -0.0 from 0.0 and finds a NaN again."""
-
-    __slots__ = ("key", "values")
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values, self.key = values, repr(list(values.values()))
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Values) and self.key == other.key
+def _as_key(attributes: dict[str, Any]) -> ByText:
+    return ByText(attributes, repr(list(attributes.values())))
 
 
 class Call:
     """`sizes` counts the tensors of each operand, then of each `Fed` attribute. `metas` lists them all, flat."""
 
-    def __init__(self, op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], values: _Values) -> None:
-        self.op, self.sizes, self.metas, self._values = op, sizes, metas, values
-        self.attributes: Mapping[str, Any] = values.values
+    def __init__(self, op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], key: ByText) -> None:
+        self.op = op
+        self.sizes = sizes
+        self.metas = metas
+        self._key = key
+        self.attributes: Mapping[str, Any] = key.value
         self.operand_count = sum(sizes[: len(op.operands)])
-        for spec, entry in zip(op.operands, self.nest(metas)) if metas else ():
+        if metas:
+            self._check_dtypes()
+
+    def _check_dtypes(self) -> None:
+        for spec, entry in zip(self.op.operands, self.nest(self.metas)):
             for tensor in flatten([entry]):
                 if tensor is not None and not spec.kind.accepts(tensor.dtype):
                     raise ShapeError(f"operand {spec.name} must be {spec.kind.description}, not {tensor}")
@@ -68,20 +66,20 @@ class Call:
     @staticmethod
     def of(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], fed: Sequence[Sequence[Meta]] = ()) -> Call:
         """From a Meta, a list of them or None for each operand."""
-        entries = [*operands, *(fed or [()] * len(op.fed))]
-        sizes = tuple(len(e) if isinstance(e, (list, tuple)) else int(e is not None) for e in entries)
-        return Call.flat(op, sizes, tuple(m for m in flatten(entries) if m is not None), attributes)
+        fed = fed or [()] * len(op.fed)
+        sizes, metas = flatten_with_sizes([*operands, *fed])
+        return Call.flat(op, sizes, tuple(metas), attributes)
 
     @staticmethod
     def flat(op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], attributes: Mapping[str, Any]) -> Call:
-        return _intern(op, sizes, metas, _Values(op.complete(attributes)))
+        return _intern(op, sizes, metas, _as_key(op.complete(attributes)))
 
     def with_metas(self, metas: tuple[Meta, ...]) -> Call:
-        return self if metas == self.metas else _intern(self.op, self.sizes, metas, self._values)
+        return self if metas == self.metas else _intern(self.op, self.sizes, metas, self._key)
 
     def with_attributes(self, **changed: Any) -> Call:
         """The new values must be in canonical form."""
-        return _intern(self.op, self.sizes, self.metas, _Values({**self.attributes, **changed}))
+        return _intern(self.op, self.sizes, self.metas, _as_key({**self.attributes, **changed}))
 
     def nest(self, flat: Sequence[Any]) -> list[Any]:
         """One entry for each operand: an item, a list of them, or None."""
@@ -99,7 +97,8 @@ class Call:
         """The items that supply attributes at run time."""
         found: dict[str, list[Any]] = {}
         start = self.operand_count
-        for spec, size in zip(self.op.fed, self.sizes[len(self.op.operands) :]):
+        fed_sizes = self.sizes[len(self.op.operands) :]
+        for spec, size in zip(self.op.fed, fed_sizes):
             if size:
                 found[spec.name] = list(flat[start : start + size])
             start += size
@@ -110,11 +109,11 @@ class Call:
 
     @cached_property
     def properties(self) -> dict[str, Attribute]:
-        found = {
-            spec.name: spec.kind.encode(value)
-            for spec in self.op.attributes
-            if (value := self.attributes[spec.name]) is not AT_RUN_TIME
-        }
+        found: dict[str, Attribute] = {}
+        for spec in self.op.attributes:
+            value = self.attributes[spec.name]
+            if value is not AT_RUN_TIME:
+                found[spec.name] = spec.kind.encode(value)
         if has_operand_segments(self.op):
             found[OPERAND_SIZES] = INTS.encode(self.sizes)
         return found
@@ -130,15 +129,17 @@ class Call:
         """The operands whose data is never read."""
         kinds = [spec.kind for spec, size in zip(self.op.operands, self.sizes) for _ in range(size)]
         declared = frozenset(i for i, kind in enumerate(kinds) if kind.shape_only)
-        return declared | self.body.unread if self.op.is_fused and self.body else declared
+        if self.op.is_fused and self.body:
+            return declared | self.body.unread
+        return declared
 
     @cached_property
     def body(self) -> Body | None:
         """The op written in other ops, if it has such a form and all its attributes are known."""
-        from ..ir.bodies import trace_body
-
-        known = self.operand_count == len(self.metas)
-        return trace_body(self) if self.op.body_function and known else None
+        has_fed_attributes = self.operand_count != len(self.metas)
+        if self.op.body_function is None or has_fed_attributes:
+            return None
+        return self.op._ir.trace_body(self)
 
     @cached_property
     def relation(self) -> Relation | None:
@@ -154,7 +155,7 @@ class Call:
         return shared[0]
 
     def _relate(self) -> Relation | None:
-        operands = [shaped(m.shape, m.dtype) for m in self.metas]
+        operands = [shaped(tensor.shape, tensor.dtype) for tensor in self.metas]
         try:
             dims = self._dims(operands)
         except (IndexError, ValueError, ZeroDivisionError, KeyError, OverflowError) as error:
@@ -168,18 +169,21 @@ class Call:
         return freeze(operands, dims, self.shape_only)
 
     def _dims(self, operands: list[Shaped]) -> Dims | None:
-        from .bodies import body_dims
-
-        op, values = self.op, {**self.attributes, **self.named(operands)}
-        source = op.dims_function or (op.forward and not op.is_fused and op.forward.dims_function or None)
+        """From the op's own relation, or else from its forward op's, or else from its body."""
+        op = self.op
+        source = op.dims_function
+        if source is None and op.forward is not None and not op.is_fused:
+            source = op.forward.dims_function
         if source is None:
-            return self.body and body_dims(self.body, operands)
+            return None if self.body is None else body_dims(self.body, operands)
+
+        values = {**self.attributes, **self.named(operands)}
         if any(values.get(name) is AT_RUN_TIME for name in parameter_names(source)):
             return None
         if op.dims_function is None:
             return gradient_dims(op, values)
         dims = call_by_name(op.dims_function, values)
-        keep_unexplained_whole(operands, dims, (operands[i] for i in self.shape_only))
+        keep_unexplained_whole(operands, dims, shape_only=[operands[index] for index in self.shape_only])
         return dims
 
     @cached_property
@@ -193,17 +197,23 @@ class Call:
         return nest_results(self.op, relation.result_sizes, relation.result_metas)
 
 
-_intern = lru_cache(maxsize=1 << 16)(Call)
+_intern = interned(Call)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=CACHE_SIZE)
 def _shared_relation(*key: object) -> list[Relation | None]:
+    """A cell for each key, which the first call to need it fills."""
     return []
 
 
-@cache
+def infer_results(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
+    return Call.of(op, operands, attributes).nested_results()
+
+
 def has_operand_segments(op: Op) -> bool:
-    return sum(spec.optional or spec.is_list for spec in op.operands) + len(op.fed) > 1
+    """Whether the number of operands leaves open which is which."""
+    open_ended = [spec for spec in op.operands if spec.optional or spec.is_list]
+    return len(open_ended) + len(op.fed) > 1
 
 
 def has_result_segments(op: Op) -> bool:
@@ -217,3 +227,19 @@ def nest_results(op: Op, sizes: Sequence[int], flat: Sequence[Any]) -> list[Any]
         entries.append(list(flat[start : start + size]) if spec.is_list else flat[start])
         start += size
     return entries
+
+
+def flatten_with_sizes(entries: Sequence[Any]) -> tuple[tuple[int, ...], list[Any]]:
+    """How many tensors each entry (a tensor, a list or None) has, and all of them in order."""
+    sizes: list[int] = []
+    flat: list[Any] = []
+    for entry in entries:
+        if entry is None:
+            sizes.append(0)
+        elif isinstance(entry, (list, tuple)):
+            sizes.append(len(entry))
+            flat += entry
+        else:
+            sizes.append(1)
+            flat.append(entry)
+    return tuple(sizes), flat

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar
 
 from .. import pd_op
 from ..errors import PirkitError
 from ..pd_op._index import FAMILIES
 
-if TYPE_CHECKING:
-    from .definition import Op
+
+class _Entry(Protocol):
+    name: str
+    kernel: Callable[..., Any]
+
+
+_Op = TypeVar("_Op", bound=_Entry)
 
 _FAMILY_OF = {f"pd_op.{name}": family for family, names in FAMILIES.items() for name in names.split()}
 
@@ -22,9 +27,9 @@ def family_names() -> list[str]:
     return [module.name.removeprefix(prefix) for module in pkgutil.walk_packages(pd_op.__path__, prefix)]
 
 
-class Catalogue(Mapping[str, "Op"]):
+class Catalogue(Mapping[str, _Op]):
     def __init__(self) -> None:
-        self.defined: dict[str, Op] = {}
+        self.defined: dict[str, _Op] = {}
         self._imported: set[str] = set()
         self._is_complete = False
 
@@ -34,17 +39,20 @@ class Catalogue(Mapping[str, "Op"]):
             self._imported.add(family)
 
     def _import_all(self) -> None:
-        for family in () if self._is_complete else family_names():
+        if self._is_complete:
+            return
+        for family in family_names():
             self._import(family)
         self._is_complete = True
 
-    def add(self, op: Op) -> None:
-        if not op.kernel.__module__.startswith(pd_op.__name__) and op.name in _FAMILY_OF:
+    def add(self, op: _Op) -> None:
+        is_built_in = op.kernel.__module__.startswith(pd_op.__name__)
+        if not is_built_in and op.name in _FAMILY_OF:
             self._import(_FAMILY_OF[op.name])
         if self.defined.setdefault(op.name, op) is not op:
             raise PirkitError(f"op {op.name} is already defined")
 
-    def get(self, name: str, default: Op | None = None) -> Op | None:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def get(self, name: str, default: _Op | None = None) -> _Op | None:  # pyright: ignore[reportIncompatibleMethodOverride]
         if family := _FAMILY_OF.get(name):
             self._import(family)
         if name not in self.defined and name.startswith("pd_op."):
@@ -53,7 +61,7 @@ class Catalogue(Mapping[str, "Op"]):
                 self._import_all()
         return self.defined.get(name, default)
 
-    def __getitem__(self, name: str) -> Op:
+    def __getitem__(self, name: str) -> _Op:
         if (found := self.get(name)) is None:
             raise KeyError(name)
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
 import numpy as np
 
@@ -16,17 +16,28 @@ from .dims import Dims, flatten
 from .kinds import checked
 from .signature import REQUIRED, ResultSpec, read_signature, result_specs
 
-if TYPE_CHECKING:
-    from ..ir.builder import Builder
-    from ..ir.operation import DefinedOp
-
 Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Function)
 
 _LISTS = (list, tuple)
 
-OPS = Catalogue()
-active_builder: ContextVar[Builder | None] = ContextVar("active_builder", default=None)
+
+class IrServices(NamedTuple):
+    """What a definition needs from the IR, which is itself made of definitions. The package supplies it.
+
+    An op's types may follow from its body, and a body is a block of ops. This is where that recursion closes.
+    """
+
+    make_class: Callable[[Op], type[Any]]
+    trace_body: Callable[[Any], Any]
+    """From a `Call` to its `Body`."""
+    infer_results: Callable[[Op, Sequence[Any], Mapping[str, Any]], list[Any]]
+    """From a Meta, a list of them or None for each operand, and the attributes, to the same for each result."""
+
+
+OPS: Catalogue[Op] = Catalogue()
+active_builder: ContextVar[Any] = ContextVar("active_builder", default=None)
+"""What a call of an op is handed to: the innermost `Builder` that is entered, or None."""
 
 
 class Op:
@@ -38,6 +49,8 @@ class Op:
     effect      never removed or merged
     exact       the kernel takes 16-bit floats as they are, not widened to float32
     """
+
+    _ir: ClassVar[IrServices]
 
     def __init__(
         self,
@@ -59,8 +72,11 @@ class Op:
         self.fed = tuple(spec for spec in self.attributes if spec.fed)
         self.results: tuple[ResultSpec, ...] = result_specs(results)
         self.has_list_result = any(spec.is_list for spec in self.results)
-        self.overwrites, self.in_place = dict(overwrites or {}), in_place
-        self.commutative, self.effect, self.exact = commutative, effect, exact
+        self.overwrites = dict(overwrites or {})
+        self.in_place = in_place
+        self.commutative = commutative
+        self.effect = effect
+        self.exact = exact
         self.kernel: Function = function
         self.body_function: Function | None = None
         self.dims_function: Callable[..., Dims] | None = None
@@ -70,7 +86,7 @@ class Op:
         self.backward: Op | None = None
         self.is_fused = False
         OPS.add(self)
-        for namespace in (pd, dist):
+        for namespace in (pd, dist):  # it may remember an op of this name that was deleted
             vars(namespace).pop(self.short_name, None)
 
     def __repr__(self) -> str:
@@ -81,11 +97,9 @@ class Op:
         return self.name.partition(".")[2]
 
     @cached_property
-    def cls(self) -> type[DefinedOp]:
+    def cls(self) -> type[Any]:
         """The xDSL class. It is made on first use, because hundreds of them slow the start."""
-        from ..ir.operation import make_class
-
-        return make_class(self)
+        return self._ir.make_class(self)
 
     def dims(self, function: _F) -> _F:
         """Declare the dimension relation: a function of the operands and attributes that it names."""
@@ -116,9 +130,12 @@ class Op:
 
         def define(function: Function) -> Op:
             lists = {spec.name for spec in self.operands if spec.is_list}
-            results = " ".join(f"{name}_grad{'[]' if name in lists else ''}" for name in of.split())
-            backward = Op(function, **{"name": f"{self.name}_grad", "results": results, **options})
-            backward.forward, self.backward, backward.is_fused = self, backward, self.is_fused
+            results = [f"{name}_grad[]" if name in lists else f"{name}_grad" for name in of.split()]
+            defaults: dict[str, Any] = {"name": f"{self.name}_grad", "results": " ".join(results)}
+            backward = Op(function, **(defaults | options))
+            self.backward = backward
+            backward.forward = self
+            backward.is_fused = self.is_fused
             if self.body_function is self.kernel:
                 backward.body_function = function
             return backward
@@ -131,7 +148,8 @@ class Op:
             names = ", ".join(spec.name for spec in self.operands)
             raise ShapeError(f"{self.name} takes {len(self.operands)} operands ({names}), got {len(args)}")
         attributes = dict(keywords)
-        operands = [*args, *(attributes.pop(spec.name, None) for spec in self.operands[len(args) :])]
+        by_keyword = [attributes.pop(spec.name, None) for spec in self.operands[len(args) :]]
+        operands = [*args, *by_keyword]
         for spec, operand in zip(self.operands, operands):
             if operand is None and not spec.optional:
                 raise ShapeError(f"{self.name} needs operand {spec.name}")
@@ -166,16 +184,21 @@ class Op:
         if self.exact or not any(x is not None and is_half(x.dtype) for x in flatten(operands)):
             return self._compute(operands, attributes)
         # As on real hardware, 16-bit ops compute in float32 and round once.
-        from .call import Call
-
         widened = map_tensors(lambda x: x.astype(np.float32) if is_half(x.dtype) else x, operands)
         metas = map_tensors(lambda x: meta(x.shape, x.dtype), operands)
-        wanted = Call.of(self, metas, attributes).nested_results()
-        return map_tensors(lambda x, m: x.astype(m.dtype, copy=False), self._compute(widened, attributes), wanted)
+        wanted = self._ir.infer_results(self, metas, attributes)
+        results = self._compute(widened, attributes)
+        return map_tensors(lambda x, tensor: x.astype(tensor.dtype, copy=False), results, wanted)
 
     def _compute(self, operands: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
         results = self.kernel(*operands, **attributes)
-        return map_tensors(np.asarray, [results] if len(self.results) == 1 else results or ())
+        if len(self.results) == 1:
+            results = [results]
+        return map_tensors(np.asarray, results or ())
+
+
+def connect(services: IrServices) -> None:
+    Op._ir = services
 
 
 class _AtRunTime:
@@ -189,19 +212,16 @@ AT_RUN_TIME: Any = _AtRunTime()
 
 def map_tensors(function: Function, entries: Sequence[Any], *others: Sequence[Any]) -> list[Any]:
     """Map over operands or results, keeping lists and absent entries."""
-    if not others:
-        return [
-            None if entry is None else map_tensors(function, entry) if isinstance(entry, _LISTS) else function(entry)
-            for entry in entries
-        ]
-    return [
-        None
-        if entry is None
-        else map_tensors(function, entry, *rest)
-        if isinstance(entry, _LISTS)
-        else function(entry, *rest)
-        for entry, *rest in zip(entries, *others)
-    ]
+    mapped: list[Any] = []
+    for arguments in zip(entries, *others):
+        entry = arguments[0]
+        if entry is None:
+            mapped.append(None)
+        elif isinstance(entry, _LISTS):
+            mapped.append(map_tensors(function, *arguments))
+        else:
+            mapped.append(function(*arguments))
+    return mapped
 
 
 @overload
@@ -222,7 +242,8 @@ def composite(function: Function | None = None, /, *, fused: bool = False, **opt
 
     def define(function: Function) -> Op:
         defined = Op(function, **options)
-        defined.body_function, defined.is_fused = function, fused
+        defined.body_function = function
+        defined.is_fused = fused
         return defined
 
     return define(function) if function else define

@@ -64,7 +64,9 @@ class Shaped:
 
     def like(self, dims: Iterable[Dim | int] | None = None, dtype: Any = None) -> "Shaped":
         """A result with these dims and dtype, by default this tensor's. A number is a new dimension."""
-        return shaped(self.dims if dims is None else dims, self.dtype if dtype is None or dtype == "" else dtype)
+        if dtype is None or dtype == "":
+            dtype = self.dtype
+        return shaped(self.dims if dims is None else dims, dtype)
 
     def __str__(self) -> str:
         return show_shape(self.shape)
@@ -168,7 +170,9 @@ def axis_of(axis: int, ndim: int) -> int:
 
 def axes_of(axes: Sequence[int], ndim: int) -> tuple[int, ...]:
     """Sorted non-negative axes; none means all."""
-    return tuple(sorted({axis_of(axis, ndim) for axis in axes})) if axes and ndim else tuple(range(ndim))
+    if not axes or not ndim:
+        return tuple(range(ndim))
+    return tuple(sorted({axis_of(axis, ndim) for axis in axes}))
 
 
 def replaced(dims: Sequence[Dim], axis: int, *new: Dim | int) -> list[Dim | int]:
@@ -178,29 +182,35 @@ def replaced(dims: Sequence[Dim], axis: int, *new: Dim | int) -> list[Dim | int]
 
 def regroup(source: Sequence[Dim], target: Sequence[Dim]) -> None:
     """Relate two shapes of the same elements. Where dimensions merge or part, only the leading one can split."""
-    left, right = ([dim for dim in dims if dim.size != 1] for dims in (source, target))
+    left = [dim for dim in source if dim.size != 1]
+    right = [dim for dim in target if dim.size != 1]
     if any(dim.size == 0 for dim in (*left, *right)):
         return
     # Static groups are peeled from both ends, so that they are found on either side of a dynamic size.
-    for end in (0, -1):
-        while group := _static_group(left, right, end):
-            a, b = group
-            a.join(b, 0 if a.size == b.size else math.gcd(a.size, b.size))
+    for from_back in (False, True):
+        while leading := _peel_group(left, right, from_back):
+            old, new = leading
+            old.join(new, divides=0 if old.size == new.size else math.gcd(old.size, new.size))
     if len(left) == len(right) == 1:
         left[0].join(right[0])
 
 
-def _static_group(left: list[Dim], right: list[Dim], end: int) -> tuple[Dim, Dim] | None:
+def _peel_group(left: list[Dim], right: list[Dim], from_back: bool) -> tuple[Dim, Dim] | None:
     """Remove the shortest runs of equal product from one end of both lists, and give their leading dims."""
-    counts, products = [0, 0], [1, 1]
-    while not all(counts) or products[0] != products[1]:
-        side = int(products[1] < products[0])
-        dims = (left, right)[side]
-        if counts[side] == len(dims) or (size := dims[~counts[side] if end else counts[side]].size) == DYNAMIC:
+    counts = [0, 0]
+    products = [1, 1]
+    while 0 in counts or products[0] != products[1]:
+        smaller = 1 if products[1] < products[0] else 0
+        dims = (left, right)[smaller]
+        taken = counts[smaller]
+        if taken == len(dims):
             return None
-        counts[side] += 1
-        products[side] *= size
-    runs = [slice(-count, None) if end else slice(count) for count in counts]
-    leading = left[runs[0]][0], right[runs[1]][0]
-    del left[runs[0]], right[runs[1]]
+        size = dims[-1 - taken if from_back else taken].size
+        if size == DYNAMIC:
+            return None
+        counts[smaller] += 1
+        products[smaller] *= size
+    left_run, right_run = (slice(-count, None) if from_back else slice(count) for count in counts)
+    leading = left[left_run][0], right[right_run][0]
+    del left[left_run], right[right_run]
     return leading

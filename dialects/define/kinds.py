@@ -8,6 +8,7 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar, cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 from xdsl.parser import AttrParser
 
+from ..caching import CACHE_SIZE, ByText
 from ..errors import ShapeError
 from ..literals import parse_literal, quote, show_float, text_of
 from ..types import dtype_name, is_float
@@ -57,9 +59,6 @@ class Kind:
 
     tag = ""
 
-    def __init__(self) -> None:
-        self._interned: dict[str, Attribute] = {}
-
     def coerce(self, value: Any) -> Any:
         """The canonical, hashable form of a value. Raises TypeError or ValueError if it has none."""
         raise NotImplementedError
@@ -74,14 +73,16 @@ class Kind:
         return parse_literal(parser)
 
     def encode(self, value: Any) -> Attribute:
-        # Keyed by text, which tells -0.0 from 0.0 and finds a NaN again.
-        key = repr(value)
-        if (found := self._interned.get(key)) is None:
-            found = self._interned[key] = self.make(value)
-        return found
+        """As `make`, but equal values share an attribute: xDSL's constructors are slow."""
+        return _encode(self, ByText(value, repr(value)))
 
     def decode(self, attribute: Attribute) -> Any:
         return self.coerce(python_value(attribute))
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _encode(kind: Kind, key: ByText) -> Attribute:
+    return kind.make(key.value)
 
 
 def python_value(attribute: Any) -> Any:
@@ -116,14 +117,15 @@ class BoolKind(Kind):
 
 class IntKind(Kind):
     def __init__(self, bits: int) -> None:
-        super().__init__()
-        self.bits, self.tag = bits, f"0.a_i{bits}"
+        self.bits = bits
+        self.tag = f"0.a_i{bits}"
 
     def coerce(self, value: Any) -> int:
         if type(value) is not int and isinstance(value, float | np.floating) and float(value).is_integer():
             value = int(value)
         number = operator.index(cast(Any, value))
-        if not -(1 << self.bits - 1) <= number < 1 << self.bits - 1:
+        limit = 1 << (self.bits - 1)
+        if not -limit <= number < limit:
             raise ValueError(f"expected a {self.bits}-bit integer")
         return number
 
@@ -135,8 +137,8 @@ class FloatKind(Kind):
     """Text without `: f64` means the nearest float32, so that 0.1 prints as 0.1."""
 
     def __init__(self, bits: int, tag: str = "") -> None:
-        super().__init__()
-        self.bits, self.tag = bits, tag or f"0.a_f{bits}"
+        self.bits = bits
+        self.tag = tag or f"0.a_f{bits}"
 
     def coerce(self, value: Any) -> float:
         if isinstance(value, str):
@@ -179,8 +181,11 @@ class DTypeKind(TextKind):
     tag = "1.a_dtype"
 
     def coerce(self, value: Any) -> str:
-        undefined = value is None or (isinstance(value, str) and value.lower().startswith("undefined"))
-        return "" if undefined or (isinstance(value, str) and not value) else dtype_name(value)
+        if value is None:
+            return ""
+        if isinstance(value, str) and (not value or value.lower().startswith("undefined")):
+            return ""
+        return dtype_name(value)
 
     def show(self, value: str) -> str:
         return value or "undefined"
@@ -194,8 +199,8 @@ class PlaceKind(TextKind):
 
 class ListKind(Kind):
     def __init__(self, item: Kind, tag: str = "0.a_array") -> None:
-        super().__init__()
-        self.item, self.tag = item, tag
+        self.item = item
+        self.tag = tag
 
     def coerce(self, value: Any) -> tuple[Any, ...]:
         return tuple(map(self.item.coerce, value if isinstance(value, _SEQUENCES) else [value]))
@@ -212,9 +217,17 @@ class ListKind(Kind):
         return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: self.item.parse(parser))
 
 
-BOOL, INT32, INT64, FLOAT32, FLOAT64 = BoolKind(), IntKind(32), IntKind(64), FloatKind(32), FloatKind(64)
-TEXT, DTYPE, PLACE = TextKind(), DTypeKind(), PlaceKind()
-INTS, LONGS, BOOLS = ListKind(INT32), ListKind(INT64), ListKind(BOOL)
+BOOL = BoolKind()
+INT32 = IntKind(32)
+INT64 = IntKind(64)
+FLOAT32 = FloatKind(32)
+FLOAT64 = FloatKind(64)
+TEXT = TextKind()
+DTYPE = DTypeKind()
+PLACE = PlaceKind()
+INTS = ListKind(INT32)
+LONGS = ListKind(INT64)
+BOOLS = ListKind(BOOL)
 PLAIN_KINDS: dict[Any, Kind] = {bool: BOOL, int: INT32, float: FLOAT32, str: TEXT}
 
 Long = Annotated[int, INT64]

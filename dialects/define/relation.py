@@ -18,6 +18,21 @@ class Factor(NamedTuple):
     cooperative: bool
     assumed: bool
 
+    @staticmethod
+    def of(root: Dim) -> "Factor":
+        cooperative = "cooperative" in root.marks
+        return Factor(
+            whole="whole" in root.marks or root.divides == 1,
+            divides=root.divides,
+            aware=cooperative or "aware" in root.marks,
+            cooperative=cooperative,
+            assumed="assumed" in root.marks,
+        )
+
+    @property
+    def marks(self) -> list[str]:
+        return [mark for mark in ("whole", "aware", "cooperative", "assumed") if getattr(self, mark)]
+
 
 @dataclass(frozen=True, eq=False)
 class Relation:
@@ -38,11 +53,14 @@ class Relation:
 
 def keep_unexplained_whole(operands: Iterable[Shaped], dims: Dims, shape_only: Iterable[Shaped] = ()) -> None:
     """A factor that the op consumes or creates, without saying how, cannot be split."""
-    operands, ignored = list(operands), set(shape_only)
+    operands = list(operands)
+    ignored = set(shape_only)
     read = {dim.factor for tensor in operands if tensor not in ignored for dim in tensor.dims}
     given = {dim.factor for tensor in operands for dim in tensor.dims}
     made = {dim.factor for tensor in flatten(dims.results) if tensor for dim in tensor.dims}
-    for factor in (read - made) | (made - given):
+    consumed = read - made
+    created = made - given
+    for factor in consumed | created:
         if not factor.marks & {"free", "aware", "cooperative"}:
             factor.mark("whole")
 
@@ -56,6 +74,7 @@ def keep_inseparable_whole(tensor: Shaped) -> None:
 
 
 def freeze(operands: Sequence[Shaped], dims: Dims, shape_only: frozenset[int]) -> Relation:
+    """Number the factors in the order in which they first appear."""
     results: list[Shaped | None] = list(flatten(dims.results))
     index: dict[Dim, int] = {}
 
@@ -68,22 +87,13 @@ def freeze(operands: Sequence[Shaped], dims: Dims, shape_only: frozenset[int]) -
             return ()
         own = {dim.factor for dim in result.dims}
         kinds = {dim.factor: kind for dim, kind in dims.pending[result]}
-        return tuple((index[f], kind) for f, kind in kinds.items() if f in index and f not in own)
+        return tuple((index[factor], kind) for factor, kind in kinds.items() if factor in index and factor not in own)
 
     operand_factors = tuple(map(factors_of, operands))
     result_factors = tuple(result and factors_of(result) for result in results)
     position = {tensor: i for i, tensor in enumerate(operands)}
     return Relation(
-        factors=tuple(
-            Factor(
-                whole="whole" in f.marks or f.divides == 1,
-                divides=f.divides,
-                aware=bool(f.marks & {"aware", "cooperative"}),
-                cooperative="cooperative" in f.marks,
-                assumed="assumed" in f.marks,
-            )
-            for f in index
-        ),
+        factors=tuple(map(Factor.of, index)),
         operands=operand_factors,
         results=result_factors,
         operand_metas=tuple(meta(tensor.shape, tensor.dtype) for tensor in operands),

@@ -4,11 +4,12 @@ import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from ..caching import CACHE_SIZE
 from ..errors import PirkitError
-from .kinds import PLAIN_KINDS, Kind, OperandKind, checked
+from .kinds import PLAIN_KINDS, Kind, OperandKind, Tensor, checked
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -29,6 +30,11 @@ class AttrSpec:
     fed: bool = False
     own: bool = False
 
+    @property
+    def is_random_key(self) -> bool:
+        """Whether it only names a stream of random numbers, so that Paddle's op loses nothing without it."""
+        return self.own and self.name.endswith("key")
+
 
 @dataclass(frozen=True)
 class ResultSpec:
@@ -48,19 +54,27 @@ def _operand(name: str, annotation: Any) -> OperandSpec | None:
     is_list = get_origin(annotation) is list
     if is_list:
         annotation = get_args(annotation)[0]
-    kind = OperandKind() if annotation is REQUIRED else getattr(annotation, "__metadata__", [None])[0]
-    return OperandSpec(name, kind, optional, is_list) if isinstance(kind, OperandKind) else None
+    if annotation is REQUIRED:
+        annotation = Tensor
+    kind = getattr(annotation, "__metadata__", [None])[0]
+    if not isinstance(kind, OperandKind):
+        return None
+    return OperandSpec(name, kind, optional, is_list)
 
 
 def _attribute(name: str, annotation: Any, default: Any) -> AttrSpec | None:
     if annotation is REQUIRED:
         annotation = type(default)
-    base, *notes = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
-    kind = next((note for note in notes if isinstance(note, Kind)), None) or PLAIN_KINDS.get(base)
+    notes: list[Any] = []
+    if get_origin(annotation) is Annotated:
+        annotation, *notes = get_args(annotation)
+    declared = [note for note in notes if isinstance(note, Kind)]
+    kind = declared[0] if declared else PLAIN_KINDS.get(annotation)
     if kind is None:
         return None
-    value = default if default is REQUIRED else checked(kind, name, default)
-    return AttrSpec(name, kind, value, "fed" in notes, "own" in notes)
+    if default is not REQUIRED:
+        default = checked(kind, name, default)
+    return AttrSpec(name, kind, default, fed="fed" in notes, own="own" in notes)
 
 
 def read_signature(function: Callable[..., Any]) -> tuple[tuple[OperandSpec, ...], tuple[AttrSpec, ...]]:
@@ -88,6 +102,6 @@ def call_by_name(function: Callable[..., Any], values: dict[str, Any]) -> Any:
     return function(**{name: values[name] for name in parameter_names(function)})
 
 
-@cache
+@lru_cache(maxsize=CACHE_SIZE)
 def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)

@@ -9,8 +9,8 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from ..define.dims import REDUCTIONS
-from ..errors import ShapeError
 from ..define.kinds import Kind
+from ..errors import ShapeError
 from ..literals import parse_name
 from .placement import Axes, Mesh, OpPlacement, Placement, Sharded
 
@@ -114,8 +114,9 @@ class ShardedAttr(_Bracketed):
 
 class _ValueKind(Kind):
     def __init__(self, type: type, attribute: type[Data[Any]], parse: Callable[[AttrParser], Any]) -> None:
-        super().__init__()
-        self._type, self._attribute, self._parse = type, attribute, parse
+        self._type = type
+        self._attribute = attribute
+        self._parse = parse
 
     def coerce(self, value: Any) -> Any:
         if not isinstance(value, self._type):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import ShapeError, suggest
@@ -81,7 +81,7 @@ class Placement(NamedTuple):
     partial: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
-    @cache
+    @lru_cache(maxsize=64)
     def replicated(ndim: int) -> Placement:
         return Placement(((),) * ndim)
 

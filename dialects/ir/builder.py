@@ -8,10 +8,9 @@ from typing import Any, Self
 import numpy as np
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from ..define.call import Call, nest_results
+from ..define.call import Call, flatten_with_sizes, nest_results
 from ..define.definition import AT_RUN_TIME, Op, active_builder, map_tensors, pd
 from ..define.dims import flatten
-from ..define.signature import call_by_name, parameter_names
 from ..errors import ShapeError
 from ..types import is_absent, is_float, meta_of
 from .operation import DefinedOp
@@ -111,8 +110,9 @@ class Builder:
         self.ops: list[Operation] = []
         self.attributes: dict[str, Attribute] = {}
         self.location: Any = None
-        if like := like or (at if isinstance(at, Operation) else None):
-            self.imitate(like)
+        model = like or at
+        if isinstance(model, Operation):
+            self.imitate(model)
 
     def imitate(self, op: Operation) -> None:
         self.attributes = {key: op.attributes[key] for key in _INHERITED if key in op.attributes}
@@ -136,29 +136,36 @@ class Builder:
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[Attribute] | None = None
     ) -> list[Any]:
         """Add an op, and give a Symbol, a list or None for each result. `types` overrides the inferred types."""
-        attributes, supplied = dict(attributes), []
-        for spec in op.fed:
-            given = list(flatten([attributes.get(spec.name)]))
-            if any(isinstance(item, Symbol | SSAValue) for item in given):
-                attributes[spec.name] = AT_RUN_TIME
-                supplied.append([self._as_value(item) for item in given])
-            else:
-                supplied.append([])
+        attributes, fed = self._split_fed(op, attributes)
         try:
-            flat, counts = list[SSAValue](), list[int]()
-            for entry in (*operands, *supplied):
-                tensors = entry if isinstance(entry, (list, tuple)) else () if entry is None else (entry,)
-                flat += map(value_of, tensors)
-                counts.append(len(tensors))
-            call = Call.flat(op, tuple(counts), tuple(map(meta_of, flat)), attributes)
+            sizes, tensors = flatten_with_sizes([*operands, *fed])
+            values = list(map(value_of, tensors))
+            call = Call.flat(op, sizes, tuple(map(meta_of, values)), attributes)
             relation = call.relation
-            types = call.result_types if types is None else types
+            if types is None:
+                types = call.result_types
         except ShapeError as error:
             raise ShapeError(f"{op.name}: {error}") from None
-        sizes = relation.result_sizes if relation else [len(types) if spec.is_list else 1 for spec in op.results]
-        made = op.cls.from_call(call, flat, types, sizes, self.attributes, self.location)
+        if relation is None:
+            result_sizes = [len(types) if spec.is_list else 1 for spec in op.results]
+        else:
+            result_sizes = relation.result_sizes
+        made = op.cls.from_call(call, values, types, result_sizes, self.attributes, self.location)
         self.insert(made)
-        return symbols(nest_results(op, sizes, tuple(made.results)))
+        return symbols(nest_results(op, result_sizes, tuple(made.results)))
+
+    def _split_fed(self, op: Op, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[list[SSAValue]]]:
+        """A `Fed` attribute that holds a value of the program becomes operands. Gives the rest, and those operands."""
+        constant = dict(attributes)
+        fed: list[list[SSAValue]] = []
+        for spec in op.fed:
+            items = list(flatten([attributes.get(spec.name)]))
+            if any(isinstance(item, Symbol | SSAValue) for item in items):
+                constant[spec.name] = AT_RUN_TIME
+                fed.append([self._as_value(item) for item in items])
+            else:
+                fed.append([])
+        return constant, fed
 
     def _as_value(self, item: Any) -> SSAValue:
         if not isinstance(item, Symbol | SSAValue):
@@ -172,22 +179,6 @@ class Builder:
                 op.detach()
             op.erase()
         self.ops.clear()
-
-
-def simplified(op: DefinedOp) -> tuple[list[Operation], list[SSAValue]] | None:
-    """New ops and the values that replace the op's results, if its definition knows a simpler form."""
-    function = op.DEFINITION.simplify_function
-    if function is None or op.call.operand_count != len(op.operands):
-        return None
-    values = named_symbols(op)
-    if "out" in parameter_names(function):
-        values.setdefault("out", Symbol(op.results[0]))
-    with Builder(like=op) as builder:
-        found = call_by_name(function, values)
-    if found is None or value_of(found).type != op.results[0].type:
-        builder.discard()
-        return None
-    return builder.ops, [value_of(found)]
 
 
 def producer(tensor: Symbol, definition: Op) -> dict[str, Any] | None:

@@ -46,8 +46,10 @@ def _expect_types(what: str, values: Sequence[SSAValue], wanted: Sequence[SSAVal
     if len(values) != len(wanted):
         raise VerifyException(f"there are {len(values)} {what}, but {len(wanted)} results")
     for value, other in zip(values, wanted):
-        a, b = meta_of_type(value.type), meta_of_type(other.type)
-        if not (a.admits(b.shape, b.dtype) if a and b else value.type == other.type):
+        given = meta_of_type(value.type)
+        declared = meta_of_type(other.type)
+        fits = given.admits(declared.shape, declared.dtype) if given and declared else value.type == other.type
+        if not fits:
             raise VerifyException(f"one of the {what} is {value.type}, but its result is {other.type}")
 
 
@@ -67,10 +69,12 @@ class _RegionOp(irdl.IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        operands, regions = _parse_operands(parser), [parser.parse_region()]
+        operands = _parse_operands(parser)
+        regions = [parser.parse_region()]
         if parser.parse_optional_keyword("else"):
             regions.append(parser.parse_region())
-        attributes, types = parse_dictionary(parser), parse_results(parser)
+        attributes = parse_dictionary(parser)
+        types = parse_results(parser)
         if not all(isinstance(type, Attribute) for type in types):
             parser.raise_error(f"{cls.name} has no list among its results")
         return cls.create(operands=operands, regions=regions, attributes=attributes, result_types=types)

@@ -24,6 +24,18 @@ def data_read(op: Operation) -> Iterator[SSAValue]:
                 yield value
 
 
+def data_uses(value: SSAValue, most: int = 2) -> int:
+    """How many operands read the value's data, not only its shape. Counting stops at `most`."""
+    count = 0
+    for use in value.uses:
+        reader = use.operation
+        if not isinstance(reader, DefinedOp) or use.index not in reader.call.shape_only:
+            count += 1
+            if count == most:
+                break
+    return count
+
+
 def outer_reads(op: Operation) -> list[SSAValue]:
     """The results of other ops in its own block that an op, or an op within it, reads. Each is listed once."""
     values = dict.fromkeys(values_read(op))

@@ -17,12 +17,13 @@ _NEVER_BROADCAST = {"pd_op.where", "pd_op.where_grad"}
 
 
 def is_foreign(op: Operation) -> bool:
-    """Whether Paddle lacks the op, or its op cannot say what this one does. Random keys only name a stream."""
+    """Whether Paddle lacks the op, or its op cannot say what this one does."""
     if not isinstance(op, DefinedOp) or op.DEFINITION.body_function is None:
         return type(op) is GroupOp
     if op.name in _NEVER_BROADCAST:
-        return len({tuple(size == 1 for size in tensor.shape) for tensor in op.call.metas}) > 1
-    own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.name.endswith("key"))
+        stretched = {tuple(size == 1 for size in tensor.shape) for tensor in op.call.metas}
+        return len(stretched) > 1
+    own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.is_random_key)
     return op.name in _WRONG_IN_PADDLE or any(op[spec.name] != spec.default for spec in own)
 
 
@@ -32,8 +33,9 @@ def is_fused(op: Operation) -> bool:
     return is_foreign(op) or (isinstance(op, DefinedOp) and op.DEFINITION.is_fused)
 
 
-def _inline(group: GroupOp) -> list[Operation]:
-    block, outer = group.body.block, group.parent
+def _inline(group: GroupOp) -> None:
+    block = group.body.block
+    outer = group.parent
     assert outer is not None
     for result, value in zip(group.results, yielded(group.body)):
         result.replace_all_uses_with(value)
@@ -42,7 +44,6 @@ def _inline(group: GroupOp) -> list[Operation]:
         op.detach()
         outer.insert_op_before(op, group)
     outer.erase_op(group)
-    return ops
 
 
 def expand_all(block: Block, chosen: Callable[[Operation], bool] = is_fused) -> Counter[str]:
@@ -51,7 +52,9 @@ def expand_all(block: Block, chosen: Callable[[Operation], bool] = is_fused) -> 
     A fused grad op recomputes some of its forward op's work. Expanded, the two share it again,
     which Paddle needs of a dropout: it cannot draw the same mask twice.
     """
-    waiting, counts = [op for op in ops_in(block) if chosen(op)][::-1], Counter[str]()
+    waiting = [op for op in ops_in(block) if chosen(op)]
+    waiting.reverse()
+    counts = Counter[str]()
     made: dict[tuple[object, ...], Operation] = {}
     while waiting:
         op = waiting.pop()
@@ -60,7 +63,7 @@ def expand_all(block: Block, chosen: Callable[[Operation], bool] = is_fused) -> 
             _inline(op)
         elif isinstance(op, DefinedOp):
             kept = [inner for inner in expand(op) if chosen(inner) or not _merged(inner, made)]
-            waiting += filter(chosen, reversed(kept))
+            waiting += [inner for inner in reversed(kept) if chosen(inner)]
     return counts
 
 

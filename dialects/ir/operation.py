@@ -1,19 +1,16 @@
-"""The xDSL class behind each op definition."""
+"""An op in the IR: the base of the xDSL class that each definition has."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from xdsl import irdl
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, SSAValue
 from xdsl.parser import Parser
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.printer import Printer
-from xdsl.traits import HasCanonicalizationPatternsTrait, MemoryWriteEffect, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from ..define.call import OPERAND_SIZES, RESULT_SIZES, Call, has_operand_segments, has_result_segments, nest_results
+from ..define.call import OPERAND_SIZES, RESULT_SIZES, Call, has_result_segments, nest_results
 from ..define.definition import AT_RUN_TIME, Op
 from ..define.kinds import INTS, checked, python_value
 from ..errors import ShapeError, suggest
@@ -30,6 +27,7 @@ class DefinedOp(FastOperation):
     def __post_init__(self) -> None:
         # IRDL would search for defaults here, on every creation; `call` supplies them.
         self._known: tuple[Sequence[SSAValue], Mapping[str, Attribute], Call] | None = None
+        """The last call, after the operands and properties from which it was worked out."""
 
     @classmethod
     def from_call(
@@ -51,16 +49,18 @@ class DefinedOp(FastOperation):
     @property
     def call(self) -> Call:
         """The op's definition with its operand types and attributes. It follows any edit to the op."""
-        known = self._known
-        if known is not None and known[1] == self.properties:
-            if known[0] is operands_of(self):
-                return known[2]
-            if len(known[0]) == len(operands_of(self)):
-                call = known[2].with_metas(tuple(map(meta_of, operands_of(self))))
-                self._known = (operands_of(self), known[1], call)
-                return call
+        operands = operands_of(self)
+        if self._known is not None:
+            known_operands, properties, call = self._known
+            if properties == self.properties:
+                if known_operands is operands:
+                    return call
+                if len(known_operands) == len(operands):
+                    call = call.with_metas(tuple(map(meta_of, operands)))
+                    self._known = (operands, properties, call)
+                    return call
         call = self._decode()
-        self._known = (operands_of(self), dict(self.properties), call)
+        self._known = (operands, dict(self.properties), call)
         return call
 
     def _decode(self) -> Call:
@@ -76,10 +76,13 @@ class DefinedOp(FastOperation):
         for spec, size in zip(op.operands, sizes):
             if size > 1 and not spec.is_list:
                 raise ShapeError(f"operand {spec.name} is one tensor, not {size}")
-        values |= {spec.name: AT_RUN_TIME for spec, size in zip(op.fed, sizes[len(op.operands) :]) if size}
+        for spec, size in zip(op.fed, sizes[len(op.operands) :]):
+            if size:
+                values[spec.name] = AT_RUN_TIME
         return Call.flat(op, sizes, tuple(map(meta_of, operands_of(self))), values)
 
     def _segments(self, what: str, key: str, open_ended: list[bool], count: int) -> tuple[int, ...]:
+        """How many of `count` values each declared operand or result has. With two open ends, `key` must say."""
         fixed = open_ended.count(False)
         if sum(open_ended) < 2:
             sizes = tuple(count - fixed if is_open else 1 for is_open in open_ended)
@@ -105,13 +108,15 @@ class DefinedOp(FastOperation):
 
     def __getitem__(self, name: str) -> Any:
         call = self.call
-        return call.attributes[name] if name in call.attributes else call.named(tuple(operands_of(self)))[name]
+        if name in call.attributes:
+            return call.attributes[name]
+        return call.named(tuple(operands_of(self)))[name]
 
     def check(self) -> None:
         """Raise ShapeError unless the result types are those that the operands and attributes give."""
         relation = self.call.relation
         if relation is None:
-            self.nested_results()
+            self.nested_results()  # their number can still be checked
             return
         if len(self.results) != len(relation.result_metas):
             raise ShapeError(f"it has {len(relation.result_metas)} results, not {len(self.results)}")
@@ -132,57 +137,18 @@ class DefinedOp(FastOperation):
             raise VerifyException(f"{self.name}: {error}") from None
 
     def print(self, printer: Printer) -> None:
-        syntax.print_op(self, printer)
+        try:
+            call = self.call
+            results = self.nested_results() if call.op.has_list_result else self.results
+        except ShapeError:
+            # xDSL prints an op that does not verify as part of the diagnostic.
+            printer.print_op_with_default_format(self)
+        else:
+            syntax.print_call(printer, call, operands_of(self), self.attributes, results)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return syntax.parse_op(cls, parser)
-
-
-class _Simplify(RewritePattern):
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        from .builder import simplified
-
-        if isinstance(op, DefinedOp) and (found := simplified(op)):
-            rewriter.replace(op, *found)
-
-
-class _Simplifiable(HasCanonicalizationPatternsTrait):
-    @classmethod
-    def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:
-        return (_Simplify(),)
-
-
-def make_class(op: Op) -> type[DefinedOp]:
-    any_attribute = irdl.AnyAttr()
-    fields: dict[str, Any] = {"name": op.name, "__doc__": op.__doc__}
-
-    def declare(name: str, field: Any) -> None:
-        while name in fields or hasattr(DefinedOp, name) or name in ("parent", "location", "attributes"):
-            name += "_"
-        fields[name] = field
-
-    for spec in op.operands:
-        make = irdl.var_operand_def if spec.is_list else irdl.opt_operand_def if spec.optional else irdl.operand_def
-        declare(spec.name, make(any_attribute))
-    for attribute in op.fed:
-        declare(f"{attribute.name}_tensors", irdl.var_operand_def(any_attribute))
-    for result in op.results:
-        declare(result.name, (irdl.var_result_def if result.is_list else irdl.result_def)(any_attribute))
-    for attribute in op.attributes:
-        declare(attribute.name, irdl.opt_prop_def(any_attribute, prop_name=attribute.name))
-    fields["irdl_options"] = (
-        *[irdl.AttrSizedOperandSegments(as_property=True)] * has_operand_segments(op),
-        *[irdl.AttrSizedResultSegments(as_property=True)] * has_result_segments(op),
-    )
-    simplifiable = [_Simplifiable()] if op.simplify_function else []
-    fields["traits"] = irdl.traits_def(MemoryWriteEffect() if op.effect else Pure(), *simplifiable)
-    made = type(op.short_name.title().replace("_", "") + "Op", (DefinedOp,), fields)
-    cls: type[DefinedOp] = irdl.irdl_op_definition(made)
-    cls.DEFINITION = op
-    # Ours checks all that IRDL's verifier does, and remembers the answer for each signature.
-    cls.verify_ = DefinedOp.verify_
-    return cls
+        return cls.from_call(*syntax.parse_call(cls.DEFINITION, parser))
 
 
 def is_op(op: object, *definitions: Op) -> bool:

@@ -17,8 +17,12 @@ def place(op: Operation) -> str:
         at = at.parent_op()
     if at is None:
         return "<program>"
-    file, line, column = python_value(at.location.filename), at.location.line.data, at.location.column.data
-    return file if not line else f"{file}:{line}:{column}" if column else f"{file}: op {line}"
+    file = python_value(at.location.filename)
+    line = at.location.line.data
+    column = at.location.column.data
+    if not line:
+        return file
+    return f"{file}:{line}:{column}" if column else f"{file}: op {line}"
 
 
 def describe(op: Operation) -> str:

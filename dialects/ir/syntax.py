@@ -10,15 +10,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import BytesAttr, StringAttr, UnitAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
-from ..define.call import Call
-from ..define.definition import AT_RUN_TIME, Op, map_tensors
+from ..caching import CACHE_SIZE
+from ..define.call import Call, flatten_with_sizes
+from ..define.definition import AT_RUN_TIME, Op
 from ..define.dims import flatten
 from ..define.kinds import TEXT
 from ..define.signature import REQUIRED
@@ -27,35 +28,38 @@ from ..literals import quote, show_name, text_of
 from ..types import meta_of, meta_of_type
 from .xdsl_internals import resume_from
 
-if TYPE_CHECKING:
-    from .operation import DefinedOp
-
 _T = TypeVar("_T")
-_OpT = TypeVar("_OpT", bound="DefinedOp")
 _TENSOR_TYPE = re.compile(r"tensor<[^<>\n]*>")
 _DICTIONARY = re.compile(r"\{[^{}\n]*\}")
 _KEYWORDS = re.compile(r"[a-z_][^()%\n]*\)")
 _NEXT_IS_KEYWORD = re.compile(r"\w+\s*=")
+_NEXT_IS_VALUE = re.compile(r"\[?\s*%")
+_CLOSE = re.compile(r"\)")
+_HOLE = "\0"
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=CACHE_SIZE)
 def _template(call: Call) -> list[str]:
     """The argument list, cut where the operands' names go."""
-
-    def show(entry: Any) -> str:
-        return f"[{', '.join(entry)}]" if isinstance(entry, list) else entry or "none"
-
-    holes = ["\0"] * len(call.metas)
-    parts = [show(entry) for entry in call.nest(holes)]
-    while parts and parts[-1] == "none":
-        parts.pop()
+    holes = [_HOLE] * len(call.metas)
+    arguments = [_show_holes(entry) for entry in call.nest(holes)]
+    while arguments and arguments[-1] == "none":
+        arguments.pop()
     fed = call.fed(holes)
     for spec in call.op.attributes:
+        value = call.attributes[spec.name]
         if spec.name in fed:
-            parts.append(f"{spec.name} = {show(fed[spec.name] if len(fed[spec.name]) > 1 else holes[0])}")
-        elif spec.default is REQUIRED or repr(call.attributes[spec.name]) != repr(spec.default):
-            parts.append(f"{spec.name} = {spec.kind.show(call.attributes[spec.name])}")
-    return f"({', '.join(parts)})".split("\0")
+            shown = _show_holes(fed[spec.name]) if len(fed[spec.name]) > 1 else _HOLE
+            arguments.append(f"{spec.name} = {shown}")
+        elif spec.default is REQUIRED or repr(value) != repr(spec.default):
+            arguments.append(f"{spec.name} = {spec.kind.show(value)}")
+    return f"({', '.join(arguments)})".split(_HOLE)
+
+
+def _show_holes(entry: str | list[str] | None) -> str:
+    if isinstance(entry, list):
+        return f"[{', '.join(entry)}]"
+    return entry or "none"
 
 
 def show_type(type: Attribute) -> str:
@@ -64,54 +68,63 @@ def show_type(type: Attribute) -> str:
 
 
 def show_attribute(attribute: Any) -> str:
-    if (text := attribute.__dict__.get("text")) is None:
+    """The text is kept on the attribute, which is immutable and shared by many ops."""
+    text = attribute.__dict__.get("text")
+    if text is None:
         text = quote(text_of(attribute)) if isinstance(attribute, StringAttr | BytesAttr) else str(attribute)
         object.__setattr__(attribute, "text", text)
     return text
 
 
 def show_dictionary(attributes: Mapping[str, Attribute]) -> str:
-    entries = (
-        show_name(name) if isinstance(value, UnitAttr) else f"{show_name(name)} = {show_attribute(value)}"
-        for name, value in attributes.items()
-    )
-    return f" {{{', '.join(entries)}}}" if attributes else ""
+    entries: list[str] = []
+    for name, value in attributes.items():
+        if isinstance(value, UnitAttr):
+            entries.append(show_name(name))
+        else:
+            entries.append(f"{show_name(name)} = {show_attribute(value)}")
+    return " {" + ", ".join(entries) + "}" if entries else ""
 
 
 def show_results(entries: Sequence[Any]) -> str:
-    shown = (
-        f"[{', '.join(show_type(value.type) for value in entry)}]" if isinstance(entry, list) else show_type(entry.type)
-        for entry in entries
-    )
-    return f" : {', '.join(shown)}" if entries else ""
+    shown: list[str] = []
+    for entry in entries:
+        if isinstance(entry, list):
+            shown.append(f"[{', '.join(show_type(value.type) for value in entry)}]")
+        else:
+            shown.append(show_type(entry.type))
+    return f" : {', '.join(shown)}" if shown else ""
 
 
-def print_op(op: DefinedOp, printer: Printer) -> None:
-    try:
-        pieces = _template(op.call)
-        is_flat = not any(spec.is_list for spec in op.DEFINITION.results)
-        results = show_results(op.results if is_flat else op.nested_results())
-    except ShapeError:
-        # xDSL prints an op that does not verify as part of the diagnostic.
-        printer.print_op_with_default_format(op)
-        return
-    for piece, operand in zip(pieces, op.operands):
-        printer.print_string(piece)
+def print_call(
+    printer: Printer,
+    call: Call,
+    operands: Sequence[SSAValue],
+    attributes: Mapping[str, Attribute],
+    results: Sequence[Any],
+) -> None:
+    """`results` has a value or a list of values for each declared result."""
+    texts = _template(call)
+    for text, operand in zip(texts, operands):
+        printer.print_string(text)
         printer.print_ssa_value(operand)
-    printer.print_string(pieces[-1] + show_dictionary(op.attributes) + results)
+    printer.print_string(texts[-1] + show_dictionary(attributes) + show_results(results))
 
 
 def _remembered(parser: Parser, extent: re.Pattern[str], parse: Callable[[], _T], context: object = None) -> _T:
-    """Parse a piece of text once for each file: layers repeat, and xDSL's parser is slow."""
-    found = extent.match(parser.lexer.input.content, parser.pos)
+    """Parse each text once for each file: layers repeat, and xDSL's parser is slow. `extent` guesses where it ends."""
+    content = parser.lexer.input.content
+    found = extent.match(content, parser.pos)
     if found is None:
         return parse()
-    memory, key = parser.__dict__.setdefault("_remembered", {}), (found[0], context)
+    memory = vars(parser).setdefault("_remembered", {})
+    key = (found[0], context)
     if key in memory:
         resume_from(parser, found.end())
         return memory[key]
     value = parse()
-    if parser.pos >= found.end() and not parser.lexer.input.content[found.end() : parser.pos].strip():
+    ended_as_guessed = parser.pos >= found.end() and not content[found.end() : parser.pos].strip()
+    if ended_as_guessed:
         memory[key] = value
     return value
 
@@ -156,10 +169,6 @@ def parse_results(parser: Parser) -> list[Any]:
     return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_entry(parser, parse_type))
 
 
-_FED = re.compile(r"\[?\s*%")
-_CLOSE = re.compile(r"\)")
-
-
 def _parse_keywords(op: Op, parser: Parser) -> tuple[dict[str, Any], dict[str, list[SSAValue]]]:
     values: dict[str, Any] = {}
     fed: dict[str, list[SSAValue]] = {}
@@ -170,8 +179,9 @@ def _parse_keywords(op: Op, parser: Parser) -> tuple[dict[str, Any], dict[str, l
             cause = "is given twice" if name in values else f"does not exist{suggest(name, op.attribute)}"
             parser.raise_error(f"{op.name}: attribute {name} {cause}", start)
         parser.parse_punctuation("=")
-        if op.attribute[name].fed and _peek(parser, _FED):
-            values[name], fed[name] = AT_RUN_TIME, list(flatten([parse_entry(parser, parse_value)]))
+        if op.attribute[name].fed and _peek(parser, _NEXT_IS_VALUE):
+            values[name] = AT_RUN_TIME
+            fed[name] = list(flatten([parse_entry(parser, parse_value)]))
         else:
             values[name] = op.attribute[name].kind.parse(parser)
         if not _peek(parser, _CLOSE):
@@ -179,25 +189,45 @@ def _parse_keywords(op: Op, parser: Parser) -> tuple[dict[str, Any], dict[str, l
     return values, fed
 
 
-def parse_op(cls: type[_OpT], parser: Parser) -> _OpT:
-    op, start = cls.DEFINITION, parser.pos
-    parser.parse_punctuation("(")
+def _parse_operands(parser: Parser) -> list[Any]:
+    """A value, a list or None for each, up to the first keyword or the closing bracket."""
     operands: list[Any] = []
     while not _peek(parser, _CLOSE) and not _peek(parser, _NEXT_IS_KEYWORD):
-        operands.append(None if parser.parse_optional_keyword("none") else parse_entry(parser, parse_value))
+        if parser.parse_optional_keyword("none"):
+            operands.append(None)
+        else:
+            operands.append(parse_entry(parser, parse_value))
         if not _peek(parser, _CLOSE):
             parser.parse_punctuation(",")
+    return operands
+
+
+class ParsedCall(NamedTuple):
+    call: Call
+    operands: list[SSAValue]
+    result_types: list[Attribute]
+    result_sizes: tuple[int, ...]
+    attributes: dict[str, Attribute]
+
+
+def parse_call(op: Op, parser: Parser) -> ParsedCall:
+    """All that follows the op's name."""
+    start = parser.pos
+    parser.parse_punctuation("(")
+    operands = _parse_operands(parser)
     values, fed = _remembered(parser, _KEYWORDS, lambda: _parse_keywords(op, parser), op)
     try:
-        attributes, results = parse_dictionary(parser), parse_results(parser)
+        attributes = parse_dictionary(parser)
+        results = parse_results(parser)
         operands, _ = op.bind(operands, {})
         for spec, entry in (*zip(op.operands, operands), *zip(op.results, results)):
             if entry is not None and isinstance(entry, list) != spec.is_list:
                 raise ShapeError(f"{spec.name} is {'a list, in brackets' if spec.is_list else 'not a list'}")
         supplied = [fed.get(spec.name, []) for spec in op.fed]
-        call = Call.of(op, map_tensors(meta_of, operands), values, map_tensors(meta_of, supplied))
+        sizes, flat = flatten_with_sizes([*operands, *supplied])
+        call = Call.flat(op, sizes, tuple(map(meta_of, flat)), values)
     except ShapeError as error:
-        parser.raise_error(f"{op.name}: {str(error).removeprefix(op.name).lstrip()}", start)
-    flat = [value for value in flatten([*operands, *supplied]) if value is not None]
-    sizes = [len(entry) if isinstance(entry, list) else 1 for entry in results]
-    return cls.from_call(call, flat, list(flatten(results)), sizes, attributes)
+        cause = str(error).removeprefix(op.name).lstrip()
+        parser.raise_error(f"{op.name}: {cause}", start)
+    result_sizes, result_types = flatten_with_sizes(results)
+    return ParsedCall(call, flat, result_types, result_sizes, attributes)

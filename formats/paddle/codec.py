@@ -2,7 +2,7 @@
 
 import json
 import math
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -65,7 +65,7 @@ def read_type(type: Json) -> Attribute:
     return ABSENT if type["#"] == "NULL" else OpaqueType(compact(type))
 
 
-@cache
+@lru_cache(maxsize=4096)
 def tensor_type(tensor: Meta) -> Json:
     if tensor.dtype.name not in _TAGS:
         raise ShapeError(f"Paddle's files have no dtype {tensor.dtype.name}")

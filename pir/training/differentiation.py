@@ -14,6 +14,7 @@ from ...dialects.autodiff import Contributions, NoGradient, backpropagate, decla
 from ...dialects.define.definition import Op, map_tensors, pd
 from ...dialects.define.kinds import INT32
 from ...dialects.errors import ShapeError
+from ...dialects.ir.bodies import inline
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.control_flow import GroupOp, IfOp, YieldOp, yielded
 from ...dialects.ir.operation import DefinedOp
@@ -78,7 +79,7 @@ class _Pass:
     ) -> list[SSAValue | None]:
         assert op.call.body is not None
         start = len(self.builder.ops)
-        results = op.call.body.inline(self.builder, op.operands, [seed is not None for seed in incoming])
+        results = inline(op.call.body, self.builder, op.operands, [seed is not None for seed in incoming])
         return self.through(self.builder.ops[start:], zip(results, incoming), sources)
 
     def through_copy(

@@ -1,7 +1,7 @@
 """Lower a program whose ops run on sub-meshes: each operand first goes to the ranks that read it."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -16,7 +16,7 @@ from ..propagation.sub_meshes import Homes
 from ..routes import route
 from .local_ops import Copies, Lowering, Needs
 
-_attribute = cache(SubMeshAttr)
+_attribute = lru_cache(SubMeshAttr)
 
 
 def _run_on(ops: Iterable[Operation], home: SubMesh) -> None:

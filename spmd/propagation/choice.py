@@ -139,7 +139,7 @@ def _maximal(options: dict[int, dict[Axes, None]]) -> Iterator[Assignment]:
     return extend({}, frozenset(), list(options))
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 12)
 def rule_for(call: Call) -> Rule | None:
     """None if the op's shapes are known only at run time; it then needs all its operands whole."""
     relation = call.relation

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.define.bodies import data_uses
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
 from ...dialects.dist.program import DIST_ATTR, mesh_of
 from ...dialects.interface import interface
 from ...dialects.ir.control_flow import IfOp, WhileOp, yielded
+from ...dialects.ir.dataflow import data_uses
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import ops_of_block
 from ...dialects.ir.xdsl_internals import operands_of
@@ -96,7 +96,7 @@ class _Source(NamedTuple):
     whole: Placement
 
 
-@cache
+@lru_cache(maxsize=1 << 12)
 def _made_at(placement: Placement) -> OpPlacement:
     return OpPlacement((), (placement,))
 

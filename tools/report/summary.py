@@ -8,13 +8,13 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.define.bodies import data_uses
 from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import JobOp, holders
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.interface import Variable, interface
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
+from ...dialects.ir.dataflow import data_uses
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
 from ...dialects.ir.program import ops_in

@@ -8,6 +8,7 @@ from ...define.call import Call
 from ...define.definition import Op, active_builder, map_tensors
 from ...define.dims import flatten
 from ...define.kinds import Tensor
+from ...ir.bodies import inline
 from ...ir.builder import Symbol, value_of
 from ...ir.operation import DefinedOp
 from ...types import meta, meta_of
@@ -43,20 +44,25 @@ def derive_grad(forward: Op, operands: str, of: str, *, omit: str = "", **fixed:
 def _differentiate(forward: Op, given: dict[str, Any], attributes: dict[str, Any], of: list[str]) -> list[Any]:
     builder = active_builder.get()
     inputs: dict[str, Any] = {spec.name: given.get(spec.name) for spec in forward.operands}
+    present = [value for value in inputs.values() if value is not None]
     body = Call.of(forward, map_tensors(meta_of, list(inputs.values())), attributes).body
-    assert builder is not None and body is not None
-    start, present = len(builder.ops), [value for value in inputs.values() if value is not None]
-    results = dict(
-        zip((spec.name for spec in forward.results), body.inline(builder, present, [True] * len(body.results)))
-    )
+    assert body is not None
+
+    start = len(builder.ops)
+    recomputed = inline(body, builder, present, used=[True] * len(body.results))
+    results = {spec.name: value for spec, value in zip(forward.results, recomputed)}
     ops = [op for op in builder.ops[start:] if isinstance(op, DefinedOp)]
+
     sources = [name for name in of if inputs.get(name) is not None]
     assert results["out"] is not None
-    found = dict(zip(sources, backpropagate(ops, {results["out"]: given["out_grad"]}, [inputs[n] for n in sources])))
+    gradients = backpropagate(ops, {results["out"]: given["out_grad"]}, [inputs[name] for name in sources])
+    by_name = {name: Symbol(value) for name, value in zip(sources, gradients) if value is not None}
+
     for name, value in results.items():
-        if value is not None and given.get(name) is not None and value not in present:
-            value.replace_all_uses_with(given[name])
-    return [found.get(name) and Symbol(found[name]) for name in of]  # pyright: ignore[reportArgumentType]
+        saved = given.get(name)
+        if value is not None and saved is not None and value not in present:
+            value.replace_all_uses_with(saved)
+    return [by_name.get(name) for name in of]
 
 
 def _evaluate(op: Op, arrays: list[Any], attributes: dict[str, Any]) -> Any:

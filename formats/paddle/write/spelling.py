@@ -120,7 +120,7 @@ def spelling_of(call: Call) -> Spelling:
         value = call.attributes[spec.name]
         if spec.own:
             # Random keys only name a stream, and the rest of an input's attributes are written as flags or weights.
-            if value != spec.default and not spec.name.endswith("key") and op is not pd.data:
+            if value != spec.default and not spec.is_random_key and op is not pd.data:
                 raise ShapeError(f"Paddle's op has no attribute {spec.name}")
         elif spec.fed:
             fed.append(spec.name if value is AT_RUN_TIME else _constant(spec.kind, value))
