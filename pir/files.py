@@ -41,7 +41,7 @@ def save(program: AnyProgram, path: PathLike, *, rank: int | None = None, target
     program.verify()
     path = Path(path)
     if path.suffix.lower() == ".json" or rank is not None or not program.weights:
-        has_weights = program.weights or all(port.is_added for port in program._interface().state.values())
+        has_weights = program.weights or all(variable.is_added for variable in program._interface().state.values())
         formats.save(program.module, path, program.weights if has_weights else None, rank=rank, target=target)
     else:
         write_files(_mlir_files(program, path))
@@ -53,9 +53,9 @@ def _mlir_files(program: Program, path: Path) -> dict[Path, bytes]:
         raise PirkitError(f"{path}: this is the name of the program's weights; end it in .mlir or .json")
     recorded = saved_state(main_function(module))
     weights = {name: array for name, array in program.weights.items() if name in state or name in recorded}
-    for name, port in state.items():
-        if (array := port.value_in(weights)) is None or not port.meta.admits(array.shape, port.meta.dtype):
-            raise PirkitError(f"{beside}: the weights have no {name!r} of type {port.meta}")
+    for name, variable in state.items():
+        if (array := variable.value_in(weights)) is None or not variable.meta.admits(array.shape, variable.meta.dtype):
+            raise PirkitError(f"{beside}: the weights have no {name!r} of type {variable.meta}")
     if weights.keys() != set(recorded):
         # The weights' file holds no names, so the program must.
         module = module.clone()

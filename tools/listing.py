@@ -10,7 +10,7 @@ from ..dialects.dist.program import is_local, mesh_of
 from ..dialects.ir.program import main_function
 from ..dialects.ps.job import interface_of
 from ..dialects.registration import op_names
-from ..dialects.types import meta_of, show_shape
+from ..dialects.types import Meta, meta_of, show_shape
 from ..passes.registry import find_pass, pass_names
 from ..spmd.annotation.activations import activations_of
 
@@ -20,28 +20,33 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() + "\n" for row in rows)
 
 
+def _row(kind: str, name: str, tensor: Meta, *notes: str) -> list[str]:
+    return [kind, name, show_shape(tensor.shape), tensor.dtype.name, ", ".join(notes)]
+
+
 def describe_program(module: ModuleOp) -> str:
     function = main_function(module)
-    ports, rows = interface_of(module), list[list[str]]()
-    for kind, group in (("input", ports.inputs), ("state", ports.state), ("fetch", ports.fetches)):
-        for name, port in group.items():
-            label = "parameter" if port.op.name == "pd_op.parameter" else kind
-            notes = [str(port.placement)] * (not port.placement.is_replicated) + ["written"] * (
-                kind == "state" and name in ports.writes
-            )
-            rows.append([label, name, show_shape(port.meta.shape), port.meta.dtype.name, ", ".join(notes)])
-    for name, values in activations_of(function).items() if not is_local(function) else ():
-        if name.startswith("/"):
-            rows.append(["layer", name, show_shape(meta_of(values[0]).shape), meta_of(values[0]).dtype.name, ""])
-    created = [port for name, port in ports.writes.items() if name not in ports.state]
-    rows += [["state", port.name, show_shape(port.meta.shape), port.meta.dtype.name, "created"] for port in created]
-    mesh = f"mesh {mesh_of(function)}\n" if mesh_of(function).names else ""
-    return (
-        mesh
-        + table(rows)
-        + "the program has no outputs: it fetches nothing and writes no state\n"
-        * (not ports.fetches and not ports.writes)
-    )
+    variables = interface_of(module)
+    rows: list[list[str]] = []
+    for kind, group in (("input", variables.inputs), ("state", variables.state), ("fetch", variables.fetches)):
+        for name, variable in group.items():
+            label = "parameter" if variable.op.name == "pd_op.parameter" else kind
+            notes = [] if variable.placement.is_replicated else [str(variable.placement)]
+            if kind == "state" and name in variables.writes:
+                notes.append("written")
+            rows.append(_row(label, name, variable.meta, *notes))
+    if not is_local(function):
+        for name, values in activations_of(function).items():
+            if name.startswith("/"):
+                rows.append(_row("layer", name, meta_of(values[0])))
+    for name, variable in variables.writes.items():
+        if name not in variables.state:
+            rows.append(_row("state", name, variable.meta, "created"))
+    text = f"mesh {mesh_of(function)}\n" if mesh_of(function).names else ""
+    text += table(rows)
+    if not variables.fetches and not variables.writes:
+        text += "the program has no outputs: it fetches nothing and writes no state\n"
+    return text
 
 
 def list_passes() -> str:

@@ -52,13 +52,13 @@ def _run(args: argparse.Namespace) -> None:
     load_definitions(args.load)
     program = load(args.program)
     expect_runnable(main_function(program))
-    ports = interface_of(program)
-    if not ports.fetches and not ports.writes:
-        needs = f"; it needs the weights {', '.join(list(ports.state)[:20])}" * bool(ports.state)
+    variables = interface_of(program)
+    if not variables.fetches and not variables.writes:
+        needs = f"; it needs the weights {', '.join(list(variables.state)[:20])}" * bool(variables.state)
         raise PirkitError(f"{args.program}: the program has no outputs: it fetches nothing and writes no state{needs}")
     weights = args.params or weights_beside(args.program)
     given = read_tensors(Path(args.inputs)) if args.inputs else {}
-    inputs = conformed(ports.inputs, given, "input", args.inputs or f"{args.program}: there is no --inputs")
+    inputs = conformed(variables.inputs, given, "input", args.inputs or f"{args.program}: there is no --inputs")
     given = read_weights(Path(weights), program) if weights else {}
     source = str(weights or f"{args.program}: there is no --params, and no .pdiparams beside it")
     if is_job(program):
@@ -66,7 +66,7 @@ def _run(args: argparse.Namespace) -> None:
 
         params = Run(program).conformed_state(given, source)
     else:
-        params = conformed(ports.state, given, "parameter", source)
+        params = conformed(variables.state, given, "parameter", source)
     with collector_running(), showing_progress("running"):
         result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
     if args.engine == "mpi" and launched_rank():
@@ -76,7 +76,7 @@ def _run(args: argparse.Namespace) -> None:
         files[Path(args.stats)] = json.dumps({"ranks": result.ranks}).encode()
     write_files(files)
     if not args.output_file:
-        shown = {name: x for name, x in result.outputs.items() if name in ports.fetches or not ports.fetches}
+        shown = {name: x for name, x in result.outputs.items() if name in variables.fetches or not variables.fetches}
         print(table([[name, show_shape(x.shape), x.dtype.name, _preview(x)] for name, x in shown.items()]), end="")
 
 

@@ -23,25 +23,34 @@ from ...spmd.annotation.plan import matching, pin
 from .editing import replace
 
 
-def place_on(function: func.FuncOp, axis: str, count: int, ports: Collection[Variable], split: Collection[str]) -> None:
-    """Annotate the ports: those named in `split` along their first dimension, and the others whole."""
+def place_on(
+    function: func.FuncOp, axis: str, count: int, variables: Collection[Variable], split: Collection[str]
+) -> None:
+    """Annotate the variables: those named in `split` along their first dimension, and the others whole."""
     function.attributes[MESH] = MeshAttr(Mesh((axis,), (count,)))
-    for port in ports:
-        whole = Placement.replicated(port.meta.ndim)
-        pin(port, Placement(((axis,), *whole.dims[1:])) if port.name in split else whole)
+    for variable in variables:
+        whole = Placement.replicated(variable.meta.ndim)
+        pin(variable, Placement(((axis,), *whole.dims[1:])) if variable.name in split else whole)
 
 
 def place_batch(function: func.FuncOp, settings: Settings, sent: Collection[str]) -> int:
     """Gives the batch's size: the first size of most inputs, unless one is dynamic."""
-    ports = interface(function)
-    leading = {name: port.meta.shape[0] for name, port in ports.inputs.items() if port.meta.ndim}
+    variables = interface(function)
+    leading = {name: variable.meta.shape[0] for name, variable in variables.inputs.items() if variable.meta.ndim}
     for glob in settings.whole_inputs:
-        require(matching(glob, ports.inputs), f"whole_inputs: {glob!r} matches no input{suggest(glob, ports.inputs)}")
+        require(
+            matching(glob, variables.inputs),
+            f"whole_inputs: {glob!r} matches no input{suggest(glob, variables.inputs)}",
+        )
         leading = {name: size for name, size in leading.items() if not matching(glob, [name])}
     counts = Counter(leading.values())
     batch = max(counts, key=lambda size: (size == DYNAMIC, size > 1, counts[size]), default=DYNAMIC)
-    pinned = [*ports.inputs.values(), *ports.state.values(), *(x for x in ports.fetches.values() if x.name in sent)]
-    place_on(function, TRAINER, settings.trainers, pinned, [name for name, size in leading.items() if size == batch])
+    annotated = [
+        *variables.inputs.values(),
+        *variables.state.values(),
+        *(x for x in variables.fetches.values() if x.name in sent),
+    ]
+    place_on(function, TRAINER, settings.trainers, annotated, [name for name, size in leading.items() if size == batch])
     return batch
 
 

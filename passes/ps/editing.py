@@ -71,8 +71,8 @@ def is_input(op: object) -> bool:
     return isinstance(op, DefinedOp) and op.DEFINITION is pd.data and not op["persistable"]
 
 
-def name_of(port: Any) -> str:
-    return port["name"]
+def name_of(op: Any) -> str:
+    return op["name"]
 
 
 def reorder(function: func.FuncOp, ops: Iterable[Operation]) -> None:

@@ -142,15 +142,15 @@ class DistributedOpsPass(PsPass):
         if job.server is not None:
             return
         require(not is_local(job.main) and not job.has_roles, "it must run before the trainer is split")
-        ports, settings = interface(job.main), job.settings
+        variables, settings = interface(job.main), job.settings
         backward = backward_slice(op for op in own_ops(job.main) if is_grad_op(op) or is_op(op, *ps.PUSHES))
         weights = {op["weight"] for op in ops_of(job.main, pd.embedding)}
         tables, kept = dict[str, SSAValue](), dict[str, str]()
-        for name, port in ports.state.items():
+        for name, variable in variables.state.items():
             try:
-                if port.value in weights and port.meta.is_static:
-                    row_values(port.value, ports, backward)
-                    tables[name] = port.value
+                if variable.value in weights and variable.meta.is_static:
+                    row_values(variable.value, variables, backward)
+                    tables[name] = variable.value
             except NotByRow as cause:
                 kept[name] = f"{name!r} stays dense, since it is not only looked up: {describe(cause.op)}"
         known = {*tables, *(op["table"] for op in ops_of(job.main, *ps.LOOKUPS))}
@@ -161,7 +161,7 @@ class DistributedOpsPass(PsPass):
             require(matching(glob, known), f"tables: {glob!r} matches no table{hint}")
         report.notes += kept.values()
         marked = {op["weight"] for op in ops_of(job.main, pd.embedding) if op["sparse"]}
-        for name in (name for name in kept if ports.state[name].value in marked):
+        for name in (name for name in kept if variables.state[name].value in marked):
             warnings.warn(kept[name], PirkitWarning, stacklevel=2)
         for name, table in tables.items():
             _distribute(job, table, name, report)

@@ -21,19 +21,19 @@ from .devices import is_sink, is_source
 from .editing import add_function, append, at_end, at_start, is_input, own_ops, remember_saved_state, reorder, replace
 
 
-def in_runs(function: func.FuncOp, homes: Mapping[Operation, str]) -> list[tuple[str, list[Operation]]]:
+def in_runs(function: func.FuncOp, assignment: Mapping[Operation, str]) -> list[tuple[str, list[Operation]]]:
     """Reorder the ops so that the step changes its place as seldom as their operands allow, and give the runs."""
     ops, order = own_ops(function), list[Operation]()
-    waiting, done = [op for op in ops if op in homes], {op for op in ops if is_source(op)}
+    waiting, done = [op for op in ops if op in assignment], {op for op in ops if is_source(op)}
     while waiting:
-        here, rest = homes[waiting[0]], list[Operation]()
+        here, rest = assignment[waiting[0]], list[Operation]()
         for op in waiting:
-            is_next = homes[op] == here and done.issuperset(producers(op))
+            is_next = assignment[op] == here and done.issuperset(producers(op))
             (order if is_next else rest).append(op)
             done.update([op] * is_next)
         waiting = rest
     reorder(function, [*filter(is_source, ops), *order, *filter(is_sink, ops)])
-    return [(home, list(run)) for home, run in groupby(order, homes.__getitem__)]
+    return [(name, list(run)) for name, run in groupby(order, assignment.__getitem__)]
 
 
 class _Part:
@@ -45,41 +45,41 @@ class _Part:
 class _Sharing:
     """Every part keeps the whole's order and no send waits, so the parts cannot deadlock."""
 
-    def __init__(self, job: PsJob, homes: Mapping[Operation, str], shares_inputs: bool) -> None:
+    def __init__(self, job: PsJob, assignment: Mapping[Operation, str], shares_inputs: bool) -> None:
         main = job.main
-        self.homes, self.ops = dict(homes), own_ops(main)
+        self.assignment, self.ops = dict(assignment), own_ops(main)
         self.parts = {main.sym_name.data: _Part(main)}
-        for name in sorted(set(homes.values()) - self.parts.keys(), key=lambda name: (len(name), name)):
+        for name in sorted(set(assignment.values()) - self.parts.keys(), key=lambda name: (len(name), name)):
             self.parts[name] = _Part(function := add_function(job, name))
             function.attributes = {key: main.attributes[key] for key in (MESH, LOCAL) if key in main.attributes}
         self.first = main.sym_name.data
-        ports = interface(main)
+        variables = interface(main)
         for op in self.ops:
             if is_input(op) and not shares_inputs:
-                self.homes[op] = self.first
-        for name, write in ports.writes.items():
-            self.homes[write.op] = self._home(write.value)
-            if name in ports.state:
-                self.homes[ports.state[name].op] = self.homes[write.op]
+                self.assignment[op] = self.first
+        for name, write in variables.writes.items():
+            self.assignment[write.op] = self._maker(write.value)
+            if name in variables.state:
+                self.assignment[variables.state[name].op] = self.assignment[write.op]
         for op in self.ops:
             if is_op(op, pd.fetch, ps.send):
-                self.homes[op] = self._home(op.operands[0])
+                self.assignment[op] = self._maker(op.operands[0])
             elif is_source(op) and not op.results[0].first_use:
-                self.homes.setdefault(op, self.first)
+                self.assignment.setdefault(op, self.first)
         self.crossing = 0
 
-    def _home(self, value: SSAValue) -> str:
-        return self.homes.get(value.owner, self.first)  # pyright: ignore[reportArgumentType, reportCallIssue]
+    def _maker(self, value: SSAValue) -> str:
+        return self.assignment.get(value.owner, self.first)  # pyright: ignore[reportArgumentType, reportCallIssue]
 
     def _bring(self, value: SSAValue, part: _Part, reader: Operation) -> None:
         owner = value.owner
         assert isinstance(owner, Operation)
-        if owner not in self.homes:
+        if owner not in self.assignment:
             at_start(part.function).insert(owner.clone(part.values))
             return
         if meta_of_type(value.type) is None:
             raise PirkitError(f"{describe(reader)}: it reads a {value.type} of another device; only tensors can travel")
-        source, name = self.parts[self.homes[owner]], f"cut.{self.crossing}"
+        source, name = self.parts[self.assignment[owner]], f"cut.{self.crossing}"
         self.crossing += 1
         at_end(source.function).apply(
             ps.send_and_recv, [[source.values[value]]], {"peer": part.name, "sends": [name]}, []
@@ -90,9 +90,9 @@ class _Sharing:
     def _needs(self, index: int, part: _Part) -> list[SSAValue]:
         """What the part lacks for the run of ops that starts here, so that it comes in one message."""
         run = [self.ops[index]]
-        if not index or self.homes.get(self.ops[index - 1]) != part.name:
+        if not index or self.assignment.get(self.ops[index - 1]) != part.name:
             rest = map(self.ops.__getitem__, range(index, len(self.ops)))
-            run = list(takewhile(lambda op: self.homes.get(op) == part.name, rest))
+            run = list(takewhile(lambda op: self.assignment.get(op) == part.name, rest))
         within = set(run)
         read = (value for op in run for value in values_read(op) if not op.is_ancestor(value.owner))
         return [value for value in dict.fromkeys(read) if value not in part.values and value.owner not in within]
@@ -101,7 +101,7 @@ class _Sharing:
         for op in self.ops:
             op.detach()
         for index, op in enumerate(self.ops):
-            names = self.parts if is_op(op, ps.send_barrier) else [self.homes[op]] if op in self.homes else []
+            names = self.parts if is_op(op, ps.send_barrier) else [self.assignment[op]] if op in self.assignment else []
             for part in (self.parts[name] for name in names):
                 for value in self._needs(index, part):
                     self._bring(value, part, op)
@@ -151,8 +151,8 @@ def _merge_messages(function: func.FuncOp) -> None:
         _merge(sent, sent[-1])
 
 
-def share_out(job: PsJob, homes: Mapping[Operation, str], shares_inputs: bool) -> int:
-    """Move each op to the function that `homes` names. Gives the number of values that cross."""
+def share_out(job: PsJob, assignment: Mapping[Operation, str], shares_inputs: bool) -> int:
+    """Move each op to the function that `assignment` names. Gives the number of values that cross."""
     remember_saved_state(job.main)
     _singly(job.main)
-    return _Sharing(job, homes, shares_inputs).make()
+    return _Sharing(job, assignment, shares_inputs).make()

@@ -24,18 +24,20 @@ class NotByRow(Exception):
         self.op = op
 
 
-def row_values(table: SSAValue, ports: Interface, barred: Collection[Operation] = ()) -> list[SSAValue]:
+def row_values(table: SSAValue, variables: Interface, barred: Collection[Operation] = ()) -> list[SSAValue]:
     """The table, its gradient, its optimizer's state and all between them. None of the `barred` ops may touch one."""
     found = [table]
     for value in found:
         for op in (value.owner, *(use.operation for use in value.uses)):
             assert isinstance(op, Operation)
-            found += [other for other in dict.fromkeys(_joined(op, value, table, ports, barred)) if other not in found]
+            found += [
+                other for other in dict.fromkeys(_joined(op, value, table, variables, barred)) if other not in found
+            ]
     return found
 
 
 def _joined(
-    op: Operation, value: SSAValue, table: SSAValue, ports: Interface, barred: Collection[Operation]
+    op: Operation, value: SSAValue, table: SSAValue, variables: Interface, barred: Collection[Operation]
 ) -> Iterator[SSAValue]:
     if not isinstance(op, DefinedOp) or not isinstance(op.parent_op(), func.FuncOp):
         raise NotByRow(op)
@@ -45,9 +47,9 @@ def _joined(
             raise NotByRow(op)
         yield from own
     elif is_state(op) or op.DEFINITION is pd.write_back:
-        if op["name"] not in ports.state:
+        if op["name"] not in variables.state:
             raise NotByRow(op)
-        yield from (side[op["name"]].value for side in (ports.state, ports.writes) if op["name"] in side)
+        yield from (side[op["name"]].value for side in (variables.state, variables.writes) if op["name"] in side)
     else:
         relation = op.call.relation
         if relation is None or op in barred or op.DEFINITION.effect:

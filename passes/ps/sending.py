@@ -94,13 +94,15 @@ class _Link:
     def _receive(self) -> None:
         assert self.job.server is not None
         served = interface(self.job.server).writes.keys() - {op["table"] for op in ops_of(self.main, *ps.LOOKUPS)}
-        ports = [port for name, port in interface(self.main).state.items() if name in served]
-        if ports:
+        variables = [variable for name, variable in interface(self.main).state.items() if name in served]
+        if variables:
             with at_start(self.main) as builder:
-                builder.apply(ps.recv, [], {"names": [port.name for port in ports]}, [x.value.type for x in ports])
-            for port, value in zip(ports, builder.ops[0].results):
-                replace(port.op, [value])
-            self.report.count("tensors received", len(ports))
+                builder.apply(
+                    ps.recv, [], {"names": [variable.name for variable in variables]}, [x.value.type for x in variables]
+                )
+            for variable, value in zip(variables, builder.ops[0].results):
+                replace(variable.op, [value])
+            self.report.count("tensors received", len(variables))
 
     def _send(self) -> None:
         fetches, groups = interface(self.main).fetches, dict[str, dict[str, SSAValue]]()
@@ -143,8 +145,10 @@ class PsTranspilePass(PsPass):
         trainers = mesh_of(job.main)
         if job.settings.is_synchronous or trainers.size == 1 or ops_of(job.main, *COLLECTIVES):
             return
-        for port in interface(job.main).writes.values():
-            if is_float(port.meta.dtype):
-                with Builder(port.op):
-                    port.op.operands = [dist.all_reduce(Symbol(port.value) * (1 / trainers.size), over=trainers).value]
+        for variable in interface(job.main).writes.values():
+            if is_float(variable.meta.dtype):
+                with Builder(variable.op):
+                    variable.op.operands = [
+                        dist.all_reduce(Symbol(variable.value) * (1 / trainers.size), over=trainers).value
+                    ]
                 report.count("tensors averaged")

@@ -53,9 +53,13 @@ def _share_out(server: func.FuncOp, count: int, report: Report) -> None:
     tables = ops_of(server, ps.sparse_table)
     heights = {name: table["rows"] for table in tables for name in table["state"]}
     _take_any_rows(server)
-    ports = interface(server)
-    shapes = {port.meta.shape for port in ports.writes.values() if port.meta.ndim and port.meta.shape[0] != 1}
-    read = [*ports.inputs.values(), *ports.state.values()]
+    variables = interface(server)
+    shapes = {
+        variable.meta.shape
+        for variable in variables.writes.values()
+        if variable.meta.ndim and variable.meta.shape[0] != 1
+    }
+    read = [*variables.inputs.values(), *variables.state.values()]
     place_on(server, SERVER, count, read, [x.name for x in read if x.meta.shape in shapes or x.name in heights])
     propagate(server)
     lower(server)
@@ -64,10 +68,15 @@ def _share_out(server: func.FuncOp, count: int, report: Report) -> None:
         if op.operands[0] in rows and op.DEFINITION is not dist.all_reduce:
             reader = next((use.operation for use in op.results[0].uses), op)
             raise PirkitError(f"{describe(reader)}: it needs a whole table, but the rows are on {count} servers")
-    ports = interface(server)
-    for port in (port for side in (ports.state, ports.writes) for port in side.values() if port.name in heights):
-        shape = (heights[port.name], *port.meta.shape[1:])
-        port.op.attributes[SHARDED] = ShardedAttr(Sharded(shape, Placement(((SERVER,), ()))))
+    variables = interface(server)
+    for variable in (
+        variable
+        for side in (variables.state, variables.writes)
+        for variable in side.values()
+        if variable.name in heights
+    ):
+        shape = (heights[variable.name], *variable.meta.shape[1:])
+        variable.op.attributes[SHARDED] = ShardedAttr(Sharded(shape, Placement(((SERVER,), ()))))
     report.count("servers", count)
     report.count("tables split by row", len(tables))
 
@@ -107,12 +116,14 @@ class AddGeoOptimizerPass(PsPass):
             return
         require(len(job.clients) == 1, "geo has no devices")
         local.sym_name, local.attributes[LOCAL] = StringAttr(LOCAL_OPTIMIZER), UnitAttr()
-        ports, server = interface(local), add_function(job, SERVER)
+        variables, server = interface(local), add_function(job, SERVER)
         trained = {name_of(source) for update in analyse(local).updates if (source := source_of(update.param))}
-        deltas = [name for name, port in ports.writes.items() if name in trained or not is_float(port.meta.dtype)]
-        inputs = {name: f"{name}@{'DELTA' if name in deltas else 'VALUE'}" for name in ports.writes}
-        for name, port in ports.state.items():
-            state = Symbol(copy_into(server, port.op, {}).results[0])
+        deltas = [
+            name for name, variable in variables.writes.items() if name in trained or not is_float(variable.meta.dtype)
+        ]
+        inputs = {name: f"{name}@{'DELTA' if name in deltas else 'VALUE'}" for name in variables.writes}
+        for name, variable in variables.state.items():
+            state = Symbol(copy_into(server, variable.op, {}).results[0])
             if name in inputs:
                 with at_end(server):
                     given = pd.data(name=inputs[name], shape=state.shape, dtype=state.dtype)
@@ -146,17 +157,17 @@ class AddListenAndServPass(PsPass):
         self.build_on(optimizer_pass(job), job, report)
         if ops_of(server := _server(job), ps.listen_and_serv):
             return
-        settings, ports = job.settings, list(interface(server).inputs.values())
+        settings, variables = job.settings, list(interface(server).inputs.values())
         attributes = {
-            "names": [port.name for port in ports],
-            "split": [port.name for port in ports if not port.placement.is_replicated],
+            "names": [variable.name for variable in variables],
+            "split": [variable.name for variable in variables if not variable.placement.is_replicated],
             "fanin": settings.trainers,
             "distributed_mode": settings.mode,
         }
         with at_start(server) as builder:
-            builder.apply(ps.listen_and_serv, [], attributes, [port.value.type for port in ports])
-        for port, value in zip(ports, builder.ops[0].results):
-            replace(port.op, [value])
+            builder.apply(ps.listen_and_serv, [], attributes, [variable.value.type for variable in variables])
+        for variable, value in zip(variables, builder.ops[0].results):
+            replace(variable.op, [value])
         report.count("ps.listen_and_serv")
 
 

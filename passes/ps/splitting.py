@@ -74,8 +74,8 @@ class SplitTrainerOpsPass(_DevicePass):
         self.build_on(SplitHeterWorkerOpsPass(), job, report)
         ops = [op for op in own_ops(job.main) if not is_source(op) and not is_sink(op)]
         if stages := {op: worker_name(op.stage.value.data) for op in ops if isinstance(op, HeterStageOp)}:
-            homes = dict.fromkeys(ops, job.main.sym_name.data) | stages
-            report.count("values that cross", share_out(job, homes, shares_inputs=False))
+            assignment = dict.fromkeys(ops, job.main.sym_name.data) | stages
+            report.count("values that cross", share_out(job, assignment, shares_inputs=False))
             report.count("workers", len(set(stages.values())))
 
 
@@ -125,7 +125,7 @@ class SplitFlOpsPass(_DevicePass):
             return
         self.split_batch(job, report)
         names = (job.main.sym_name.data, PARTY_B)
-        homes = {op: names[_IS_PARTY_B[device]] for op, device in label_devices(job.main).items()}
-        in_runs(job.main, homes)
-        report.count("values that cross", share_out(job, homes, shares_inputs=True))
+        assignment = {op: names[_IS_PARTY_B[device]] for op, device in label_devices(job.main).items()}
+        in_runs(job.main, assignment)
+        report.count("values that cross", share_out(job, assignment, shares_inputs=True))
         report.count("parties", 2)

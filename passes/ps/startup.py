@@ -42,15 +42,17 @@ def _startups(job: PsJob) -> list[func.FuncOp]:
     if (startup := job.function(STARTUP)) is None:
         return []
     if job.function(SERVER_STARTUP) is None:
-        ports, state = interface(startup), job.interface().state
-        for port in (*ports.inputs.values(), *ports.state.values()):
-            raise PirkitError(f"{describe(port.op)}: a startup program reads nothing, but this reads {port.name!r}")
-        if not state.keys() & ports.writes.keys():
+        variables, state = interface(startup), job.interface().state
+        for variable in (*variables.inputs.values(), *variables.state.values()):
+            raise PirkitError(
+                f"{describe(variable.op)}: a startup program reads nothing, but this reads {variable.name!r}"
+            )
+        if not state.keys() & variables.writes.keys():
             raise PirkitError(f"{place(startup)}: the startup program sets none of the program's state")
-        for name, port in ports.writes.items():
-            if name in state and port.meta is not state[name].meta:
+        for name, variable in variables.writes.items():
+            if name in state and variable.meta is not state[name].meta:
                 raise PirkitError(
-                    f"{describe(port.op)}: {name!r} is {port.meta} here, but {state[name].meta} in the step"
+                    f"{describe(variable.op)}: {name!r} is {variable.meta} here, but {state[name].meta} in the step"
                 )
         startup.attributes = {LOCAL: UnitAttr()}
         add_startup(job, startup, SERVER_STARTUP)
@@ -58,7 +60,7 @@ def _startups(job: PsJob) -> list[func.FuncOp]:
 
 
 def _keep_only(startup: func.FuncOp, names: Collection[str], report: Report) -> None:
-    dropped = [port.op for name, port in interface(startup).writes.items() if name not in names]
+    dropped = [variable.op for name, variable in interface(startup).writes.items() if name not in names]
     erase(dropped)
     remove_dead_code(startup.body.block)
     report.count("initialisers removed", len(dropped))
@@ -102,28 +104,28 @@ class FakeInitOpsPass(StartupPass):
         self.build_on(AppendSendOpsPass(), job, report)
         tables = {op["table"] for op in ops_of(job.server, ps.sparse_table)}
         for function in [*job.clients, *_startups(job)[:1]]:
-            ports = interface(function)
-            for name, port in (ports.state | ports.writes).items():
-                if name in tables and port.value.owner not in ops_of(function, ps.fake_init):
-                    with Builder(port.op):
-                        fake = ps.fake_init(table=name, shape=port.meta.shape, dtype=port.meta.dtype).value
-                    if is_state(port.op):
-                        editing.replace(port.op, [fake])
+            variables = interface(function)
+            for name, variable in (variables.state | variables.writes).items():
+                if name in tables and variable.value.owner not in ops_of(function, ps.fake_init):
+                    with Builder(variable.op):
+                        fake = ps.fake_init(table=name, shape=variable.meta.shape, dtype=variable.meta.dtype).value
+                    if is_state(variable.op):
+                        editing.replace(variable.op, [fake])
                     else:
-                        port.op.operands = [fake]
+                        variable.op.operands = [fake]
                     report.count("ps.fake_init")
             remove_dead_code(function.body.block)
 
 
-def _by_row(port: Variable) -> bool:
+def _by_row(variable: Variable) -> bool:
     """Replace a plain initialiser by its recipe."""
-    op = port.value.owner
+    op = variable.value.owner
     if not isinstance(op, DefinedOp) or op.operands or (kind := op.DEFINITION.short_name) not in ps.INITIALIZERS:
         return False
     drawn = {key: op[key] for key in ("key", "seed") if op.DEFINITION is not pd.full}
-    with Builder(port.op):
-        ps.init_rows(state=port.name, initializer=kind, numbers=[op[key] for key in ps.INITIALIZERS[kind]], **drawn)
-    erase([port.op])
+    with Builder(variable.op):
+        ps.init_rows(state=variable.name, initializer=kind, numbers=[op[key] for key in ps.INITIALIZERS[kind]], **drawn)
+    erase([variable.op])
     return True
 
 
@@ -141,8 +143,8 @@ class BuildPserverStartupProgramPass(StartupPass):
         tables = {name: table for table in ops_of(job.server, ps.sparse_table) for name in table["state"]}
         for startup in (function for function in _startups(job)[1:] if MESH not in function.attributes):
             startup.attributes[MESH] = job.server.attributes[MESH]
-            for name, port in interface(startup).writes.items():
-                if name in tables and _by_row(port):
+            for name, variable in interface(startup).writes.items():
+                if name in tables and _by_row(variable):
                     report.count("ps.init_rows")
                 elif name in tables:
                     kinds = ", ".join(ps.INITIALIZERS)
@@ -151,9 +153,9 @@ class BuildPserverStartupProgramPass(StartupPass):
                     )
                     report.notes.append(f"{name!r} is not made by one of {kinds}, so each server makes all of it first")
                 elif name in state and not state[name].placement.is_replicated:
-                    with Builder(port.op):
-                        port.op.operands = [dist.slice(port.value, over=servers, dim=0).value]
-                    port.op.attributes[SHARDED] = state[name].op.attributes[SHARDED]
+                    with Builder(variable.op):
+                        variable.op.operands = [dist.slice(variable.value, over=servers, dim=0).value]
+                    variable.op.attributes[SHARDED] = state[name].op.attributes[SHARDED]
                     report.count("shares")
             remove_dead_code(startup.body.block)
 

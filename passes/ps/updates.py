@@ -59,8 +59,8 @@ class _Cut:
     """An op that depends on no batch, such as the learning rate's, is copied to each side that reads it."""
 
     def __init__(self, job: PsJob, tables_only: bool) -> None:
-        self.job, self.ports, self.ops = job, interface(job.main), own_ops(job.main)
-        self.tables = {op["table"]: row_values(op["weight"], self.ports) for op in ops_of(job.main, *_REMOTE)}
+        self.job, self.variables, self.ops = job, interface(job.main), own_ops(job.main)
+        self.tables = {op["table"]: row_values(op["weight"], self.variables) for op in ops_of(job.main, *_REMOTE)}
         rows = {value for values in self.tables.values() for value in values}
         first = [op for op in self.ops if rows.intersection(op.operands) and not is_op(op, *_REMOTE)]
         late = forward_slice(job.main.body.block, first + [op for op in self.ops if is_update(op) and not tables_only])
@@ -70,13 +70,13 @@ class _Cut:
         )
         early = (backward_slice(late) & self.varying) - _trainers_work(job.main, late)
         self.moved = forward_slice(job.main.body.block, late | early)
-        steady = {port.op for port in self.ports.writes.values()} - self.varying
+        steady = {variable.op for variable in self.variables.writes.values()} - self.varying
         while more := {op for op in steady - self.moved if self._state_op(op) in self._with_copies()}:
             self.moved |= more
 
     def _state_op(self, write: Operation) -> Operation | None:
-        port = self.ports.state.get(name_of(write))
-        return port and port.op
+        variable = self.variables.state.get(name_of(write))
+        return variable and variable.op
 
     def _with_copies(self) -> set[Operation]:
         return backward_slice(self.moved, lambda op: op not in self.varying)
@@ -84,18 +84,18 @@ class _Cut:
     def _name(self, value: SSAValue, gradients: dict[SSAValue, str], taken: Collection[str]) -> str:
         if isinstance(value.owner, DefinedOp) and value.owner.DEFINITION in ps.PUSHES:
             return value.owner["gradient"]
-        return unique(gradients.get(value, "trainer@VALUE"), {*taken, *self.ports.fetches, *self.ports.state})
+        return unique(gradients.get(value, "trainer@VALUE"), {*taken, *self.variables.fetches, *self.variables.state})
 
     def make(self, report: Report) -> None:
-        main, writes = self.job.main, self.ports.writes
+        main, writes = self.job.main, self.variables.writes
         for op in (op for op in self.ops if op in self.moved):
             if is_op(op, *_REMOTE):
                 raise PirkitError(f"{describe(op)}: it depends on the update, which the servers make later")
             if is_op(op, pd.fetch) and not self.job.settings.is_synchronous:
                 raise PirkitError(f"{describe(op)}: {name_of(op)!r} comes from the servers' update, so it needs sync")
         remember_saved_state(main)
-        written = {self._state_op(port.op) for port in writes.values() if port.op in self.moved}
-        kept = {self._state_op(port.op) for port in writes.values()} - written
+        written = {self._state_op(variable.op) for variable in writes.values() if variable.op in self.moved}
+        kept = {self._state_op(variable.op) for variable in writes.values()} - written
         held = {value.owner for values in self.tables.values() for value in values if is_state(value.owner)}
         copied = (self._with_copies() - kept) | held | written
         gradients = {
@@ -127,7 +127,7 @@ class _Cut:
             with at_start(server):
                 ps.sparse_table(
                     table=name,
-                    rows=self.ports.state[name].meta.shape[0],
+                    rows=self.variables.state[name].meta.shape[0],
                     state=[name_of(value.owner) for value in rows if is_state(value.owner)],
                     inputs=[key for key, value in sent.items() if value in rows],
                     on_first_use=options.on_first_use or bool(options.entry),
@@ -139,8 +139,11 @@ class _Cut:
 def _cut(job: PsJob, report: Report, tables_only: bool = False) -> None:
     require(not is_local(job.main) and not job.has_roles, "it must run before the trainer is split")
     require(job.settings.servers, "the job has no servers")
-    ports = interface(job.main)
-    require(ports.inputs or ports.state, "the program reads nothing; give a startup program beside its step, in [ps]")
+    variables = interface(job.main)
+    require(
+        variables.inputs or variables.state,
+        "the program reads nothing; give a startup program beside its step, in [ps]",
+    )
     for op in job.main.walk():
         if is_update(op) and op.parent is not job.main.body.block:
             raise PirkitError(f"{describe(op)}: an update within a region, as after gradient merge, cannot be served")

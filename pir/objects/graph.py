@@ -57,8 +57,8 @@ class Program(ProgramBase):
         return Value(named("input", self._interface().inputs, name).value)
 
     def get_output_value_by_name(self, name: str) -> Value:
-        ports = self._interface()
-        return Value(named("output", ports.writes | ports.fetches, name).value)
+        variables = self._interface()
+        return Value(named("output", variables.writes | variables.fetches, name).value)
 
     def __repr__(self) -> str:
         return f"<Program of {self.num_ops()} ops>"

@@ -83,15 +83,15 @@ class ProgramBase:
         Lookups.of(self.module).forget_index()
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The value of each piece of state that has one."""
-        found = {name: port.value_in(self.weights) for name, port in self._interface().state.items()}
+        """The state, by name, as far as it has values."""
+        found = {name: variable.value_in(self.weights) for name, variable in self._interface().state.items()}
         return {name: array for name, array in found.items() if array is not None}
 
     def set_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Replace some of the weights; none, unless all of them fit."""
-        ports, arrays = self._interface().state, {name: np.asarray(array) for name, array in state.items()}
+        variables, arrays = self._interface().state, {name: np.asarray(array) for name, array in state.items()}
         for name, array in arrays.items():
-            if not (wanted := named("state", ports, name).meta).admits(array.shape, array.dtype):
+            if not (wanted := named("state", variables, name).meta).admits(array.shape, array.dtype):
                 raise ShapeError(f"{users_line()}: {name!r} is {wanted}, not {show_shape(array.shape)} {array.dtype}")
         self.weights.update(arrays)
 
@@ -108,7 +108,7 @@ class ProgramBase:
         return print_mlir(self.module)
 
 
-def named(what: str, ports: Mapping[str, Any], name: str) -> Any:
-    if name not in ports:
-        raise NotFoundError(f"{users_line()}: the program has no {what} {name!r}{suggest(name, ports)}")
-    return ports[name]
+def named(what: str, variables: Mapping[str, Any], name: str) -> Any:
+    if name not in variables:
+        raise NotFoundError(f"{users_line()}: the program has no {what} {name!r}{suggest(name, variables)}")
+    return variables[name]

@@ -23,8 +23,8 @@ def _listed(given: Named | Iterable[Named | None] | None) -> list[Named | None]:
 
 
 def values_named(program: Program, given: Named | Iterable[Named] | None) -> list[Value]:
-    ports, block = program._interface(), program.global_block().block
-    known, found = ports.inputs | ports.state, list[Value]()
+    variables, block = program._interface(), program.global_block().block
+    known, found = variables.inputs | variables.state, list[Value]()
     for item in _listed(given):
         if isinstance(item, str) and item not in known:
             raise NotFoundError(f"{users_line()}: the program has no input or state {item!r}{suggest(item, known)}")

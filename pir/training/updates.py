@@ -185,9 +185,9 @@ def _trained(builder: ProgramBuilder, value: SSAValue) -> _Trained:
     source = source_of(value)
     if source is None or not is_state(source):
         raise EditError(f"{users_line()}: {Value(value)} is not a parameter or other state, so it cannot be updated")
-    pins = (use.operation for use in source.results[0].uses if is_op(use.operation, dist.shard_tensor))
-    pin = next((op for op in pins if op.parent is source.parent), source)
-    return _Trained(source["name"], source, Symbol(pin.results[0]))
+    annotations = (use.operation for use in source.results[0].uses if is_op(use.operation, dist.shard_tensor))
+    annotation = next((op for op in annotations if op.parent is source.parent), source)
+    return _Trained(source["name"], source, Symbol(annotation.results[0]))
 
 
 def _new_state(

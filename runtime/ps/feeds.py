@@ -30,17 +30,17 @@ class Feed:
 class Reader:
     """One trainer's batches. A program with a static batch gets a dataset's samples regrouped to its share of it."""
 
-    def __init__(self, feed: Feed, ports: Mapping[str, Variable], mesh: Mesh, index: int) -> None:
-        self.feed, self.ports, self.mesh, self.index = feed, ports, mesh, index
+    def __init__(self, feed: Feed, variables: Mapping[str, Variable], mesh: Mesh, index: int) -> None:
+        self.feed, self.variables, self.mesh, self.index = feed, variables, mesh, index
         self.left_out = 0
         self.own: dict[str, Variable] = {}
-        for name, port in ports.items() if feed.is_dataset else ():
-            shape = port.meta.shape
-            if not shape or (mesh.size > 1 and not port.placement.dims[0]):
+        for name, variable in variables.items() if feed.is_dataset else ():
+            shape = variable.meta.shape
+            if not shape or (mesh.size > 1 and not variable.placement.dims[0]):
                 raise PirkitError(f"a dataset gives each trainer its own samples, but the input {name!r} is not split")
             size = shape[0] if shape[0] == DYNAMIC else len(range(*mesh.span(shape[0], mesh.coordinates(index))))
-            self.own[name] = port._replace(meta=meta((size, *shape[1:]), port.meta.dtype))
-        self.size = max((port.meta.shape[0] for port in self.own.values()), default=DYNAMIC)
+            self.own[name] = variable._replace(meta=meta((size, *shape[1:]), variable.meta.dtype))
+        self.size = max((variable.meta.shape[0] for variable in self.own.values()), default=DYNAMIC)
         if self.size == 0:
             raise PirkitError("the program's batch has fewer samples than there are trainers")
 
@@ -50,7 +50,7 @@ class Reader:
                 if not isinstance(batch, Mapping):
                     raise PirkitError(f"batch {number} is a {type(batch).__name__}, not a dict of arrays by name")
                 yield pieces_for(
-                    self.index, self.mesh, self.ports, conformed(self.ports, batch, "input", f"batch {number}")
+                    self.index, self.mesh, self.variables, conformed(self.variables, batch, "input", f"batch {number}")
                 )
             return
         batches = self.feed.source.batches(self.index, self.mesh.size)
@@ -62,11 +62,11 @@ class Reader:
     def _shaped(self, batch: Mapping[str, np.ndarray]) -> Tensors:
         """A slot is a row of values, whatever the input's shape."""
         found = dict(batch)
-        for name, port in self.own.items():
+        for name, variable in self.own.items():
             if name not in found:
-                conformed({name: port}, found, "input", "the dataset")
-            if (x := found[name]).ndim and product(x.shape[1:]) == product(port.meta.shape[1:]):
-                found[name] = x.reshape(len(x), *port.meta.shape[1:])
+                conformed({name: variable}, found, "input", "the dataset")
+            if (x := found[name]).ndim and product(x.shape[1:]) == product(variable.meta.shape[1:]):
+                found[name] = x.reshape(len(x), *variable.meta.shape[1:])
         if len({x.shape[:1] for name, x in found.items() if name in self.own}) > 1:
             raise PirkitError("the dataset: its slots differ in their number of rows; give each a fixed length")
         return {name: found[name] for name in self.own}

@@ -58,7 +58,7 @@ def made_by(startup: func.FuncOp | None) -> set[str]:
 
 
 class FirstValues:
-    """`given` holds this rank's pieces."""
+    """`given` holds this rank's shards."""
 
     def __init__(self, given: Tensors, startup: func.FuncOp | None, mesh: Mesh, index: int, seed: int) -> None:
         self.given, self.startup, self.mesh, self.index, self.seed = given, startup, mesh, index, seed
@@ -77,17 +77,17 @@ class FirstValues:
             raise PirkitError(f"{describe(request.op)}: a startup function cannot wait for other ranks")
         return interpreter.written
 
-    def dense(self, ports: Mapping[str, Variable]) -> Tensors:
+    def dense(self, variables: Mapping[str, Variable]) -> Tensors:
         found: Tensors = {}
-        for name, port in ports.items():
-            source = name if name in self.given or name in self.writes else port.op["initial_from"]
+        for name, variable in variables.items():
+            source = name if name in self.given or name in self.writes else variable.op["initial_from"]
             if source in self.given:
                 value = self.given[source]
             elif self.writes[source].placement.is_replicated:
-                value = port.shard_of(self.made[source], self.mesh, self.index)
+                value = variable.shard_of(self.made[source], self.mesh, self.index)
             else:
                 value = self.made[source]
-            found[name] = value.astype(port.meta.dtype, copy=False)
+            found[name] = value.astype(variable.meta.dtype, copy=False)
         return found
 
     def _maker(self, layout: Layout, name: str) -> Maker:

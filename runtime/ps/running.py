@@ -35,14 +35,22 @@ def rejoined(job: PsJob) -> ModuleOp:
     module = ModuleOp([function := job.main.clone()])
     module.location = job.module.location
     assert job.server is not None
-    ports, served, end = interface(function), interface(job.server), function.body.block.last_op
-    values = {port.value: ports.fetches[name].value for name, port in served.inputs.items() if name in ports.fetches}
-    values |= {port.value: ports.state[name].value for name, port in served.state.items() if name in ports.state}
+    variables, served, end = interface(function), interface(job.server), function.body.block.last_op
+    values = {
+        variable.value: variables.fetches[name].value
+        for name, variable in served.inputs.items()
+        if name in variables.fetches
+    }
+    values |= {
+        variable.value: variables.state[name].value
+        for name, variable in served.state.items()
+        if name in variables.state
+    }
     for op in list(job.server.body.block.ops)[:-1]:
         if end and not op.name.startswith("ps.") and not any(value in values for value in op.results):
             function.body.block.insert_op_before(op.clone(values), end)
-    for name in served.inputs.keys() & ports.fetches.keys():
-        function.body.block.erase_op(ports.fetches[name].op)
+    for name in served.inputs.keys() & variables.fetches.keys():
+        function.body.block.erase_op(variables.fetches[name].op)
     return module
 
 
@@ -82,19 +90,21 @@ class Run:
                     found |= {name: np.asarray(given[name]) for name in names if name in given}
                     if odd := [x for x in names if x in found and found[x].shape[:1] != np.shape(given.get(key, 0))]:
                         raise PirkitError(f"{source}: {odd[0]!r} must have a row for each id in {key!r}")
-        ports = {name: port for name, port in job.interface().state.items() if name not in found}
+        variables = {name: variable for name, variable in job.interface().state.items() if name not in found}
         made |= {
-            name for name, port in ports.items() if port.is_added and port.op["initial_from"] in made - given.keys()
+            name
+            for name, variable in variables.items()
+            if variable.is_added and variable.op["initial_from"] in made - given.keys()
         }
-        wanted = {name: port for name, port in ports.items() if name in given or name not in made}
+        wanted = {name: variable for name, variable in variables.items() if name in given or name not in made}
         return found | conformed(wanted, given, "parameter", source)
 
     def _tasks(self, task: Task, state: Tensors) -> list[Task]:
         tasks, contents = list[Task](), contents_of(self.job)
         for role in self.cast.roles:
-            is_server, ports = role.kind == SERVER, interface(role.function).state
+            is_server, variables = role.kind == SERVER, interface(role.function).state
             rows = contents.row_names if is_server else {x for x in contents.tables if x + IDS in state}
-            dense = {name: port for name, port in ports.items() if name in state and name not in rows}
+            dense = {name: variable for name, variable in variables.items() if name in state and name not in rows}
             feed = None if is_server or not reads_batches(self.job, role) else task.feed
             for index in range(len(role.ranks)):
                 own = own_rows(state, contents, index, len(role.ranks)) if is_server else {}
@@ -133,22 +143,22 @@ class Run:
                 raise
             raise PirkitError(self.cast.title(int(found[1])) + str(error)[found.end() :]) from error.__cause__
 
-    def _whole(self, name: str, port: Variable, role: Role, held: Sequence[Tensors]) -> np.ndarray:
+    def _whole(self, name: str, variable: Variable, role: Role, held: Sequence[Tensors]) -> np.ndarray:
         """Trainers that do not keep pace each have a value of their own, which gives their mean."""
-        if self.job.settings.is_synchronous or not port.placement.is_replicated:
-            return assemble(name, port, _mesh(role), held)
-        values = [own[port.name] for own in held]
+        if self.job.settings.is_synchronous or not variable.placement.is_replicated:
+            return assemble(name, variable, _mesh(role), held)
+        values = [own[variable.name] for own in held]
         return np.asarray(np.mean(values, 0)).astype(values[0].dtype) if is_float(values[0].dtype) else values[0]
 
-    def fetches(self, keeps: Callable[[Variable], bool] = lambda port: True) -> dict[str, list[np.ndarray]]:
+    def fetches(self, keeps: Callable[[Variable], bool] = lambda variable: True) -> dict[str, list[np.ndarray]]:
         """Each fetch at each step."""
         found: dict[str, list[np.ndarray]] = {}
         for role in self.cast.roles:
             series = [self.outcomes[rank].fetches for rank in role.ranks]
             steps = [[own[step] for own in series if step < len(own)] for step in range(max(map(len, series)))]
-            for name, port in interface(role.function).fetches.items():
-                if keeps(port):
-                    found[name] = [self._whole(name, port, role, held) for held in steps]
+            for name, variable in interface(role.function).fetches.items():
+                if keeps(variable):
+                    found[name] = [self._whole(name, variable, role, held) for held in steps]
         return found
 
     def state(self) -> Tensors:
@@ -160,7 +170,9 @@ class Run:
                 added = contents.row_names - interface(role.function).state.keys()
                 found |= {name: x for name, x in joined(held, contents).items() if name in writes or name in added}
             else:
-                found |= {x: self._whole(f"state/{x}", port, role, held) for x, port in writes.items() if x in held[0]}
+                found |= {
+                    x: self._whole(f"state/{x}", variable, role, held) for x, variable in writes.items() if x in held[0]
+                }
         return found
 
 

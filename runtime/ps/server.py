@@ -25,8 +25,8 @@ def contents_of(job: PsJob) -> Contents:
     layouts = layouts_of(job.server).values()
     tables = {layout.name: list(layout.state) for layout in layouts}
     rows = {name for state in tables.values() for name in state}
-    ports = interface(job.server).state if job.server else {}
-    split = [name for name, port in ports.items() if name not in rows and not port.placement.is_replicated]
+    variables = interface(job.server).state if job.server else {}
+    split = [name for name, variable in variables.items() if name not in rows and not variable.placement.is_replicated]
     return Contents(split, tables, [layout.name for layout in layouts if layout.on_first_use])
 
 
@@ -47,7 +47,9 @@ class Server:
         resumed = task.resumed.rows(line.index, self.mesh.size) if task.resumed else {}
         startup = job.function(SERVER_STARTUP) or job.function(STARTUP)
         first, rows = FirstValues(task.state, startup, self.mesh, line.index, task.seed), self.contents.row_names
-        dense = first.dense({name: port for name, port in interface(function).state.items() if name not in rows})
+        dense = first.dense(
+            {name: variable for name, variable in interface(function).state.items() if name not in rows}
+        )
         self.updater = Updater(
             function, dense, {x: first.table(layout, resumed) for x, layout in layouts_of(function).items()}
         )

@@ -28,7 +28,9 @@ class Remote:
         self.line, self.servers, self.layouts = line, line.cast.servers, layouts_of(job.server)
         state = interface(job.server).state if job.server else {}
         rows = {name for layout in self.layouts.values() for name in layout.state}
-        self.is_split = {name: not port.placement.is_replicated for name, port in state.items() if name not in rows}
+        self.is_split = {
+            name: not variable.placement.is_replicated for name, variable in state.items() if name not in rows
+        }
         self.takes_part = inputs_of(job.server) if job.server else {}
         self.pushes = self.awaited = 0
 

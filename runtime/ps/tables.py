@@ -41,15 +41,18 @@ class Layout:
 
 def layouts_of(function: func.FuncOp | None) -> dict[str, Layout]:
     found: dict[str, Layout] = {}
-    ports = interface(function).state if function else {}
+    variables = interface(function).state if function else {}
     for op in ops_of(function, ps.sparse_table):
-        name, shapes = op["table"], [ports[key].meta.shape if key in ports else () for key in op["state"]]
+        name, shapes = op["table"], [variables[key].meta.shape if key in variables else () for key in op["state"]]
         if any(len(shape) != 2 or shape[0] not in (op["rows"], DYNAMIC) for shape in shapes):
             raise PirkitError(f"{describe(op)}: its state must be the function's, and have {op['rows']} rows")
-        state, width = {key: ports[key].meta.dtype for key in op["state"]}, ports[name].meta.shape[1]
+        state, width = {key: variables[key].meta.dtype for key in op["state"]}, variables[name].meta.shape[1]
         options = (op["lazy"], op["on_first_use"], Entry.parse(op["entry"]), op["initial_range"])
-        carriers = {key: ports[key].op for key in state if ports[key].is_added}
-        added = {key: port["initial"][0] if port["initial"] else port["initial_from"] for key, port in carriers.items()}
+        carriers = {key: variables[key].op for key in state if variables[key].is_added}
+        added = {
+            key: variable["initial"][0] if variable["initial"] else variable["initial_from"]
+            for key, variable in carriers.items()
+        }
         found[name] = Layout(name, op["rows"], width, state, op["inputs"], *options, added)
     return found
 

@@ -19,7 +19,7 @@ class Task:
     save_every: int | None = None
     resumed: Checkpoint | None = None
     state: Tensors = field(default_factory=dict)
-    """This rank's pieces of the state that was given."""
+    """This rank's shards of the state that was given."""
 
     @property
     def first_step(self) -> int:

@@ -40,10 +40,12 @@ class Trainer:
         self.mesh = mesh_of(self.function) if is_local(self.function) else Mesh()
         geo = ops_of(self.function, ps.send_deltas)
         self.store = LocalCopy(job, line, geo[0]) if geo else Remote(job, line)
-        ports = interface(self.function).state
-        unheld = {x: port.meta for x, port in ports.items() if x in self.store.layouts and x not in task.state}
+        variables = interface(self.function).state
+        unheld = {
+            x: variable.meta for x, variable in variables.items() if x in self.store.layouts and x not in task.state
+        }
         first = FirstValues(task.state, job.function(STARTUP), self.mesh, line.index, task.seed)
-        self.state = first.dense({name: port for name, port in ports.items() if name not in unheld})
+        self.state = first.dense({name: variable for name, variable in variables.items() if name not in unheld})
         self.state |= {name: outline(table.shape, table.dtype) for name, table in unheld.items()}
         self.reader = task.feed and Reader(task.feed, job.interface().inputs, self.mesh, line.index)
         is_main = self.function is job.main

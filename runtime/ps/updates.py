@@ -24,7 +24,7 @@ from .tables import Table, summed
 
 def inputs_of(function: func.FuncOp) -> dict[str, bool]:
     """What an update takes, and whether each server takes only its part."""
-    found = {name: not port.placement.is_replicated for name, port in interface(function).inputs.items()}
+    found = {name: not variable.placement.is_replicated for name, variable in interface(function).inputs.items()}
     return found | {name: name in op["split"] for op in ops_of(function, ps.listen_and_serv) for name in op["names"]}
 
 
