@@ -17,6 +17,7 @@ __all__ = [
     "outer_reads",
     "producers",
     "reads_only_static_shape",
+    "values_needed",
     "values_read",
 ]
 
@@ -38,13 +39,16 @@ def reads_only_static_shape(op: Operation, index: int) -> bool:
     return isinstance(op, DefinedOp) and index in op.call.shape_only and meta_of(op.operands[index]).is_static
 
 
-def data_producers(op: Operation) -> list[Operation]:
-    """The producers that must run before it, each once: not those that only lend it a static shape."""
+def values_needed(op: Operation) -> Iterable[SSAValue]:
+    """What must be at hand when it runs: all that it reads, but for operands that only lend it a static shape."""
     if op.regions:
-        values = values_read(op)
-    else:
-        values = [value for index, value in enumerate(op.operands) if not reads_only_static_shape(op, index)]
-    return list(dict.fromkeys(_owners_beside(op, values)))
+        return values_read(op)
+    return [value for index, value in enumerate(op.operands) if not reads_only_static_shape(op, index)]
+
+
+def data_producers(op: Operation) -> list[Operation]:
+    """The producers that must run before it, each once."""
+    return list(dict.fromkeys(_owners_beside(op, values_needed(op))))
 
 
 def enclosing_op(op: Operation, block: Block | None) -> Operation | None:

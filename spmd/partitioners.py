@@ -20,7 +20,7 @@ from ..dialects.types import DYNAMIC, Meta
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     """An operand or a result: the whole tensor, how it is split, and for an operand this rank's part."""
 
     whole: Meta
@@ -46,7 +46,9 @@ class Piece:
     def whole_size(self, dim: int) -> Any:
         if self.whole.shape[dim] != DYNAMIC:
             return self.whole.shape[dim]
-        return dist.all_reduce(self.size(dim), over=self.group(dim)) if self.placement.dims[dim] else self.size(dim)
+        if not self.placement.dims[dim]:
+            return self.size(dim)
+        return dist.all_reduce(self.size(dim), over=self.group(dim))
 
     def start(self, dim: int) -> Any:
         """Where this rank's part of a dimension begins."""
@@ -56,8 +58,9 @@ class Piece:
         if self.whole.shape[dim] != DYNAMIC:
             return dist.span(over=group, size=self.whole.shape[dim])[0]
         sizes = dist.all_gather(pd.unsqueeze(self.size(dim), axis=[0]), over=group, dim=0)
-        before = pd.less_than(pd.arange(start=0, end=group.size, step=1, dtype="int64"), dist.axis_index(over=group))
-        return pd.sum(sizes * pd.cast(before, dtype="int64"))
+        ranks = pd.arange(start=0, end=group.size, step=1, dtype="int64")
+        is_before = pd.less_than(ranks, dist.axis_index(over=group))
+        return pd.sum(sizes * pd.cast(is_before, dtype="int64"))
 
 
 def _element(vector: Symbol, index: int) -> Symbol:
@@ -66,24 +69,26 @@ def _element(vector: Symbol, index: int) -> Symbol:
 
 @dataclass(frozen=True)
 class Split:
-    """A split op. `split["x"]` is the `Piece` of an operand, or an attribute."""
+    """A split op. `split["x"]` is the `Shard` of an operand, or an attribute."""
 
     call: Call
-    operands: Sequence[Piece]
-    results: Sequence[Piece | None]
+    operands: Sequence[Shard]
+    results: Sequence[Shard | None]
     builder: Builder
     types: Sequence[Any]
 
     def __getitem__(self, name: str) -> Any:
-        return self.call.attributes[name] if name in self.call.attributes else self.call.named(self.operands)[name]
+        if name in self.call.attributes:
+            return self.call.attributes[name]
+        return self.call.named(self.operands)[name]
 
     @property
-    def out(self) -> Piece:
+    def out(self) -> Shard:
         return next(result for result in self.results if result)
 
     def same_op(self, **changed: Any) -> list[Any]:
         """The op itself on the local operands, with some attributes changed."""
-        local = [piece.local for piece in self.operands]
+        local = [shard.local for shard in self.operands]
         attributes = {**self.call.attributes, **self.call.fed(local), **changed}
         return self.builder.apply(self.call.op, self.call.nest(local), attributes, self.types)
 
@@ -114,7 +119,8 @@ def _(split: Split) -> Any:
 
 @partitioner(pd.reshape)
 def _(split: Split) -> Any:
-    out, relation = split.out, split.call.relation
+    out = split.out
+    relation = split.call.relation
     if out.shape.count(DYNAMIC) < 2 and 0 not in out.shape:
         return split.same_op(shape=out.shape)
     assert relation is not None and relation.results[0] is not None
@@ -124,8 +130,10 @@ def _(split: Split) -> Any:
             sizes.append(out.size(dim))
         elif factor in relation.operands[0]:
             sizes.append(split["x"].size(relation.operands[0].index(factor)))
+        elif split["shape"][dim] == 0:  # Paddle's "as in x"
+            sizes.append(split["x"].size(dim))
         else:
-            sizes.append(split["x"].size(dim) if split["shape"][dim] == 0 else -1)
+            sizes.append(-1)
     return split.same_op(shape=sizes, allow_zero=True)
 
 
@@ -135,10 +143,15 @@ def _(split: Split) -> Any:
     return split.same_op(axis=axes) if axes else split["x"].local
 
 
+def _expanded_sizes(wide: Shard, shape: Sequence[int]) -> list[Any]:
+    """The local form of an expansion's shape, in which -1 keeps a size."""
+    return [-1 if size == -1 else wide.size(dim) for dim, size in enumerate(shape)]
+
+
 @partitioner(pd.expand, pd.expand_grad)
 def _(split: Split) -> Any:
-    wide: Piece = split.out if split.call.op is pd.expand else split["out_grad"]
-    return split.same_op(shape=[-1 if size == -1 else wide.size(dim) for dim, size in enumerate(split["shape"])])
+    wide: Shard = split.out if split.call.op is pd.expand else split["out_grad"]
+    return split.same_op(shape=_expanded_sizes(wide, split["shape"]))
 
 
 @partitioner(pd.expand_as, pd.expand_as_grad)
@@ -147,13 +160,13 @@ def _(split: Split) -> Any:
         return split.same_op(target_shape=split["out_grad"].shape)
     if split["y"] is not None:
         return split.same_op(target_shape=split.out.shape)
-    sizes = [-1 if size == -1 else split.out.size(dim) for dim, size in enumerate(split["target_shape"])]
+    sizes = _expanded_sizes(split.out, split["target_shape"])
     return split.builder.apply(pd.expand, [split["x"].local], {"shape": sizes}, split.types)
 
 
 @partitioner(pd.shape, pd.shape64)
 def _(split: Split) -> Any:
-    tensor: Piece = split["input"]
+    tensor: Shard = split["input"]
     sizes = [tensor.whole_size(dim) for dim in range(tensor.whole.ndim)]
     scalars = [n if isinstance(n, Symbol) else pd.full(shape=(), value=n, dtype="int64") for n in sizes]
     return as_dtype(pd.stack(scalars), split.out.whole.dtype)
@@ -161,7 +174,8 @@ def _(split: Split) -> Any:
 
 @partitioner(pd.dropout, pd.bernoulli, pd.poisson)
 def _(split: Split) -> Any:
-    x: Piece = split["x"]
+    """Each rank draws the numbers of its own positions in the whole tensor."""
+    x: Shard = split["x"]
     if split.call.attributes.get("is_test"):
         return split.same_op()
     if split["offset"] != ():
@@ -171,8 +185,8 @@ def _(split: Split) -> Any:
 
 @partitioner(pd.embedding, pd.embedding_grad)
 def _(split: Split) -> Any:
-    """With its rows split, each rank looks up the ids that it owns, and gives zeros for the rest."""
-    weight: Piece = split["weight"]
+    """Vocabulary parallel: each rank looks up the ids that it owns, and gives zeros for the rest."""
+    weight: Shard = split["weight"]
     if not weight.placement.dims[0]:
         return split.same_op()
     ids = as_dtype(split["x"].local, "int64")
@@ -187,16 +201,20 @@ def _(split: Split) -> Any:
 
 @partitioner(pd.c_embedding, pd.c_embedding_grad)
 def _(split: Split) -> Any:
-    weight: Piece = split["weight"]
+    weight: Shard = split["weight"]
     if not weight.placement.dims[0]:
         return split.same_op()
     own = as_dtype(split["x"].local, "int64") - weight.start(0)
-    rest = [piece.local for piece in split.operands[2:]]
+    rest = [shard.local for shard in split.operands[2:]]
     return split.call.op(weight.local, own, *rest, start_index=split["start_index"])
 
 
-@partitioner(*(each for op in (*CONVOLUTIONS, pd.conv2d_transpose) for each in (op, op.backward) if each))
+_CONVOLUTIONS = (*CONVOLUTIONS, pd.conv2d_transpose)
+
+
+@partitioner(*_CONVOLUTIONS, *(op.backward for op in _CONVOLUTIONS if op.backward))
 def _(split: Split) -> Any:
+    """With the channels split, each rank has its share of the groups."""
     images = split.operands[0]
     channels: Axes = parts(images.placement.dims, split["data_format"])[1]
     return split.same_op(groups=max(split["groups"] // images.mesh.ways(channels), 1))

@@ -17,8 +17,7 @@ from ...dialects.errors import require
 from ...dialects.ir.builder import ON
 from ...dialects.ir.operation import is_op
 from ...pir import Program, Value
-from ...spmd.annotation.constraints import annotation_of
-from ...spmd.annotation.plan import insert_after
+from ...spmd.annotation.constraints import annotation_of, insert_after
 from .meshes import Placement, ProcessMesh, Replicate, Shard, entered_mesh, read_placements
 from .views import called_as, view_of
 

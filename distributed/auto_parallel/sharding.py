@@ -15,8 +15,7 @@ from ...passes.manager import PassManager
 from ...passes.training.zero import ShardingPass
 from ...pir import Program
 from ...pir.files import as_program
-from ...spmd.annotation.constraints import annotation_of
-from ...spmd.annotation.plan import pin
+from ...spmd.annotation.constraints import annotation_of, constrain
 from ..collectives.groups import Group, get_world_size
 from .meshes import entered_mesh
 from .views import called_as, grid_of, set_grid
@@ -69,7 +68,7 @@ def group_sharded_parallel(
             axis = axis or "dp"
             require(axis in grid.mesh.names, f"the mesh {grid} has no dimension 'dp'; pass group=mesh.get_group(name)")
             for port in (port for port in inputs if port.meta.shape[0] != 1):
-                pin(port, Placement(((axis,), *[()] * (port.meta.ndim - 1))))
+                constrain(port, Placement(((axis,), *[()] * (port.meta.ndim - 1))))
     set_grid(function, grid)
     if mesh_of(function).size == 1:
         message = "group_sharded_parallel: there is one rank, so nothing is sliced; pass group=mesh.get_group(name)"

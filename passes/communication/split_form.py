@@ -17,7 +17,7 @@ from ...dialects.ir.program import main_function, new_program
 from ...dialects.types import DYNAMIC, meta_of
 from ...formats.paddle.rank.facts import replaced
 from ...spmd.lowering.program import lower
-from ...spmd.propagation.choice import rule_for
+from ...spmd.propagation.rule import rule_for
 
 _LONGEST_SEARCH = 64
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...dialects.dist.jobs import Action
 from ...dialects.dist.pipeline import Pipeline
 from ...formats.programs import OpenProgram
 
@@ -30,14 +29,15 @@ class JobPlan:
 
     @staticmethod
     def of(pipeline: Pipeline, stage: int) -> "JobPlan":
-        is_split = any(job.kind == "W" for job in pipeline.jobs)
+        splits_backward = any(job.kind == "W" for job in pipeline.jobs)
         has_chunks = any(job.chunk for job in pipeline.jobs)
-        names = {"F": "forward", "B": "backward_b" if is_split else "backward", "W": "backward_w"}
-
-        def job(action: Action) -> Job:
-            return Job(names[action.kind] + str(action.chunk) * has_chunks, action.micro_batch)
-
-        return JobPlan((*map(job, pipeline.schedule.stages[stage]), Job("optimizer", 0)), pipeline.micro_batches)
+        names = {"F": "forward", "B": "backward_b" if splits_backward else "backward", "W": "backward_w"}
+        jobs: list[Job] = []
+        for action in pipeline.schedule.stages[stage]:
+            suffix = str(action.chunk) if has_chunks else ""
+            jobs.append(Job(names[action.kind] + suffix, action.micro_batch))
+        jobs.append(Job("optimizer", 0))
+        return JobPlan(tuple(jobs), pipeline.micro_batches)
 
     def job_list(self) -> list[Job]:
         return list(self.jobs)

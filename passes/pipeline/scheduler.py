@@ -1,4 +1,9 @@
-"""What every pipeline pass does: micro-batch the program, cut it into jobs, and attach the schedule."""
+"""What every pipeline pass does: micro-batch the program, cut it into jobs, and attach the schedule.
+
+A pass has two parts. Before sharding propagation, `prepare` splits the batch over the extra mesh axis `micro`, so
+lowering gives the program of one micro-batch, with a collective over `micro` wherever results are accumulated. After
+lowering, `run` cuts that program into the jobs of each stage. Only the order of those jobs differs between passes.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,7 +45,10 @@ from .micro_batches import split_batch
 class PipelinePass(Pass):
     """A new schedule is a subclass with a `name` and `actions`."""
 
-    phase, priority, type, cuts_jobs = Phase.JOBS, 10, PassType.PARALLEL_OPT, True
+    phase = Phase.JOBS
+    priority = 10
+    type = PassType.PARALLEL_OPT
+    cuts_jobs = True
 
     num_micro_batches: int = 4
     pp_degree: int | None = None
@@ -76,40 +84,51 @@ class PipelinePass(Pass):
         return [_MicroBatches(self), self]
 
     def published(self, module: ModuleOp) -> Mapping[str, Any]:
-        pipelined = next(filter(is_pipelined, functions(module)), None)
-        return {"plan": JobPlan.of(Pipeline.of(pipelined), self.pp_stage)} if pipelined else {}
+        for function in functions(module):
+            if is_pipelined(function):
+                return {"plan": JobPlan.of(Pipeline.of(function), self.pp_stage)}
+        return {}
 
     def prepare(self, function: func.FuncOp) -> None:
-        mesh, axis = mesh_of(function), settings_of(function).get("axis", "pp")
-        if axis not in mesh.names and (self.pp_degree or 0) < 1:
-            hint = suggest(axis, mesh.names) or "; add it to [mesh], or give pp_degree"
-            raise PirkitError(f"{self.name}: the mesh {mesh} has no axis {axis!r} for the stages{hint}")
-        sizes = {axis: self.pp_degree or 1} | dict(zip(mesh.names, mesh.sizes))
-        if self.pp_degree not in (None, sizes[axis]):
-            raise PirkitError(f"{self.name}: pp_degree is {self.pp_degree}, but axis {axis!r} has size {sizes[axis]}")
-        if not 0 <= self.pp_stage < sizes[axis]:
-            raise PirkitError(f"{self.name}: pp_stage is {self.pp_stage}, but there are {sizes[axis]} stages")
-        if self.num_micro_batches < (fewest := self.fewest_micro_batches(sizes[axis])):
-            raise PirkitError(
-                f"{self.name}: num_micro_batches is {self.num_micro_batches}, "
-                f"but {sizes[axis]} stages need at least {fewest}"
-            )
-        if self.chunks < 1 or MICRO in sizes:
-            cause = "vpp_degree must be at least 1" if self.chunks < 1 else f"the mesh already has an axis {MICRO!r}"
-            raise PirkitError(f"{self.name}: {cause}")
+        """Give the mesh its axis of stages, record the pipeline's settings, and split the batch."""
+        axis = settings_of(function).get("axis", "pp")
+        mesh = self._mesh_with_stages(mesh_of(function), axis)
+        self._check_options(mesh, axis)
         given = function.attributes.get(PIPELINE)
-        function.attributes[PIPELINE] = DictionaryAttr(
-            {
-                **(given.data if isinstance(given, DictionaryAttr) else {}),
-                "axis": TEXT.encode(axis),
-                "chunks": INT64.encode(self.chunks),
-            }
-        )
-        function.attributes[MESH] = MeshAttr(mesh if axis in mesh.names else Mesh.of(sizes))
+        settings = dict(given.data) if isinstance(given, DictionaryAttr) else {}
+        settings["axis"] = TEXT.encode(axis)
+        settings["chunks"] = INT64.encode(self.chunks)
+        function.attributes[PIPELINE] = DictionaryAttr(settings)
+        function.attributes[MESH] = MeshAttr(mesh)
         split_batch(function, self.num_micro_batches, self.local_statistics)
 
+    def _mesh_with_stages(self, mesh: Mesh, axis: str) -> Mesh:
+        if axis in mesh.names:
+            return mesh
+        if self.pp_degree is None or self.pp_degree < 1:
+            hint = suggest(axis, mesh.names) or "; add it to [mesh], or give pp_degree"
+            raise PirkitError(f"{self.name}: the mesh {mesh} has no axis {axis!r} for the stages{hint}")
+        return Mesh.of({axis: self.pp_degree, **dict(zip(mesh.names, mesh.sizes))})
+
+    def _check_options(self, mesh: Mesh, axis: str) -> None:
+        stages = mesh.ways([axis])
+        if self.pp_degree not in (None, stages):
+            raise PirkitError(f"{self.name}: pp_degree is {self.pp_degree}, but axis {axis!r} has size {stages}")
+        if not 0 <= self.pp_stage < stages:
+            raise PirkitError(f"{self.name}: pp_stage is {self.pp_stage}, but there are {stages} stages")
+        fewest = self.fewest_micro_batches(stages)
+        if self.num_micro_batches < fewest:
+            raise PirkitError(
+                f"{self.name}: num_micro_batches is {self.num_micro_batches}, "
+                f"but {stages} stages need at least {fewest}"
+            )
+        if self.chunks < 1:
+            raise PirkitError(f"{self.name}: vpp_degree must be at least 1")
+        if MICRO in mesh.names:
+            raise PirkitError(f"{self.name}: the mesh already has an axis {MICRO!r}")
+
     def run(self, function: func.FuncOp, report: Report) -> None:
-        if not is_local(function):
+        if not is_local(function):  # the pass runs alone, without its first part
             self.prepare(function)
             propagate(function)
             lower(function, report.explain)
@@ -118,7 +137,19 @@ class PipelinePass(Pass):
             raise PirkitError(f"{place(function)}: {self.name} needs a whole program, but this one is already {done}")
         stages = mesh_of(function).ways([settings_of(function)["axis"]])
         kinds = cut(function, stages, self.chunks, self.splits_backward, self.local_statistics)
-        schedule = Schedule([[a for a in actions if a.kind in kinds] for actions in self.schedule(stages).stages])
+        pipeline = self._attach_schedule(function, stages, kinds)
+
+        costs = {"F": 1, "B": 1 if "W" in kinds else 2, "W": 1}
+        timeline = pipeline.schedule.timeline(job_needs(pipeline.jobs), costs)
+        ticks = max(end for spans in timeline for _, end in spans) / self.chunks
+        report.count("jobs", len(pipeline.jobs))
+        report.notes.extend(str(pipeline.schedule).splitlines())
+        report.notes.append(f"{ticks:g} ticks, where a stage's forward takes 1 and its backward 2")
+
+    def _attach_schedule(self, function: func.FuncOp, stages: int, kinds: str) -> Pipeline:
+        """With only the kinds of job that the program has: one without a backward pass has F alone."""
+        complete = self.schedule(stages)
+        schedule = Schedule([[action for action in actions if action.kind in kinds] for actions in complete.stages])
         function.attributes[MICRO_BATCHES] = INT64.encode(self.num_micro_batches)
         function.attributes[SCHEDULE] = ArrayAttr(map(TEXT.encode, schedule.lines()))
         pipeline = Pipeline.of(function)
@@ -126,13 +157,7 @@ class PipelinePass(Pass):
             pipeline.check(function, mesh_of(function))
         except ShapeError as error:
             raise PirkitError(f"{self.name}: {error}\n{schedule}") from None
-        costs = {"F": 1, "B": 1 if "W" in kinds else 2, "W": 1}
-        ticks = max(own[-1][1] for own in schedule.timeline(job_needs(pipeline.jobs), costs)) / self.chunks
-        report.count("jobs", len(pipeline.jobs))
-        report.notes += [
-            *str(schedule).splitlines(),
-            f"{ticks:g} ticks, where a stage's forward takes 1 and its backward 2",
-        ]
+        return pipeline
 
 
 def apply_pass(
@@ -149,7 +174,9 @@ class _MicroBatches(Pass):
     """The part of a scheduler that runs before propagation."""
 
     name = "pipeline-micro-batches"
-    phase, priority, needs = Phase.SHARDING, 10, Form.WHOLE
+    phase = Phase.SHARDING
+    priority = 10
+    needs = Form.WHOLE
 
     scheduler: PipelinePass
 

@@ -7,17 +7,17 @@ from ...dialects.dist.jobs import Action
 from .scheduler import PipelinePass
 
 
-def alternating(forward: list[Action], backward: list[Action], ahead: int) -> Iterator[Action]:
-    """`ahead` forwards, and from then on one backward for each forward."""
-    yield from forward[:ahead]
+def alternating(forward: list[Action], backward: list[Action], warmup: int) -> Iterator[Action]:
+    """`warmup` forwards, and from then on one backward for each forward."""
+    yield from forward[:warmup]
     for index, action in enumerate(backward):
         yield action
-        yield from forward[ahead + index : ahead + index + 1]
+        yield from forward[warmup + index : warmup + index + 1]
 
 
 @dataclass(frozen=True)
 class PipelineFThenBPass(PipelinePass):
-    """Pipeline: all forwards, then all backwards."""
+    """Pipeline: all forwards, then all backwards, as in GPipe."""
 
     name = "pipeline-scheduler-FThenB"
 
@@ -53,7 +53,7 @@ class PipelineEager1F1BPass(PipelinePass):
 
 @dataclass(frozen=True)
 class PipelineVirtualPipelinePass(Pipeline1F1BPass):
-    """Pipeline: each stage takes turns on several chunks of the model, which shrinks the bubble."""
+    """Pipeline: interleaved 1F1B, in which each stage holds several chunks of the model to shrink the bubble."""
 
     name = "pipeline-scheduler-VPP"
 
@@ -69,16 +69,19 @@ class PipelineVirtualPipelinePass(Pipeline1F1BPass):
         return self.split_backward
 
     def actions(self, stage: int, stages: int) -> Iterator[Action]:
-        count, chunks = self.num_micro_batches, range(self.chunks)
-        # The first turn takes the remainder too: a turn shorter than the pipeline would deadlock.
+        count = self.num_micro_batches
+        chunks = range(self.chunks)
+        # Micro-batches go through the chunks in groups of one for each stage. The first group takes the remainder
+        # too, since a group shorter than the pipeline would deadlock.
         first = stages + count % stages
-        turns = [range(first), *(range(start, start + stages) for start in range(first, count, stages))]
-        forward = [Action("F", index, chunk) for turn in turns for chunk in chunks for index in turn]
-        backward = [Action("B", index, chunk) for turn in turns for chunk in reversed(chunks) for index in turn]
-        ahead = len(forward) if count == first else 2 * (stages - stage - 1) + (self.chunks - 1) * first + 1
-        for action in alternating(forward, backward, ahead):
+        groups = [range(first), *(range(start, start + stages) for start in range(first, count, stages))]
+        forward = [Action("F", index, chunk) for group in groups for chunk in chunks for index in group]
+        backward = [Action("B", index, chunk) for group in groups for chunk in reversed(chunks) for index in group]
+        warmup = len(forward) if count == first else 2 * (stages - stage - 1) + (self.chunks - 1) * first + 1
+        for action in alternating(forward, backward, warmup):
             yield action
-            yield from [action._replace(kind="W")] * (action.kind == "B" and self.split_backward)
+            if action.kind == "B" and self.split_backward:
+                yield action._replace(kind="W")
 
 
 @dataclass(frozen=True)

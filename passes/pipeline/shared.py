@@ -1,5 +1,6 @@
-"""A weight that two stages use gets a copy on each, which the same gradient keeps equal."""
+"""A tied weight that several stages use gets a copy on each, which the same gradient keeps equal."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import func
@@ -21,58 +22,95 @@ from .balance import forward_chunks
 from .dataflow import is_source
 
 
-def _copy_of(function: func.FuncOp, port: Variable, prefix: str) -> SSAValue:
-    first = {key: port.op[key] for key in ("initial", "initial_from")} if port.is_added else {"initial_from": port.name}
-    copy = add_state(function, prefix + port.name, port.value, **first)
-    if (annotation := annotation_of(port.value)) is None:
-        return copy
-    with Builder(annotation):
-        return dist.shard_tensor(copy, placement=annotation["placement"]).value
-
-
-def _twin(reader: Operation, forward: list[Operation]) -> Operation:
-    """The forward reader that a grad op, or a recomputation, belongs to."""
-    definitions = (reader.DEFINITION, reader.DEFINITION.forward) if isinstance(reader, DefinedOp) else ()
-    alike = [op for op in forward if isinstance(op, DefinedOp) and op.DEFINITION in definitions] or forward
-    return max(alike, key=lambda op: len({*op.operands, *op.results} & set(reader.operands)))
-
-
-def _repeat_update(function: func.FuncOp, ports: Interface, update: Update, prefix: str) -> SSAValue | None:
-    """Copy the update with all the state that it writes. Gives the copy of the parameter."""
-    writes = {name: port for name, port in ports.writes.items() if port.value.owner is update.op}
-    sources = {value: source["name"] for value in update.op.operands if (source := source_of(value))}
-    if sources.get(update.param) not in writes:
-        return None
-    copies = {value: _copy_of(function, ports.state[name], prefix) for value, name in sources.items() if name in writes}
-    with Builder(update.op.next_op, like=update.op) as builder:
-        builder.insert(update.op.clone(copies))
-        for name, port in writes.items():
-            pd.write_back(copies[port.value], name=prefix + name)
-    return copies[update.param]
-
-
 @dataclass(frozen=True)
 class AutoParallelSyncSharedParamsPass(Pass):
     """Give each stage its own copy of a tied weight, so that no weight is sent."""
 
     name = "auto-parallel-sync-shared-params"
-    phase, priority, needs, type = Phase.SHARDING, 15, Form.WHOLE, PassType.PARALLEL_OPT
+    phase = Phase.SHARDING
+    priority = 15
+    needs = Form.WHOLE
+    type = PassType.PARALLEL_OPT
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        settings, mesh = settings_of(function), mesh_of(function)
-        if (axis := settings.get("axis", "pp")) not in mesh.names:
+        settings = settings_of(function)
+        mesh = mesh_of(function)
+        axis = settings.get("axis", "pp")
+        if axis not in mesh.names:
             return
         expand_all(function.body.block, is_fused_update)
-        stages, step, ports = mesh.ways([axis]), analyse(function), interface(function)
+        step = analyse(function)
+        named = interface(function)
+
+        stages = mesh.ways([axis])
+        chunk_count = len(settings.get("stages", ())) or stages * settings.get("chunks", 1)
         forward = [op for op, role in step.roles.items() if role is Role.FORWARD and op.results and not is_source(op)]
-        count = len(settings.get("stages", ())) or stages * settings.get("chunks", 1)
-        chunks = forward_chunks(function, forward, count, producers)
+        chunks = forward_chunks(function, forward, chunk_count, producers)
+        forward_stages = {op: chunk % stages for op, chunk in chunks.items()}
+
         for update in step.updates:
             readers = [use.operation for use in update.param.uses if step.roles.get(use.operation) is not Role.OPTIMIZE]
-            ahead = [op for op in readers if op in chunks and not is_op(op, dist.shard_tensor)]
-            stage_of = {op: chunks[op if op in ahead else _twin(op, ahead)] % stages for op in readers if ahead}
-            for index, stage in enumerate(sorted(set(stage_of.values()))[1:]):
-                if copy := _repeat_update(function, ports, update, f"shared{index + 1 if index else ''}_"):
-                    for reader in (op for op in readers if stage_of[op] == stage):
-                        reader.operands = [copy if value is update.param else value for value in reader.operands]
-                    report.count("parameters copied")
+            # The first stage keeps the weight itself.
+            for index, stage_readers in enumerate(_by_stage(readers, forward_stages)[1:], start=1):
+                prefix = "shared_" if index == 1 else f"shared{index}_"
+                copy = _repeat_update(function, named, update, prefix)
+                if copy is None:
+                    continue
+                for reader in stage_readers:
+                    reader.operands = [copy if value is update.param else value for value in reader.operands]
+                report.count("parameters copied")
+
+
+def _by_stage(readers: Sequence[Operation], forward_stages: Mapping[Operation, int]) -> list[list[Operation]]:
+    """A weight's readers in groups, in the order of their stages."""
+    forward = [op for op in readers if op in forward_stages and not is_op(op, dist.shard_tensor)]
+    if not forward:
+        return []
+    groups: dict[int, list[Operation]] = {}
+    for reader in readers:
+        counterpart = reader if reader in forward else _forward_counterpart(reader, forward)
+        groups.setdefault(forward_stages[counterpart], []).append(reader)
+    return [groups[stage] for stage in sorted(groups)]
+
+
+def _forward_counterpart(reader: Operation, forward: Sequence[Operation]) -> Operation:
+    """The forward op that a grad op, or a recomputation, belongs to: of its kind, with the most values in common."""
+    definitions = (reader.DEFINITION, reader.DEFINITION.forward) if isinstance(reader, DefinedOp) else ()
+    of_its_kind = [op for op in forward if isinstance(op, DefinedOp) and op.DEFINITION in definitions]
+
+    def values_in_common(op: Operation) -> int:
+        return len({*op.operands, *op.results} & set(reader.operands))
+
+    return max(of_its_kind or forward, key=values_in_common)
+
+
+def _repeat_update(function: func.FuncOp, named: Interface, update: Update, prefix: str) -> SSAValue | None:
+    """Copy the update with all the state that it writes. Gives the copy of the parameter, unless that is not stored."""
+    writes = {name: write for name, write in named.writes.items() if write.value.owner is update.op}
+    updated: dict[SSAValue, Variable] = {}
+    for value in update.op.operands:
+        source = source_of(value)
+        if source is not None and source["name"] in writes:
+            updated[value] = named.state[source["name"]]
+    if update.param not in updated:
+        return None
+    copies = {value: _copy_state(function, state, prefix) for value, state in updated.items()}
+    with Builder(update.op.next_op, like=update.op) as builder:
+        builder.insert(update.op.clone(copies))  # which adds the clone's results to `copies`
+        for name, write in writes.items():
+            pd.write_back(copies[write.value], name=prefix + name)
+    return copies[update.param]
+
+
+def _copy_state(function: func.FuncOp, state: Variable, prefix: str) -> SSAValue:
+    """New state with the same first value and the same constraint."""
+    if state.is_added:
+        first_value = {"initial": state.op["initial"], "initial_from": state.op["initial_from"]}
+    else:
+        first_value = {"initial_from": state.name}
+    copy = add_state(function, prefix + state.name, state.value, **first_value)
+    annotation = annotation_of(state.value)
+    if annotation is None:
+        return copy
+    with Builder(annotation):
+        return dist.shard_tensor(copy, placement=annotation["placement"]).value

@@ -19,7 +19,8 @@ from ...dialects.ir.places import describe
 from ...dialects.ps.job import TRAINER, ops_of
 from ...dialects.ps.settings import Settings
 from ...dialects.types import DYNAMIC, is_float
-from ...spmd.annotation.plan import matching, pin
+from ...spmd.annotation.constraints import constrain
+from ...spmd.annotation.plan import matching
 from .editing import replace
 
 
@@ -30,7 +31,7 @@ def place_on(
     function.attributes[MESH] = MeshAttr(Mesh((axis,), (count,)))
     for variable in variables:
         whole = Placement.replicated(variable.meta.ndim)
-        pin(variable, Placement(((axis,), *whole.dims[1:])) if variable.name in split else whole)
+        constrain(variable, Placement(((axis,), *whole.dims[1:])) if variable.name in split else whole)
 
 
 def place_batch(function: func.FuncOp, settings: Settings, sent: Collection[str]) -> int:

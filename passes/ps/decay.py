@@ -14,7 +14,7 @@ from ...dialects.interface import interface, is_state
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ps.job import PsJob
-from ...spmd.annotation.plan import insert_after
+from ...spmd.annotation.constraints import insert_after
 from ..base import Report
 from ..state import add_state
 from .base import PsPass

@@ -10,6 +10,7 @@ from ...dialects.errors import PirkitWarning
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
 from ...dialects.ir.program import ops_in
+from ...spmd.lowering.fallbacks import Fallback
 from ...spmd.lowering.program import lower
 from ..base import Form, Pass, PassType, Phase, Report
 
@@ -21,23 +22,32 @@ class SpmdLowerPass(Pass):
     """Emit one program for all ranks: local shapes and collectives."""
 
     name = "spmd-lower"
-    phase, priority, needs, type = Phase.SHARDING, 60, Form.WHOLE, PassType.PARALLEL_OPT
+    phase = Phase.SHARDING
+    priority = 60
+    needs = Form.WHOLE
+    type = PassType.PARALLEL_OPT
 
     warn_bytes: int = 1 << 20
     """Warn when an op needs a split tensor of at least this size whole. The report lists every size."""
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        fallbacks = sorted(lower(function, report.explain), key=lambda fallback: -fallback.bytes)
-        notes = [
-            f"{describe(f.op)}: cannot take operand {f.operand} split, so {f.bytes} bytes are gathered"
-            for f in fallbacks
-        ]
-        report.notes += notes
-        large = sum(fallback.bytes >= self.warn_bytes for fallback in fallbacks)
-        more = [f"{large - _MOST_WARNINGS} more large gathers; --report lists them"] * (large > _MOST_WARNINGS)
-        for note in notes[: min(large, _MOST_WARNINGS)] + more:
-            warnings.warn(note, PirkitWarning, stacklevel=2)
+        self._tell_of(lower(function, report.explain), report)
         report.count("functions lowered")
         for op in ops_in(function.body.block):
             if isinstance(op, DefinedOp) and op.DEFINITION in COLLECTIVES:
                 report.count(op.name)
+
+    def _tell_of(self, fallbacks: list[Fallback], report: Report) -> None:
+        """All go into the report, and the largest are warned of."""
+        large: list[str] = []
+        for fallback in sorted(fallbacks, key=lambda fallback: -fallback.bytes):
+            cause = f"cannot take operand {fallback.operand} split"
+            note = f"{describe(fallback.op)}: {cause}, so {fallback.bytes} bytes are gathered"
+            report.notes.append(note)
+            if fallback.bytes >= self.warn_bytes:
+                large.append(note)
+        shown = large[:_MOST_WARNINGS]
+        if len(large) > len(shown):
+            shown.append(f"{len(large) - len(shown)} more large gathers; --report lists them")
+        for note in shown:
+            warnings.warn(note, PirkitWarning, stacklevel=3)

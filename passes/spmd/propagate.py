@@ -13,7 +13,12 @@ class SpmdPropagatePass(Pass):
     """Attach a dist_attr to every op, from the annotations."""
 
     name = "spmd-propagate"
-    phase, priority, needs, type, tolerance = Phase.SHARDING, 50, Form.WHOLE, PassType.PARALLEL_OPT, 0
+    phase = Phase.SHARDING
+    priority = 50
+    needs = Form.WHOLE
+    type = PassType.PARALLEL_OPT
+    tolerance = 0
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        report.count("ops placed", len(propagate(function)) - 1)
+        placements = propagate(function)
+        report.count("ops placed", len(placements) - 1)  # the function's return has no dist_attr

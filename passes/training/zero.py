@@ -20,8 +20,9 @@ from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.ir.program import ops_in
-from ...spmd.annotation.plan import insert_after, pin
-from ...spmd.propagation.solver import Placements, solve
+from ...spmd.annotation.constraints import constrain, insert_after
+from ...spmd.propagation.placements import Placements
+from ...spmd.propagation.solver import solve
 from ..base import Form, Pass, PassType, Phase, Report
 
 AFTER_ACCUMULATING = "after_accumulating"
@@ -114,9 +115,9 @@ class _Slicer:
         for source in filter(None, map(source_of, update.op.operands)):
             port = self.ports.state.get(source["name"])
             if port and port is not param and port.meta.shape == shape and port.name in self.ports.writes:
-                pin(port, sliced)
+                constrain(port, sliced)
         self.scatter(update.raw_grad, sliced)
-        value = pin(param, sliced if self.stage == 3 else at)
+        value = constrain(param, sliced if self.stage == 3 else at)
         if self.stage == 3:
             self.gather_for_each_pass(value, at)
         elif write := self.ports.writes.get(param.name):

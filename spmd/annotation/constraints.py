@@ -1,26 +1,32 @@
-"""Read what the user's annotations ask for."""
+"""Sharding constraints: `dist.shard_tensor` and `dist.reshard` ops that say where a value must be."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import cast
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects.define.call import Call
 from ...dialects.define.definition import dist
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitError, ShapeError
+from ...dialects.interface import Variable
+from ...dialects.ir.builder import ON, Builder, Symbol
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
 
 
 @lru_cache(maxsize=1 << 12)
-def _asked(call: Call, mesh: Mesh) -> Placement:
-    call.attributes["placement"].check(mesh, call.metas[0].ndim)
-    return call.attributes["placement"].without_trivial_axes(mesh)
+def _checked_placement(call: Call, mesh: Mesh) -> Placement:
+    placement: Placement = call.attributes["placement"]
+    placement.check(mesh, call.metas[0].ndim)
+    return placement.without_trivial_axes(mesh)
 
 
-def asked_by(annotation: DefinedOp, mesh: Mesh) -> Placement:
+def requested_placement(annotation: DefinedOp, mesh: Mesh) -> Placement:
+    """What a `shard_tensor` or a `reshard` asks for, less the axes of size 1."""
     try:
-        return _asked(annotation.call, mesh)
+        return _checked_placement(annotation.call, mesh)
     except ShapeError as error:
         raise PirkitError(f"{describe(annotation)}: {error}") from None
 
@@ -29,8 +35,39 @@ def annotation_of(value: SSAValue) -> DefinedOp | None:
     """The one `shard_tensor` that says how an input or a state is stored."""
     readers = [use.operation for use in value.uses]
     annotations = [op for op in readers if isinstance(op, DefinedOp) and op.DEFINITION is dist.shard_tensor]
-    if len(annotations) > 1 and len({op["placement"] for op in annotations}) > 1:
-        first, second = sorted({str(op["placement"]) for op in annotations})[:2]
+    if not annotations:
+        return None
+    placements = {op["placement"] for op in annotations}
+    if len(placements) > 1:
+        first, second, *_ = sorted(map(str, placements))
         name = value.owner["name"] if isinstance(value.owner, DefinedOp) else ""
         raise PirkitError(f"{describe(annotations[0])}: {name!r} is annotated both {first} and {second}")
-    return annotations[0] if annotations else None
+    return annotations[0]
+
+
+def insert_after(value: SSAValue, build: Callable[[SSAValue], Symbol]) -> SSAValue:
+    """Let all of a value's readers read what `build` makes of it."""
+    owner = cast(Operation, value.owner)
+    uses = list(value.uses)
+    with Builder(owner.next_op, like=owner):
+        made = build(value).value
+    for use in uses:
+        use.operation.operands[use.index] = made
+    return made
+
+
+def constrain(variable: Variable, placement: Placement) -> SSAValue:
+    """Fix how an input, a state or a fetch is split, in place of any earlier choice. Gives the annotated value."""
+    op = variable.op
+    if not op.results:
+        with Builder(op):
+            annotated = dist.shard_tensor(op.operands[0], placement=placement).value
+        op.operands = [annotated]
+        return annotated
+    while earlier := annotation_of(variable.value):
+        if ON in earlier.attributes:  # only the split is replaced, not the ranks that hold it
+            op.attributes[ON] = earlier.attributes[ON]
+        earlier.results[0].replace_all_uses_with(variable.value)
+        earlier.detach()
+        earlier.erase()
+    return insert_after(variable.value, partial(dist.shard_tensor, placement=placement))

@@ -1,9 +1,12 @@
-"""Lower ops that have placements: local shapes, and collectives."""
+"""Lower ops that have placements, one by one, into the ops of one rank.
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from typing import Any
+Each operand is first resharded to where the op needs it. Most ops then run unchanged on the shards. One that must know
+that it is split, such as a reshape or a softmax along a split axis, is replaced by what its partitioner builds, or else
+by its body, which is propagated and lowered in turn.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache, partial
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
@@ -20,331 +23,279 @@ from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
 from ...dialects.ir.program import ops_of_block
 from ...dialects.ir.xdsl_internals import operands_of
-from ...dialects.types import Meta, meta, meta_of, meta_of_type
-from ..annotation.constraints import asked_by
-from ..partitioners import PARTITIONERS, Piece, Split
-from ..propagation.choice import moving_cost, rule_for
-from ..propagation.solver import Placements, data_needs, propagate_body, whole
-from ..routes import Move, route, whole_bytes
-from .reasons import Reason, set_reasons
+from ...dialects.types import meta_of, meta_of_type
+from ..annotation.constraints import requested_placement
+from ..partitioners import PARTITIONERS, Shard, Split
+from ..propagation.placements import Placements, data_needs, replicated
+from ..propagation.solver import propagate_body
+from .checks import PROPAGATE_AGAIN, check_without_rule, expect_placed
+from .fallbacks import FallbackLog
+from .recipes import Recipe, recipe_for
+from .resharding import Resharder
 
-Copies = dict[Placement | None, SSAValue]
-"""A global value's local forms. The first is the one that its op made."""
 Needs = dict[SSAValue, Placement | None]
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """An op needed a split tensor whole along some dimension."""
-
-    op: Operation
-    operand: int
-    bytes: int
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How to lower every op that has one signature and one placement."""
-
-    shape_only: frozenset[int] = frozenset()
-    is_split: bool = False
-    needs_body: bool = False
-    assumed: tuple[tuple[tuple[int, int], ...], ...] = ()
-    """Groups of (operand, dimension) that are split on the assumption that none is a broadcast 1."""
-    fallback: frozenset[tuple[int, int]] = frozenset()
-    """The (operand, dimension) pairs that the op cannot take split."""
-    types: dict[tuple[int, ...], tuple[Sequence[Attribute], Sequence[Attribute]]] = field(default_factory=dict)
-    """Declared result types and their local forms, by the identity of the former, which are slow to hash."""
+_INTERFACE_OPS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
 
 
 class Lowering:
+    """Builds new blocks, and leaves the program's own as they are."""
+
     def __init__(self, mesh: Mesh, block: Block, explain: bool) -> None:
-        self.mesh, self.builder, self.explain = mesh, Builder(block), explain
-        self.op: Operation
-        """The op of the program that is being lowered."""
-        self.copies: dict[SSAValue, Copies] = {}
-        self.added: list[tuple[Copies, Placement | None]] = []
-        self.fallbacks: list[Fallback] = []
-        self.returned: set[SSAValue] = set()
-        self.stored: dict[str, Placement] = {}
-        self.local_meta = cache(self._local_meta)
-        self.recipe = cache(self._recipe)
-        self.bodies: dict[tuple[object, ...], tuple[list[DefinedOp], Placements]] = {}
+        self.mesh = mesh
+        self.builder = Builder(block)
+        self.fallbacks = FallbackLog()
+        self.resharder = Resharder(mesh, self.builder, self.fallbacks, explain)
+        self.copies = self.resharder.copies
+        self._recipe_for = cache(partial(recipe_for, mesh))
+        self._state_placements: dict[str, Placement] = {}
+        self._placed_bodies: dict[tuple[object, ...], tuple[list[DefinedOp], Placements]] = {}
+        self._body_results: set[SSAValue] = set()
+        """Values that are read outside their body, though they have no uses."""
 
-    def _local_meta(self, tensor: Meta, placement: Placement) -> Meta:
-        placement.check(self.mesh, tensor.ndim)
-        return meta(placement.local_shape(tensor.shape, self.mesh), tensor.dtype)
+    def lower_block(
+        self, block: Block, placements: Placements, arguments: Sequence[Placement | None] | None = None
+    ) -> Block:
+        """The block's arguments are replicated, unless `arguments` places them."""
+        if arguments is None:
+            arguments = [replicated(value) for value in block.args]
+        local = Block(arg_types=self._local_types(block.args, arguments))
+        self._define(block.args, arguments, local.args)
 
-    def local_type(self, value: SSAValue, placement: Placement | None) -> Attribute:
-        tensor = meta_of_type(value.type)
-        if tensor is not None and placement is None:
-            raise ShapeError("its dist_attr has no placement for a tensor")
-        return self.local_meta(tensor, placement).type if tensor and placement else value.type
-
-    def _recipe(self, call: Call | None, placement: OpPlacement) -> _Recipe:
-        if call is None:
-            return _Recipe()
-        rule = rule_for(call)
-        if rule is None:
-            _expect_whole(placement)
-            everything = frozenset((i, dim) for i, tensor in enumerate(call.metas) for dim in range(tensor.ndim))
-            return _Recipe(fallback=everything)
-        for at in filter(None, (*placement.operands, *placement.results)):
-            at.check(self.mesh, len(at.dims))
-        if not rule.is_sound(self.mesh, placement):
-            raise ShapeError(f"its dist_attr {placement} would change its result; {_PROPAGATE_AGAIN}")
-        relation, assignment = rule.relation, rule.assignment_of(placement)
-        dims = [(i, dim, factor) for i, factors in enumerate(relation.operands) for dim, factor in enumerate(factors)]
-        assumed = (
-            tuple((i, dim) for i, dim, f in dims if f == split)
-            for split in assignment
-            if relation.factors[split].assumed
-        )
-        return _Recipe(
-            relation.shape_only,
-            is_split=bool(assignment),
-            needs_body=any(relation.factors[f].aware for f in assignment) and call.op not in PARTITIONERS,
-            assumed=tuple(assumed),
-            fallback=frozenset(
-                (i, dim) for i, dim, f in dims if relation.factors[f].whole or relation.factors[f].divides
-            ),
-        )
-
-    def need(self, value: SSAValue, placement: Placement | None) -> SSAValue:
-        """A value at a placement. It is resharded once, from its nearest copy, for all its readers."""
-        copies = self.copies[value]
-        if (found := copies.get(placement)) is not None:
-            return found
-        if placement is None:
-            raise ShapeError("its dist_attr has no placement for a tensor")
-        tensor = meta_of(value)
-        self.local_meta(tensor, placement)
-        source = min((p for p in copies if p), key=lambda p: moving_cost(self.mesh, tensor, p, placement))
-        current = copies[source]
-        for move in route(self.mesh, source, placement).moves:
-            if move.result not in copies:
-                self.keep(copies, move.result, self.emit(move, value, current, source, placement))
-            current = copies[move.result]
-        return current
-
-    def keep(self, copies: Copies, placement: Placement, copy: SSAValue) -> None:
-        copies[placement] = copy
-        self.added.append((copies, placement))
-
-    def emit(self, move: Move, value: SSAValue, copy: SSAValue, source: Placement, target: Placement) -> SSAValue:
-        """One move of a value's route from `source` to `target`."""
-        if move.op is None:
-            return copy
-        attributes = {"over": self.mesh.along(move.axes), **dict(move.attributes)}
-        types = [self.local_meta(meta_of(value), move.result).type]
-        moved = self.builder.apply(move.op, [copy], attributes, types)[0].value
-        if self.explain:
-            is_fallback = any(f.op.operands[f.operand] is value for f in self.fallbacks[-8:])
-            set_reasons(self.builder.ops[-1], [Reason(value, source, target, self.op, is_fallback)])
-        return moved
-
-    def need_shape(self, value: SSAValue, placement: Placement | None) -> SSAValue:
-        """Any tensor of the right local shape will do, so nothing is sent for it."""
-        tensor = meta_of(value)
-        for have, copy in self.copies[value].items():
-            if have and placement and have.dims == placement.dims:
-                return copy
-        if placement is None or not tensor.is_static:
-            return self.need(value, placement)
-        call = Call.of(pd.full, [], {"shape": tensor.shape, "value": 0, "dtype": tensor.dtype})
-        types = [self.local_meta(tensor, placement).type]
-        return value_of(
-            PARTITIONERS[pd.full](Split(call, [], [Piece(tensor, placement, self.mesh)], self.builder, types))[0]
-        )
-
-    def lower_ops(self, ops: Iterable[Operation], placements: Placements, is_body: bool = False) -> None:
-        ops = list(ops)
+        ops = list(ops_of_block(block))
         first_needs = self.first_needs(ops, placements)
-        for op in ops:
-            if is_body:
-                self.lower_op(op, placements, first_needs, is_body)
-                continue
-            self.op = op
-            self.builder.imitate(op)
-            try:
+        outer = self.builder.at
+        self.builder.at = local
+        with self.resharder.scope():
+            for op in ops:
+                self.resharder.current_op = op
+                self.builder.imitate(op)
                 placement = placements[op]
-                if len(placement.operands) != len(operands_of(op)) or len(placement.results) != len(op.results):
-                    raise ShapeError("its dist_attr does not fit its operands and results")
-                self.lower_op(op, placements, first_needs, is_body)
-            except ShapeError as error:
-                raise PirkitError(f"{describe(op)}: {error}") from None
+                try:
+                    if len(placement.operands) != len(operands_of(op)) or len(placement.results) != len(op.results):
+                        raise ShapeError("its dist_attr does not fit its operands and results")
+                    self.lower_op(op, placements, first_needs)
+                except ShapeError as error:
+                    raise PirkitError(f"{describe(op)}: {error}") from None
+        self.builder.at = outer
+        return local
 
     def first_needs(self, ops: Sequence[Operation], placements: Placements) -> Needs:
-        return {value: need for op in reversed(ops) for value, need in data_needs(op, placements[op])}
+        """Where each value's first reader needs it."""
+        needs: Needs = {}
+        for op in reversed(ops):
+            needs.update(data_needs(op, placements[op]))
+        return needs
 
-    def lower_op(self, op: Operation, placements: Placements, first_needs: Needs, is_body: bool) -> None:
-        placement = placements[op]
+    def lower_op(self, op: Operation, placements: Placements, first_needs: Needs) -> None:
+        """For an op of the program, not of a body."""
         if isinstance(op, DefinedOp):
-            self.lower_defined(op, placement, is_body)
+            self._lower_defined(op, placements[op], op.attributes)
         else:
-            self.lower_other(op, placement, placements)
-        # A sum is finished at once, so that a gradient that is scattered is never held whole for long.
+            self._lower_without_rule(op, placements)
+        self._reduce_early(op, placements[op], first_needs)
+
+    def _reduce_early(self, op: Operation, placement: OpPlacement, first_needs: Needs) -> None:
+        """Reduce a partial result at once, unless that also gathers it: a gradient is then not held whole for long."""
         for result, made in zip(op.results, placement.results):
-            if made and made.partial and (need := first_needs.get(result)) and not need.partial:
-                if set(made.settled.axes) <= set(need.axes):
-                    self.need(result, need)
+            if made is None or not made.partial:
+                continue
+            need = first_needs.get(result)
+            if need and not need.partial and set(made.settled.axes) <= set(need.axes):
+                self.resharder.copy_at(result, need)
 
-    def lower_defined(self, op: DefinedOp, placement: OpPlacement, is_body: bool) -> None:
-        definition, call = op.DEFINITION, op.call
-        if definition is dist.shard_tensor or definition is dist.reshard:
-            target = placement.results[0]
-            source = op.operands[0]
-            if target != asked_by(op, self.mesh):
-                raise ShapeError(f"it asks for {op['placement']}, but its dist_attr has {target}; {_PROPAGATE_AGAIN}")
-            if definition is dist.reshard and op["fresh"]:
-                self.copies[op.results[0]], source = dict([next(iter(self.copies[source].items()))]), op.results[0]
-            self.copies[op.results[0]] = {target: self.need(source, target)}
-            return
-        if definition.name.startswith("dist."):
+    def _lower_defined(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
+        """`attributes` are the marks, such as the layer path, that the local op gets."""
+        definition = op.DEFINITION
+        if definition in _INTERFACE_OPS:
+            self._lower_interface_op(op, placement)
+        elif definition is dist.shard_tensor or definition is dist.reshard:
+            self._lower_constraint(op, placement.results[0])
+        elif definition.name.startswith("dist."):
             raise ShapeError("a program with explicit collectives is already local")
-        # Each port has a name of its own, so nothing is shared by keeping their recipes apart.
-        recipe = self.recipe(None if definition in _PORTS else call, placement)
-        for index, dim in recipe.fallback:
-            self.note_fallback(op, index, dim, placement)
-        if recipe.needs_body:
-            self.lower_body(op, placement)
-            return
-        operands = [
-            (self.need_shape if i in recipe.shape_only else self.need)(value, need)
-            for i, (value, need) in enumerate(zip(operands_of(op), placement.operands))
-        ]
-        for group in recipe.assumed:
-            dist.expect_equal_sizes([operands[i] for i, _ in group], dims=[dim for _, dim in group])
-        declared = tuple([value.type for value in op.results])
-        if (known := recipe.types.get(key := tuple(map(id, declared)))) is None:
-            local = [self.local_type(value, at) for value, at in zip(op.results, placement.results)]
-            known = recipe.types[key] = (declared, local)
-        types, attributes = known[1], self.builder.attributes if is_body else op.attributes
-        if recipe.is_split and definition in PARTITIONERS:
-            results = self.partition(op, placement, operands, types)
         else:
-            call = call.with_metas(tuple(map(meta_of, operands)))
-            if definition in _PORTS:
-                call, attributes = self.port(op, call, placement, attributes)
-            made = op.from_call(call, operands, types, op.result_sizes, attributes, self.builder.location)
-            made.attributes.pop(DIST_ATTR, None)
-            self.builder.insert(made)
-            results = made.results
-        for old, at, new in zip(op.results, placement.results, results):
-            if new is not None:
-                self.copies[old] = {at: new}
+            self._lower_by_recipe(op, placement, attributes)
 
-    def note_fallback(self, op: Operation, index: int, dim: int, placement: OpPlacement) -> None:
-        have, need = next(iter(self.copies[op.operands[index]])), placement.operands[index]
-        if have and need and have.dims[dim] and not need.dims[dim] and not set(have.dims[dim]) & set(need.axes):
-            found = Fallback(op, index, whole_bytes(meta_of(op.operands[index])))
-            if found not in self.fallbacks[-8:] and not (isinstance(op, DefinedOp) and index in op.call.shape_only):
-                self.fallbacks.append(found)
+    def _lower_constraint(self, op: DefinedOp, target: Placement | None) -> None:
+        """A `shard_tensor` or a `reshard` leaves only the collectives that bring its operand to the placement."""
+        if target != requested_placement(op, self.mesh):
+            raise ShapeError(f"it asks for {op['placement']}, but its dist_attr has {target}; {PROPAGATE_AGAIN}")
+        source, result = op.operands[0], op.results[0]
+        if op.DEFINITION is dist.reshard and op["fresh"]:
+            # Start again from the value as it was made, and share no copy with its other readers.
+            original = self.resharder.made_at(source)
+            self.copies[result] = {original: self.copies[source][original]}
+            source = result
+        self.copies[result] = {target: self.resharder.copy_at(source, target)}
 
-    def port(
-        self, op: DefinedOp, call: Call, placement: OpPlacement, attributes: Mapping[str, Attribute]
-    ) -> tuple[Call, Any]:
-        """Inputs, state and fetches remember the whole tensor that they are a piece of."""
-        (value,), (at,) = op.results or operands_of(op), placement.results or placement.operands
-        if at is None:
-            raise ShapeError("its dist_attr has no placement for a tensor")
-        if at.partial and call.op is pd.fetch:
-            raise ShapeError("a fetch cannot be partial")
-        name, is_state = call.attributes["name"], call.op is not pd.fetch and call.attributes.get("persistable", True)
-        if is_state and (stored := self.stored.setdefault(name, at)) != at:
-            raise ShapeError(f"{name!r} is stored at {stored}, but its dist_attr has {at}; {_PROPAGATE_AGAIN}")
+    def _lower_interface_op(self, op: DefinedOp, placement: OpPlacement) -> None:
+        """An input, a state or a result remembers the whole tensor that it is a shard of."""
+        (value,) = op.results or operands_of(op)
+        at = expect_placed((placement.results or placement.operands)[0])
         tensor = meta_of(value)
-        if op.results and (shape := self.local_meta(tensor, at).shape) != call.attributes["shape"]:
-            call = call.with_attributes(shape=shape)
-        return call, attributes if at.is_replicated else {**attributes, SHARDED: _sharded(tensor.shape, at)}
-
-    def partition(
-        self, op: DefinedOp, placement: OpPlacement, operands: Sequence[SSAValue], types: Sequence[Attribute]
-    ) -> list[SSAValue | None]:
         call = op.call
-        assert call.relation is not None
-        pieces = [
-            Piece(m, at, self.mesh, Symbol(v)) for m, at, v in zip(call.metas, placement.operands, operands) if at
-        ]
-        results = [m and at and Piece(m, at, self.mesh) for m, at in zip(call.relation.result_metas, placement.results)]
-        made = PARTITIONERS[call.op](Split(call, pieces, results, self.builder, types))
-        return [value and value_of(value) for value in flatten(made if isinstance(made, list | tuple) else [made])]
+        if op.results:
+            local = self.resharder.local_meta(tensor, at)
+            operands = []
+            types = [local.type]
+            if local.shape != call.attributes["shape"]:
+                call = call.with_attributes(shape=local.shape)
+        else:
+            operands = [self.resharder.copy_at(value, at)]
+            types = []
+            call = call.with_metas((meta_of(operands[0]),))
+        self._check_interface_op(call, at)
+        attributes = op.attributes
+        if not at.is_replicated:
+            attributes = {**attributes, SHARDED: _sharded_attribute(tensor.shape, at)}
+        self._define(op.results, placement.results, self._insert_like(op, call, operands, types, attributes))
 
-    def lower_body(self, op: DefinedOp, placement: OpPlacement) -> None:
+    def _check_interface_op(self, call: Call, at: Placement) -> None:
+        if call.op is pd.fetch:
+            if at.partial:
+                raise ShapeError("a fetch cannot be partial")
+        elif call.attributes.get("persistable", True):
+            name = call.attributes["name"]
+            stored = self._state_placements.setdefault(name, at)
+            if stored != at:
+                raise ShapeError(f"{name!r} is stored at {stored}, but its dist_attr has {at}; {PROPAGATE_AGAIN}")
+
+    def _lower_by_recipe(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
+        recipe = self._recipe_for(op.call, placement)
+        for index, dim in recipe.restricted:
+            self._note_fallback(op, index, dim, placement)
+        if recipe.uses_body:
+            self._lower_body(op, placement)
+            return
+        operands = self._local_operands(op, placement, recipe)
+        types = self._local_result_types(op, placement, recipe)
+        if recipe.uses_partitioner:
+            results = self._partition(op.call, placement, operands, types)
+        else:
+            call = op.call.with_metas(tuple(map(meta_of, operands)))
+            results = self._insert_like(op, call, operands, types, attributes)
+        self._define(op.results, placement.results, results)
+
+    def _local_operands(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> list[SSAValue]:
+        operands: list[SSAValue] = []
+        for index, (value, need) in enumerate(zip(operands_of(op), placement.operands)):
+            if index in recipe.shape_only:
+                operands.append(self.resharder.shape_at(value, need))
+            else:
+                operands.append(self.resharder.copy_at(value, need))
+        for group in recipe.assumed_equal:
+            dist.expect_equal_sizes([operands[index] for index, _ in group], dims=[dim for _, dim in group])
+        return operands
+
+    def _local_result_types(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> Sequence[Attribute]:
+        global_types = [value.type for value in op.results]
+        key = tuple(map(id, global_types))
+        if key not in recipe.local_types:
+            # The entry holds the global types too, so that their ids stay taken.
+            recipe.local_types[key] = (global_types, self._local_types(op.results, placement.results))
+        _, local_types = recipe.local_types[key]
+        return local_types
+
+    def _partition(
+        self, call: Call, placement: OpPlacement, operands: Sequence[SSAValue], types: Sequence[Attribute]
+    ) -> list[SSAValue | None]:
+        assert call.relation is not None
+        operand_shards = [
+            Shard(tensor, at, self.mesh, Symbol(local))
+            for tensor, at, local in zip(call.metas, placement.operands, operands)
+            if at is not None
+        ]
+        result_shards = [
+            Shard(tensor, at, self.mesh) if tensor and at else None
+            for tensor, at in zip(call.relation.result_metas, placement.results)
+        ]
+        made = PARTITIONERS[call.op](Split(call, operand_shards, result_shards, self.builder, types))
+        nested = made if isinstance(made, list | tuple) else [made]
+        return [None if result is None else value_of(result) for result in flatten(nested)]
+
+    def _lower_body(self, op: DefinedOp, placement: OpPlacement) -> None:
+        """Lower in the op's place the part of its body that makes the results which are read."""
         body = op.call.body
         assert body is not None
-        returned = [
-            (inner, outer, at) for inner, outer, at in zip(flatten(body.results), op.results, placement.results)
+        read = [
+            (inner, outer, at)
+            for inner, outer, at in zip(flatten(body.results), op.results, placement.results)
+            if at is not None and (outer.first_use or outer in self._body_results)
         ]
-        returned = [
-            (inner, outer, at) for inner, outer, at in returned if at and (outer.first_use or outer in self.returned)
-        ]
-        key = (op.call, placement, tuple(outer.index for _, outer, _ in returned))
-        self.returned.update(inner for inner, _, _ in returned)
-        if key not in self.bodies:
-            wanted = {inner: at for inner, _, at in returned if at}
-            ops = body.ops_for(list(wanted))
-            self.bodies[key] = ops, propagate_body(self.mesh, body.block, ops, placement.operands, wanted)
-        self.copies.update((argument, self.copies[value]) for argument, value in zip(body.block.args, op.operands))
-        self.lower_ops(*self.bodies[key], is_body=True)
-        for inner, outer, at in returned:
-            self.copies[outer] = dict(self.copies[inner]) if at in self.copies[inner] else {at: self.need(inner, at)}
+        wanted = {inner: at for inner, _, at in read}
+        self._body_results.update(wanted)
 
-    def lower_other(self, op: Operation, placement: OpPlacement, placements: Placements) -> None:
-        _expect_consistent(op, placement, placements)
-        for index, value in enumerate(op.operands if not isinstance(op, IfOp | WhileOp | YieldOp) else ()):
-            for dim in range(tensor.ndim if (tensor := meta_of_type(value.type)) else 0):
-                self.note_fallback(op, index, dim, placement)
-        operands = [self.need(value, need) for value, need in zip(op.operands, placement.operands)]
+        key = (op.call, placement, tuple(outer.index for _, outer, _ in read))
+        if key not in self._placed_bodies:
+            ops = body.ops_for(list(wanted))
+            self._placed_bodies[key] = (ops, propagate_body(self.mesh, body.block, ops, placement.operands, wanted))
+        ops, placements = self._placed_bodies[key]
+
+        for argument, operand in zip(body.block.args, op.operands):
+            self.copies[argument] = self.copies[operand]
+        first_needs = self.first_needs(ops, placements)
+        for inner_op in ops:
+            self._lower_defined(inner_op, placements[inner_op], self.builder.attributes)
+            self._reduce_early(inner_op, placements[inner_op], first_needs)
+        for inner, outer, at in read:
+            if at in self.copies[inner]:
+                self.copies[outer] = dict(self.copies[inner])
+            else:
+                self.copies[outer] = {at: self.resharder.copy_at(inner, at)}
+
+    def _lower_without_rule(self, op: Operation, placements: Placements) -> None:
+        """Control flow, terminators and unknown ops are copied, with their regions lowered."""
+        placement = placements[op]
+        check_without_rule(op, placements)
+        if not isinstance(op, IfOp | WhileOp | YieldOp):
+            for index, value in enumerate(op.operands):
+                if tensor := meta_of_type(value.type):
+                    for dim in range(tensor.ndim):
+                        self._note_fallback(op, index, dim, placement)
+        operands = [self.resharder.copy_at(value, need) for value, need in zip(op.operands, placement.operands)]
         carried = placement.results if isinstance(op, WhileOp) else None
-        regions = [Region([self.lower_block(b, carried, placements) for b in region.blocks]) for region in op.regions]
+        regions: list[Region] = []
+        for region in op.regions:
+            regions.append(Region([self.lower_block(block, placements, carried) for block in region.blocks]))
         made = op.create(
             operands=operands,
-            result_types=[self.local_type(value, at) for value, at in zip(op.results, placement.results)],
+            result_types=self._local_types(op.results, placement.results),
             properties=op.properties,
             attributes={key: value for key, value in op.attributes.items() if key != DIST_ATTR},
             regions=regions,
             location=op.location,
         )
         self.builder.insert(made)
-        self.copies.update((old, {at: new}) for old, at, new in zip(op.results, placement.results, made.results))
+        self._define(op.results, placement.results, made.results)
 
-    def lower_block(self, block: Block, arguments: Sequence[Placement | None] | None, placements: Placements) -> Block:
-        arguments = list(map(whole, block.args)) if arguments is None else arguments
-        local = Block(arg_types=[self.local_type(value, at) for value, at in zip(block.args, arguments)])
-        self.copies.update((old, {at: new}) for old, at, new in zip(block.args, arguments, local.args))
-        outer, mark, self.builder.at = self.builder.at, len(self.added), local
-        self.lower_ops(ops_of_block(block), placements)
-        # Copies made in a region do not exist outside it.
-        while len(self.added) > mark:
-            copies, placement = self.added.pop()
-            del copies[placement]
-        self.builder.at = outer
-        return local
+    def _insert_like(
+        self,
+        op: DefinedOp,
+        call: Call,
+        operands: Sequence[SSAValue],
+        types: Sequence[Attribute],
+        attributes: Mapping[str, Attribute],
+    ) -> Sequence[SSAValue]:
+        made = op.from_call(call, operands, types, op.result_sizes, attributes, self.builder.location)
+        made.attributes.pop(DIST_ATTR, None)
+        self.builder.insert(made)
+        return made.results
 
+    def _define(
+        self, values: Sequence[SSAValue], placements: Sequence[Placement | None], shards: Sequence[SSAValue | None]
+    ) -> None:
+        """Record the first local copy of each global value."""
+        for value, at, shard in zip(values, placements, shards):
+            if shard is not None:
+                self.copies[value] = {at: shard}
 
-_PORTS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
-_PROPAGATE_AGAIN = "run spmd-propagate again"
+    def _local_types(self, values: Sequence[SSAValue], placements: Sequence[Placement | None]) -> list[Attribute]:
+        return [self.resharder.local_type(value, at) for value, at in zip(values, placements)]
+
+    def _note_fallback(self, op: Operation, index: int, dim: int, placement: OpPlacement) -> None:
+        have = self.resharder.made_at(operands_of(op)[index])
+        self.fallbacks.note(op, index, dim, have, placement.operands[index])
 
 
 @lru_cache(maxsize=1 << 12)
-def _sharded(shape: tuple[int, ...], placement: Placement) -> ShardedAttr:
+def _sharded_attribute(shape: tuple[int, ...], placement: Placement) -> ShardedAttr:
     return ShardedAttr(Sharded(shape, placement))
-
-
-def _expect_whole(placement: OpPlacement) -> None:
-    if not all(at is None or at.is_replicated for at in (*placement.operands, *placement.results)):
-        raise ShapeError("it has no sharding rule, so its dist_attr must be replicated")
-
-
-def _expect_consistent(op: Operation, placement: OpPlacement, placements: Placements) -> None:
-    if isinstance(op, IfOp | WhileOp):
-        loop = isinstance(op, WhileOp)
-        ends = [placements[region.block.last_op].operands for region in op.regions if region.block.last_op]
-        _expect_whole(OpPlacement((placement.operands[0], *(end[0] for end in ends if loop)), ()))
-        if any(end[loop:] != placement.results for end in ends) or (
-            loop and placement.operands[1:] != placement.results
-        ):
-            raise ShapeError(f"its regions yield other placements than its results have; {_PROPAGATE_AGAIN}")
-    elif not (isinstance(op, YieldOp) and isinstance(op.parent_op(), IfOp | WhileOp)):
-        _expect_whole(placement)

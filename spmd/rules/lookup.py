@@ -6,13 +6,14 @@ from typing import Any
 
 from ...dialects.define.call import Call
 from ...dialects.define.definition import OPS, Op, map_tensors
-from ...dialects.define.dims import Dims, flatten, shaped
+from ...dialects.define.dims import Dims, Shaped, flatten, shaped
 from ...dialects.define.relation import freeze
 from ...dialects.define.signature import OperandSpec
 from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
 from ...dialects.errors import PirkitError, ShapeError, require, suggest
 from ...dialects.types import Meta, meta, to_dtype
-from ..propagation.choice import Rule, choose, rule_for
+from ..propagation.choice import Choice
+from ..propagation.rule import Rule, rule_for
 from .names import ALIASES, Alias
 from .specs import TensorSpec, mesh_of_spec, placed, placement_of
 
@@ -49,7 +50,8 @@ class ShardingRule:
             if self.name in _ANY_OP:
                 # These rules have no op to ask, so a forward question brings the outputs' shapes along.
                 require(len(inputs) == (2 if outputs is None else 1), "it takes a list of inputs, and one of outputs")
-                rule, inputs = self._rule_for([inputs[0], outputs or inputs[-1]], attributes), inputs[:1]
+                rule = self._rule_for([inputs[0], outputs or inputs[-1]], attributes)
+                inputs = inputs[:1]
             else:
                 rule = self._rule_for(inputs, attributes)
             return _in_specs(rule, mesh, inputs, _place(rule, mesh, inputs, outputs))
@@ -70,14 +72,15 @@ def _place(rule: Rule, mesh: Mesh, inputs: Sequence[Any], outputs: Sequence[Any]
     results = rule.relation.result_metas
     given = [placement_of(spec) for spec in flatten(inputs) if spec is not None]
     if outputs is None:
-        return choose(rule, mesh, given, [None] * len(results))
+        return Choice(rule, mesh, given, [None] * len(results)).best()
     require(len(outputs) <= len(results), f"it has {len(results)} outputs, not {len(outputs)}")
-    wishes: list[Placement | None] = [None] * len(results)
+    preferred: list[Placement | None] = [None] * len(results)
     for i, (spec, made) in enumerate(zip(outputs, results)):
         if spec is not None and made is not None:
             require(made.admits(spec.shape, made.dtype), f"output {i} has shape {made.shape}, not {spec.shape}")
-            wishes[i] = placement_of(spec).settled
-    return choose(rule, mesh, [Placement.replicated(len(placement.dims)) for placement in given], wishes)
+            preferred[i] = placement_of(spec).settled
+    replicated = [Placement.replicated(len(placement.dims)) for placement in given]
+    return Choice(rule, mesh, replicated, preferred).best()
 
 
 def _in_specs(rule: Rule, mesh: Mesh, inputs: Sequence[Any], placement: OpPlacement) -> Answer:
@@ -95,25 +98,30 @@ def _in_specs(rule: Rule, mesh: Mesh, inputs: Sequence[Any], placement: OpPlacem
 def _metas(operand: OperandSpec, entry: Any) -> Any:
     if entry is not None and isinstance(entry, TensorSpec) == operand.is_list:
         raise ShapeError(f"input {operand.name} must be {'a list of tensors' if operand.is_list else 'one tensor'}")
-    is_index = operand.name in ("index", "indices")
-    usual = next(name for name in ("float32", "int64", "bool")[is_index:] if operand.kind.accepts(to_dtype(name)))
+    candidates = ("int64", "bool") if operand.name in ("index", "indices") else ("float32", "int64", "bool")
+    usual = next(name for name in candidates if operand.kind.accepts(to_dtype(name)))
 
     def of(spec: TensorSpec) -> Meta:
-        return meta(spec.shape, spec.dtype or ("bool" if spec.reduction in ("any", "all") else usual))
+        default = "bool" if spec.reduction in ("any", "all") else usual
+        return meta(spec.shape, spec.dtype or default)
 
     return map_tensors(of, [entry])[0]
 
 
 @dataclass(frozen=True, eq=False)
 class _Limited(Rule):
-    least_piece: float = 0
+    """A rule that splits an `aware` factor only into shards of at least some size."""
+
+    least_shard: float = 0
 
     def allows(self, mesh: Mesh, index: int, axes: Axes) -> bool:
         relation = self.relation
-        dims = (pair for own, m in zip(relation.operands, relation.operand_metas) for pair in zip(own, m.shape))
-        pieces = [max(size, 0) // mesh.ways(axes) for factor, size in dims if factor == index]
-        fits = not relation.factors[index].aware or all(piece >= self.least_piece for piece in pieces)
-        return fits and super().allows(mesh, index, axes)
+        if relation.factors[index].aware:
+            for factors, tensor in zip(relation.operands, relation.operand_metas):
+                for factor, size in zip(factors, tensor.shape):
+                    if factor == index and max(size, 0) // mesh.ways(axes) < self.least_shard:
+                        return False
+        return super().allows(mesh, index, axes)
 
 
 def _op_rule(alias: Alias, inputs: Sequence[Any], given: Mapping[str, Any]) -> Rule:
@@ -123,21 +131,23 @@ def _op_rule(alias: Alias, inputs: Sequence[Any], given: Mapping[str, Any]) -> R
     if (rule := rule_for(call)) is None:
         raise ShapeError(f"{op.name} has no dimension relation; declare one with @{op.short_name}.dims")
     relation = rule.relation
-    # Paddle takes a mean's pieces for terms of an average, which cannot be told from an input's pending sum.
+    # Paddle takes a mean's shards for terms of an average, which cannot be told from an input's pending sum.
     rescales = op.body_function and any(relation.factors[f].aware for sums in relation.pending for f, _ in sums)
     if rescales or not alias.keeps_partial:
         relation = replace(relation, linear=())
-    return _Limited(relation, rule.can_partition, alias.least_piece)
+    return _Limited(relation, rule.can_partition, alias.least_shard)
 
 
 def _any_op_rule(splits_batch: bool, sides: Sequence[Any]) -> Rule:
-    operands, results = ([shaped(spec.shape, spec.dtype or "float32") for spec in flatten([side])] for side in sides)
-    leading = [
-        tensor.dims[0] for tensor in (*operands, *results) if splits_batch and tensor.ndim and tensor.shape[0] != 1
-    ]
+    def shaped_side(side: Any) -> list[Shaped]:
+        return [shaped(spec.shape, spec.dtype or "float32") for spec in flatten([side])]
+
+    operands, results = map(shaped_side, sides)
+    tensors = [*operands, *results]
+    leading = [tensor.dims[0] for tensor in tensors if splits_batch and tensor.ndim and tensor.shape[0] != 1]
     for dim in leading:
         leading[0].join(dim)
-    rest = [dim for tensor in (*operands, *results) for dim in tensor.dims if dim not in leading]
+    rest = [dim for tensor in tensors for dim in tensor.dims if dim not in leading]
     return Rule(freeze(operands, Dims(*results, whole=rest), frozenset()), can_partition=False)
 
 

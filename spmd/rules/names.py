@@ -21,13 +21,17 @@ class Alias:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     adapt: Adapter | None = None
     keeps_partial: bool = True
-    least_piece: float = 0
-    """An `aware` dimension is split only into pieces of at least this size."""
+    least_shard: float = 0
+    """An `aware` dimension is split only into shards of at least this size."""
 
     def translate(self, inputs: Sequence[Any], given: Mapping[str, Any]) -> tuple[Op, dict[str, Any]]:
-        names = {key: self.renamed.get(key, key) for key in given}
-        attributes = {**self.defaults, **{name: given[key] for key, name in names.items() if name}}
-        return self.adapt(inputs, attributes) if self.adapt else (self.op, attributes)
+        attributes = dict(self.defaults)
+        for key, value in given.items():
+            if name := self.renamed.get(key, key):
+                attributes[name] = value
+        if self.adapt:
+            return self.adapt(inputs, attributes)
+        return self.op, attributes
 
 
 ALIASES: dict[str, Alias] = {}
@@ -78,10 +82,10 @@ _define("group_norm", pd.group_norm, defaults={"groups": 1})
 for _op in (pd.c_softmax_with_cross_entropy, pd.c_softmax_with_multi_label_cross_entropy):
     _define(_op.short_name, _op, dict.fromkeys(("ring_id", "rank", "nranks")))
 
-# An answer cannot say that an attribute must change, as it must for split groups or for a piece of size 1.
-_define("squeeze", pd.squeeze, least_piece=2)
+# An answer cannot say that an attribute must change, as it must for split groups or for a shard of size 1.
+_define("squeeze", pd.squeeze, least_shard=2)
 for _op in (pd.conv2d, pd.conv3d, pd.depthwise_conv2d, pd.conv2d_transpose):
-    _define(_op.short_name, _op, least_piece=math.inf)
+    _define(_op.short_name, _op, least_shard=math.inf)
 
 _REDUCE_TYPES = (pd.sum, pd.max, pd.min, pd.prod, pd.mean, pd.any, pd.all)
 
@@ -104,7 +108,8 @@ def _triangle(inputs: Sequence[Any], attributes: dict[str, Any]) -> tuple[Op, di
 def _instance_norm(inputs: Sequence[Any], attributes: dict[str, Any]) -> tuple[Op, dict[str, Any]]:
     """Paddle's rule places the statistics as [batch, channels], though its op flattens them."""
     shape = inputs[0].shape if inputs and inputs[0] else ()
-    return pd.group_norm, {**attributes, "groups": max(*shape[1:2], 1, 1)}
+    channels = shape[1] if len(shape) > 1 else 1
+    return pd.group_norm, {**attributes, "groups": max(channels, 1)}
 
 
 _define("reduce_base", pd.sum, _KEEP, adapt=_reduce_base)

@@ -27,9 +27,12 @@ class TensorSpec:
 
     def __post_init__(self) -> None:
         try:
-            mapping = tuple(_entry(_axes(entry)) for entry in self.dims_mapping)
-            tidy = {"shape": meta(self.shape, self.dtype or "bool").shape, "dims_mapping": mapping}
-            tidy |= {"mesh_shape": tuple(self.mesh_shape), "partial": tuple(sorted(self.partial))}
+            tidy = {
+                "dims_mapping": tuple(_entry(_axes(entry)) for entry in self.dims_mapping),
+                "shape": meta(self.shape, self.dtype or "bool").shape,
+                "mesh_shape": tuple(self.mesh_shape),
+                "partial": tuple(sorted(self.partial)),
+            }
             for name, value in tidy.items():
                 object.__setattr__(self, name, value)
             require(self.reduction in REDUCTIONS, f"the reduction is not one of {', '.join(REDUCTIONS)}")
@@ -39,11 +42,14 @@ class TensorSpec:
 
 
 def _axes(entry: Any) -> tuple[int, ...]:
-    return tuple(axis for axis in (entry if isinstance(entry, Sequence) else [entry]) if axis != -1)
+    axes = entry if isinstance(entry, Sequence) else [entry]
+    return tuple(axis for axis in axes if axis != -1)
 
 
 def _entry(axes: Sequence[Any]) -> int | tuple[int, ...]:
-    return tuple(map(int, axes)) if len(axes) > 1 else int(axes[0]) if axes else -1
+    if len(axes) > 1:
+        return tuple(map(int, axes))
+    return int(axes[0]) if axes else -1
 
 
 def mesh_of_spec(spec: TensorSpec) -> Mesh:

@@ -16,7 +16,7 @@ from pirkit.formats.mlir.text import print_mlir
 from pirkit.runtime import run
 from pirkit.spmd import TensorSpec, annotate, get_rule
 from pirkit.spmd.lowering.program import lower
-from pirkit.spmd.propagation.choice import rule_for
+from pirkit.spmd.propagation.rule import rule_for
 from pirkit.spmd.propagation.solver import propagate
 from sample_programs import sample_program
 from support import apply, assert_close

@@ -1,0 +1,82 @@
+"""Statistics of activations over the whole batch, as in batch norm, which no micro-batch can wait for.
+
+They are refused, unless the user asks for `local_statistics`: each micro-batch then takes its own.
+"""
+
+from xdsl.dialects import func
+from xdsl.ir import Block, SSAValue
+
+from ...analysis.dataflow import values_read
+from ...dialects.define.definition import dist
+from ...dialects.dist.pipeline import is_accumulation
+from ...dialects.dist.placement import MICRO, OpPlacement
+from ...dialects.errors import PirkitError
+from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_in
+from ...spmd.propagation.rule import rule_for
+from ...spmd.propagation.solver import solve
+from .dataflow import Dataflow, describe_reader
+
+
+def refuse_batch_norms(function: func.FuncOp) -> None:
+    """Before lowering, since such an op then dissolves into others and could no longer be named."""
+    defined = [op for op in ops_in(function.body.block) if isinstance(op, DefinedOp)]
+    norms = [op for op in defined if any(spec.name == "saved_mean" for spec in op.DEFINITION.results)]
+    if not norms:
+        return
+    placements = solve(function)
+    for op in norms:
+        if _reduces_over_micro_batches(op, placements[op]):
+            raise PirkitError(
+                f"{describe(op)}: it takes statistics over the whole batch, which micro-batches cannot give; "
+                "set local_statistics = true to take them over each micro-batch"
+            )
+
+
+def _reduces_over_micro_batches(op: DefinedOp, placement: OpPlacement) -> bool:
+    rule = rule_for(op.call)
+    if rule is None:
+        return False
+    factors = rule.relation.factors
+    return any(MICRO in axes and factors[index].cooperative for index, axes in rule.assignment_of(placement).items())
+
+
+def _blocking_accumulations(flow: Dataflow) -> list[DefinedOp]:
+    """Accumulations of activations that a micro-batch would have to wait for."""
+    accumulations = [op for op in flow.producers if isinstance(op, DefinedOp) and is_accumulation(op)]
+    return [op for op in accumulations if op in flow.awaited and op in flow.stateful]
+
+
+def refuse_blocking_accumulations(flow: Dataflow) -> None:
+    for op in _blocking_accumulations(flow):
+        message = f"{describe_reader(op)}: it needs activations of the whole batch, which micro-batches cannot give"
+        if op.DEFINITION is dist.all_reduce:
+            message += "; set local_statistics = true to take it over each micro-batch"
+        raise PirkitError(message)
+
+
+def use_local_statistics(block: Block, flow: Dataflow) -> None:
+    """Give each micro-batch its own estimate of a sum over the batch. What runs once still sees the true sum."""
+    blocking = {op for op in _blocking_accumulations(flow) if op.DEFINITION is dist.all_reduce}
+    estimates: dict[SSAValue, SSAValue] = {}
+    for op in list(block.ops):
+        if isinstance(op, DefinedOp) and op in blocking:
+            estimates[op.results[0]] = _estimate(op)
+        elif any(value in estimates for value in values_read(op)):
+            if op in flow.varying:
+                for inner in op.walk():
+                    inner.operands = [estimates.get(value, value) for value in inner.operands]
+            elif op in flow.awaited and not is_accumulation(op):
+                # Cloning also enters the clone's results as the estimates of the op's own.
+                block.insert_op_before(op.clone(estimates), op)
+
+
+def _estimate(accumulation: DefinedOp) -> SSAValue:
+    """Its result if all micro-batches were like this one."""
+    own = accumulation.operands[0]
+    if accumulation["kind"] != "sum":
+        return own
+    with Builder(accumulation):
+        return (Symbol(own) * accumulation["over"].size).value

@@ -1,0 +1,61 @@
+"""How to lower an op at a placement. It is worked out and checked once for all ops that are alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from xdsl.ir import Attribute
+
+from ...dialects.define.call import Call
+from ...dialects.dist.placement import Mesh, OpPlacement
+from ..partitioners import PARTITIONERS
+from ..propagation.rule import rule_for
+from .checks import check_against_rule, expect_replicated
+
+OperandDim = tuple[int, int]
+"""An operand's index, and one of its dimensions."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Unless a partitioner or the body takes its place, the op itself runs on its operands' shards."""
+
+    uses_partitioner: bool = False
+    uses_body: bool = False
+    shape_only: frozenset[int] = frozenset()
+    """The operands of which the op reads no data."""
+    assumed_equal: Sequence[Sequence[OperandDim]] = ()
+    """Groups of dynamic dimensions that are split on the assumption that none is a broadcast 1."""
+    restricted: frozenset[OperandDim] = frozenset()
+    """The dimensions that the op cannot take split, or not in every way."""
+    local_types: dict[tuple[int, ...], tuple[Sequence[Attribute], Sequence[Attribute]]] = field(default_factory=dict)
+    """A cache: global result types with their local forms, by the `id`s of the former, which are slow to hash."""
+
+
+def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement) -> Recipe:
+    rule = rule_for(call)
+    if rule is None:
+        expect_replicated((*placement.operands, *placement.results))
+        every_dim = [(index, dim) for index, tensor in enumerate(call.metas) for dim in range(tensor.ndim)]
+        return Recipe(restricted=frozenset(every_dim))
+    check_against_rule(rule, mesh, placement)
+
+    factors = rule.relation.factors
+    factor_of: dict[OperandDim, int] = {}
+    for index, own in enumerate(rule.relation.operands):
+        factor_of.update(((index, dim), factor) for dim, factor in enumerate(own))
+    restricted = [dim for dim, factor in factor_of.items() if factors[factor].whole or factors[factor].divides]
+
+    split_factors = list(rule.assignment_of(placement))
+    assumed_equal: list[list[OperandDim]] = []
+    for split in split_factors:
+        if factors[split].assumed:
+            assumed_equal.append([dim for dim, factor in factor_of.items() if factor == split])
+
+    has_partitioner = call.op in PARTITIONERS
+    return Recipe(
+        uses_partitioner=has_partitioner and bool(split_factors),
+        uses_body=not has_partitioner and any(factors[split].aware for split in split_factors),
+        shape_only=rule.relation.shape_only,
+        assumed_equal=assumed_equal,
+        restricted=frozenset(restricted),
+    )

@@ -1,0 +1,244 @@
+"""The fixed point of sharding propagation.
+
+A forward sweep places each op, from where its operands are and where its readers prefer its results. A backward sweep
+gathers those preferences, and splits the inputs and state that have no constraint as far as all their readers agree.
+Such a value only ever gains splits, and the sweeps alternate until none does.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects.define.definition import dist, pd
+from ...dialects.dist.placement import Mesh, OpPlacement, Placement
+from ...dialects.ir.control_flow import IfOp, WhileOp, yielded
+from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.xdsl_internals import operands_of
+from ...dialects.types import meta_of
+from ..annotation.constraints import requested_placement
+from ..routes import resharding_cost
+from .choice import Choice
+from .graph import Decision, Graph, RuleNode, SourceNode
+from .placements import Placements, combined_splits, common_splits, data_needs, replicated
+
+MOST_ROUNDS = 8
+
+
+class Propagation:
+    """One run of the sweeps over a graph.
+
+    `constraints` fixes the placements of some inputs, state or block arguments. `replaced_state` gives the state that
+    each write-back replaces. With `splits_eagerly`, a value is split if any of its readers prefers that.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: Mesh,
+        constraints: Mapping[SSAValue, Placement],
+        replaced_state: Mapping[Operation, SSAValue],
+        splits_eagerly: bool = False,
+    ) -> None:
+        self.graph = graph
+        self.mesh = mesh
+        self.placements: Placements = {}
+        self.value_placements = dict(constraints)
+        """Where each value is made."""
+        self._constraints = constraints
+        self._replaced_state = replaced_state
+        self._merge_preferences = combined_splits if splits_eagerly else common_splits
+        self._preferred: dict[SSAValue, Placement] = {}
+        """Where each value's readers would like it."""
+        self._stored = dict(constraints)
+        """Where inputs, state and loop-carried values are: those that keep one placement from step to step."""
+        self._has_changed = False
+        self._choices: dict[tuple[object, ...], OpPlacement] = {}
+
+    def run(self, preferred: Mapping[SSAValue, Placement]) -> None:
+        """`preferred` is for the values that are read outside the block."""
+        self._sweep_forward(self.graph.block)
+        for _ in range(MOST_ROUNDS):
+            self._has_changed = False
+            self._preferred = dict(preferred)
+            self._sweep_backward(self.graph.block)
+            self._sweep_forward(self.graph.block)
+            if not self._has_changed:
+                break
+
+    def cost(self) -> float:
+        """The bytes that resharding sends, with each copy made once, from the nearest one."""
+        total = 0.0
+        copies: dict[SSAValue, list[Placement]] = {}
+        for op, placement in self.placements.items():
+            for value, need in data_needs(op, placement):
+                if need is None:
+                    continue
+                held = copies.setdefault(value, [self.value_placements[value]])
+                if need not in held:
+                    total += min(resharding_cost(self.mesh, meta_of(value), have, need) for have in held)
+                    held.append(need)
+        return total
+
+    def choose(self, node: RuleNode) -> OpPlacement:
+        """The node's best placement as things stand. Ops that are alike, as in repeated layers, share one choice."""
+        operands = tuple([self.value_placements[value] for value in node.operands])
+        preferred = tuple(map(self._preferred.get, node.results, node.default_preferred))
+        last = node.last_decision
+        if last is not None and last.operands == operands and last.preferred == preferred:
+            return last.placement
+
+        biases = (node.protected_axes, node.discounts, node.barred_axes)
+        key = (node.rule, operands, preferred, node.arrives_reduced, biases)
+        placement = self._choices.get(key)
+        if placement is None:
+            arriving = [at.settled if is_reduced else at for at, is_reduced in zip(operands, node.arrives_reduced)]
+            placement = Choice(node.rule, self.mesh, arriving, preferred, *biases).best()
+            self._choices[key] = placement
+        node.last_decision = Decision(operands, preferred, placement)
+        return placement
+
+    def _sweep_forward(self, block: Block) -> None:
+        for argument in block.args:
+            if stored := self._stored_at(argument):
+                self.value_placements[argument] = stored
+        for node in self.graph.nodes[block]:
+            if isinstance(node, RuleNode):
+                self._record(node.op, self.choose(node))
+            elif isinstance(node, SourceNode):
+                stored = self._stored.get(node.value, node.replicated)
+                self.placements[node.op] = _source_placement(stored)
+                self.value_placements[node.value] = stored
+            else:
+                self._record(node, self._place_without_rule(node))
+
+    def _record(self, op: Operation, placement: OpPlacement) -> None:
+        self.placements[op] = placement
+        for value, made in zip(op.results, placement.results):
+            if made is not None:
+                self.value_placements[value] = made
+
+    def _place_without_rule(self, op: Operation) -> OpPlacement:
+        if isinstance(op, DefinedOp):
+            if op.DEFINITION is pd.fetch or op.DEFINITION is pd.write_back:
+                return self._place_result(op)
+            if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
+                requested = requested_placement(op, self.mesh)
+                return OpPlacement((requested,), (requested,))
+        if isinstance(op, WhileOp):
+            return self._place_while(op)
+        if isinstance(op, IfOp):
+            return self._place_if(op)
+        for region in op.regions:
+            for block in region.blocks:
+                self._sweep_forward(block)
+        return OpPlacement(tuple(map(replicated, op.operands)), tuple(map(replicated, op.results)))
+
+    def _place_result(self, op: DefinedOp) -> OpPlacement:
+        """New state goes where the old one is stored. Any other result keeps its splits, and is reduced."""
+        (value,) = operands_of(op)
+        state = self._replaced_state.get(op)
+        need = self.value_placements[value].settled if state is None else self._stored_at(state)
+        if need is not None:
+            need = self._within_sub_mesh(op, need)
+        return OpPlacement((need,), ())
+
+    def _place_while(self, op: WhileOp) -> OpPlacement:
+        """A carried value takes the splits of its first and of its next value. Conditions are replicated."""
+        next_condition, *next_values = yielded(op.body)
+        for argument, first in zip(op.block.args, op.inputs):
+            self._split_further(argument, self.value_placements.get(first))
+        self._sweep_forward(op.block)
+        carried = tuple(self.value_placements.get(argument) for argument in op.block.args)
+        for argument, following in zip(op.block.args, next_values):
+            self._split_further(argument, self.value_placements.get(following))
+        self.placements[_terminator(op.block)] = OpPlacement((replicated(next_condition), *carried), ())
+        return OpPlacement((replicated(op.condition), *carried), carried)
+
+    def _place_if(self, op: IfOp) -> OpPlacement:
+        """A result takes the splits of both branches. The condition is replicated, so all ranks take one branch."""
+        for region in op.regions:
+            self._sweep_forward(region.block)
+        results: list[Placement | None] = []
+        for then_value, else_value in zip(yielded(op.then_region), yielded(op.else_region)):
+            if then_at := self.value_placements.get(then_value):
+                results.append(combined_splits(then_at.settled, self.value_placements[else_value]))
+            else:
+                results.append(None)
+        for region in op.regions:
+            self.placements[_terminator(region.block)] = OpPlacement(tuple(results), ())
+        return OpPlacement((replicated(op.condition),), tuple(results))
+
+    def _sweep_backward(self, block: Block) -> None:
+        for node in reversed(self.graph.nodes[block]):
+            if isinstance(node, RuleNode):
+                shape_only = node.rule.relation.shape_only
+                for index, need in enumerate(self.choose(node).operands):
+                    if need is not None and index not in shape_only:
+                        self._prefer(node.operands[index], need.settled)
+            elif isinstance(node, SourceNode):
+                self._split_further(node.value, self._preferred.get(node.value))
+            elif node in self._replaced_state:
+                self._match_state(node)
+            elif not is_op(node, pd.fetch, pd.write_back, dist.reshard):  # these ask nothing of their producers
+                self._prefer_as_placed(node)
+
+    def _match_state(self, write_back: Operation) -> None:
+        """A new value is best made where its state is. State that no op reads follows the new value instead."""
+        (value,) = operands_of(write_back)
+        state = self._replaced_state[write_back]
+        if not self.graph.reader_count(state):
+            self._split_further(state, self.value_placements[value])
+        self._prefer(value, self.value_placements[state])
+
+    def _prefer_as_placed(self, op: Operation) -> None:
+        """For an op without a rule: it prefers its operands where the forward sweep has put them."""
+        if isinstance(op, WhileOp):
+            for argument, result in zip(op.block.args, op.results):
+                self._split_further(argument, self._preferred.get(result))
+        for region in reversed(op.regions):
+            for block in region.blocks:
+                self._sweep_backward(block)
+        for value, need in zip(operands_of(op), self.placements[op].operands):
+            if need is not None:
+                self._prefer(value, need)
+
+    def _prefer(self, value: SSAValue, need: Placement) -> None:
+        known = self._preferred.get(value)
+        if known is None:
+            self._preferred[value] = need
+        elif known != need:
+            self._preferred[value] = self._merge_preferences(known, need)
+
+    def _stored_at(self, value: SSAValue) -> Placement | None:
+        return self._stored.get(value) or replicated(value)
+
+    def _split_further(self, value: SSAValue, more: Placement | None) -> None:
+        """Give an input, a state or a loop-carried value the splits of `more` that fit, unless it is constrained."""
+        if more is None or value in self._constraints:
+            return
+        before = self._stored_at(value)
+        if before is None:
+            return
+        after = combined_splits(before, self._within_sub_mesh(value.owner, more))
+        self._stored[value] = after
+        if after != before:
+            self._has_changed = True
+
+    def _within_sub_mesh(self, op: object, placement: Placement) -> Placement:
+        """Without the splits over axes that the op's sub-mesh lacks."""
+        sub_mesh = self.graph.sub_meshes.get(op)
+        if not sub_mesh:
+            return placement
+        dims = [tuple(axis for axis in axes if axis not in sub_mesh.axes) for axes in placement.dims]
+        return Placement(tuple(dims))
+
+
+@lru_cache(maxsize=1 << 12)
+def _source_placement(placement: Placement) -> OpPlacement:
+    return OpPlacement((), (placement,))
+
+
+def _terminator(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
