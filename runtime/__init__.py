@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from ..dialects.exports import on_first_use
 
 if TYPE_CHECKING:
+    from ..analysis.cost.traffic import bytes_sent
     from ..verify.checker import Checker, CheckFailed, NotChecked
     from ..verify.patterns import Disproved, prove
-    from .runner import Result, bytes_sent, run
+    from .runner import Result, run
 
 __all__ = ["CheckFailed", "Checker", "Disproved", "NotChecked", "Result", "bytes_sent", "prove", "run"]
 __getattr__ = on_first_use(
@@ -19,7 +20,7 @@ __getattr__ = on_first_use(
         "Disproved": "..verify.patterns",
         "prove": "..verify.patterns",
         "Result": ".runner",
-        "bytes_sent": ".runner",
+        "bytes_sent": "..analysis.cost.traffic",
         "run": ".runner",
     },
 )

@@ -1,13 +1,14 @@
 """Run one rank's step on NumPy. The step is a generator that stops at each collective, for an engine to serve."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..analysis.liveness import Lifetimes
 from ..dialects.define.context import KernelContext, enter_context
 from ..dialects.define.definition import Op, dist, pd
 from ..dialects.define.dims import flatten
@@ -20,7 +21,6 @@ from ..dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ..dialects.ir.opaque import OpaqueOp
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import describe
-from ..dialects.ir.program import ops_in
 from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.pd_op.host import HOST_KERNELS, TensorArray, run_host_op
 from ..dialects.types import meta_of_type, show_shape
@@ -46,26 +46,6 @@ class Request:
 
 Step = Generator[Any, Any, Any]
 """Yields each `Request`, or a pipeline's `Transfer`, and is sent the reply."""
-
-
-@dataclass
-class Lifetimes:
-    """When each value's data is last needed. It is the same for every rank and step."""
-
-    dying: dict[Operation | Block, list[SSAValue]] = field(default_factory=dict)
-
-    def of(self, block: Block) -> "Lifetimes":
-        last: dict[SSAValue, Operation | Block] = dict.fromkeys(block.args, block)
-        for op in block.ops:
-            for reader in (op, *(inner for region in op.regions for b in region.blocks for inner in ops_in(b))):
-                unread = reader.call.shape_only if isinstance(reader, DefinedOp) else ()
-                last.update((v, op) for i, v in enumerate(reader.operands) if v in last and i not in unread)
-            last.update(dict.fromkeys(op.results, op))
-            for inner in (inner for region in op.regions for inner in region.blocks):
-                self.of(inner)
-        for value, holder in last.items():
-            self.dying.setdefault(holder, []).append(value)
-        return self
 
 
 class Memory:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
+from ..analysis.cost.traffic import kind_of
+from ..analysis.liveness import Lifetimes
 from ..dialects.define.context import KernelContext
 from ..dialects.define.definition import dist
 from ..dialects.dist.jobs import is_pipelined
 from ..dialects.dist.program import is_local, mesh_of
-from .interpreter import Interpreter, Lifetimes, Request, Step
+from .interpreter import Interpreter, Request, Step
 from .overlap import expect_waited
 from .progress import position
 from .stages import Stage, StageStep
@@ -38,7 +40,7 @@ def launched_rank() -> int | None:
 
 def collective_stats(request: Request) -> dict[str, Any]:
     over = request.op["over"]
-    kind = request.op.DEFINITION.short_name.removesuffix("_start")
+    kind = kind_of(request.op)
     stats = {"kind": kind, "axes": list(over.names), "group_size": over.size, "bytes": request.tensor.nbytes}
     return stats | {"overlapped": True} if request.op.DEFINITION is dist.all_reduce_start else stats
 

@@ -134,16 +134,3 @@ def _result(
             raise PirkitError(f"fetch {name!r} changes shape between steps, so the steps cannot be stacked")
         outputs[name] = np.stack(series) if steps else series[0]
     return Result(outputs | {f"state/{name}": value for name, value in state.items()}, stats)
-
-
-def bytes_sent(collective: Mapping[str, Any]) -> float:
-    """What one rank sends for an entry of its statistics, with ring algorithms."""
-    n = collective["group_size"]
-    shares = {
-        "all_reduce": 2 * (n - 1) / n,
-        "all_gather": n - 1,
-        "recv": 0,
-        "reduce_scatter": (n - 1) / n,
-        "all_to_all": (n - 1) / n,
-    }
-    return shares.get(collective["kind"], 1) * collective["bytes"]

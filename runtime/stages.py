@@ -1,21 +1,20 @@
-"""Run one stage of a pipelined step. Transfers follow from dataflow: a value goes to each stage that reads it."""
+"""Run one stage of a pipelined step."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ..analysis.dataflow import outer_reads
-from ..dialects.define.definition import dist, pd
-from ..dialects.dist.jobs import SCHEDULED, Action, JobOp, holders
+from ..analysis.stages import Stages
+from ..dialects.define.definition import dist
+from ..dialects.dist.jobs import SCHEDULED, Action, JobOp
 from ..dialects.dist.ops import combine
-from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_batch
+from ..dialects.dist.pipeline import is_accumulation, is_per_micro_batch
 from ..dialects.dist.placement import MICRO
 from ..dialects.dist.program import mesh_of
-from ..dialects.ir.operation import DefinedOp, is_op
+from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import describe
 from .interpreter import Interpreter, Step
 from .transfers import Transfer
@@ -25,41 +24,17 @@ Slot = tuple[SSAValue, int | None]
 
 
 class Stage:
-    """What one rank does in a step. It is worked out once."""
+    """One rank's place in the pipeline. It is worked out once."""
 
     def __init__(self, function: func.FuncOp, rank: int) -> None:
-        self.pipeline, mesh = Pipeline.of(function), mesh_of(function)
+        mesh = mesh_of(function)
+        self.all = Stages(function)
+        self.pipeline = self.all.pipeline
         self.number = mesh.coordinates(rank)[self.pipeline.axis]
         self.peers = mesh.group(rank, mesh.along([self.pipeline.axis]))
-        self.ops = list(function.body.block.ops)[:-1]
-        self.ids: dict[SSAValue, int] = {
-            value: index for index, value in enumerate(v for op in self.ops for v in op.results)
-        }
-        self.reads = {op: outer_reads(op) for op in self.ops}
-        self.readers: dict[SSAValue, list[Operation]] = {}
-        for op, values in self.reads.items():
-            for value in values:
-                self.readers.setdefault(value, []).append(op)
-
-    def stages_of(self, op: Any) -> tuple[int, ...]:
-        if is_accumulation(op):
-            return self.stages_of(op.operands[0].owner)
-        return (op.stage,) if isinstance(op, JobOp) else holders(op) or tuple(range(len(self.peers)))
-
-    def runs(self) -> Iterator[tuple[Operation, int | None]]:
-        """Each op of this stage, with its micro-batch. Inputs and state come first, and accumulation goes with jobs."""
-        own = [op for op in self.ops if self.number in self.stages_of(op) and not is_accumulation(op)]
-        scheduled = {(op.kind, op.chunk): op for op in own if isinstance(op, JobOp) and op.kind in SCHEDULED}
-        first = next(iter(scheduled.values()), None)
-        for op in sorted(own, key=lambda op: not is_op(op, pd.data, pd.parameter)):
-            if op is first:
-                yield from (
-                    (scheduled[a.kind, a.chunk], a.micro_batch) for a in self.pipeline.schedule.stages[self.number]
-                )
-            elif not is_per_micro_batch(op):
-                yield op, None
-            elif op not in scheduled.values():
-                yield from ((op, index) for index in range(self.pipeline.micro_batches))
+        self.runs = list(self.all.runs(self.number))
+        values = (value for op in self.all.ops for value in op.results)
+        self.ids: dict[SSAValue, int] = {value: index for index, value in enumerate(values)}
 
 
 class StageStep:
@@ -68,7 +43,7 @@ class StageStep:
         self.held: dict[Slot, np.ndarray] = {}
         self.parts: dict[Operation, dict[int, np.ndarray]] = {}
         self.jobs: list[str] = []
-        self.uses = Counter(self.slot(value, index) for op, index in stage.runs() for value in stage.reads[op])
+        self.uses = Counter(self.slot(value, index) for op, index in stage.runs for value in stage.all.reads[op])
 
     @staticmethod
     def slot(value: SSAValue, micro_batch: int | None) -> Slot:
@@ -86,11 +61,11 @@ class StageStep:
 
     def run(self) -> Step:
         interpreter = self.interpreter
-        for op, index in self.stage.runs():
-            slots = [self.slot(value, index) for value in self.stage.reads[op]]
+        for op, index in self.stage.runs:
+            slots = [self.slot(value, index) for value in self.stage.all.reads[op]]
             for slot in slots:
                 if slot not in self.held:
-                    self.keep(slot, (yield self.transfer(slot, self.stage.stages_of(slot[0].owner)[0], op)))
+                    self.keep(slot, (yield self.transfer(slot, self.stage.all.of[slot[0].owner][0], op)))
             interpreter.values = {slot[0]: self.held[slot] for slot in slots}
             if isinstance(op, JobOp):
                 interpreter.context.coordinates[MICRO] = index or 0
@@ -109,11 +84,11 @@ class StageStep:
     def publish(self, slot: Slot, tensor: Any) -> Step:
         stage, (value, index) = self.stage, slot
         self.keep(slot, tensor)
-        having, readers = stage.stages_of(value.owner), stage.readers.get(value, [])
-        wanting = {number: reader for reader in readers for number in stage.stages_of(reader) if number not in having}
-        for number, reader in wanting.items() if stage.number == having[0] else ():
-            yield self.transfer(slot, number, reader, tensor)
-        for op in filter(is_accumulation, readers):
+        is_sender = stage.number == stage.all.of[value.owner][0]
+        if is_sender:
+            for receiver, reader in stage.all.receivers(value).items():
+                yield self.transfer(slot, receiver, reader, tensor)
+        for op in filter(is_accumulation, stage.all.readers.get(value, ())):
             assert isinstance(op, DefinedOp) and index is not None
             if (total := self.accumulate(op, index, tensor)) is not None:
                 yield from self.publish((op.results[0], None), total)
@@ -131,8 +106,8 @@ class StageStep:
         memory.hold(parts[index])
         if len(parts) < self.stage.pipeline.micro_batches:
             return None
-        pieces = [parts[index]] if op.DEFINITION is dist.all_reduce else [parts[i] for i in sorted(parts)]
-        for piece in pieces:
-            memory.release(piece)
+        ordered = [parts[index]] if op.DEFINITION is dist.all_reduce else [parts[i] for i in sorted(parts)]
+        for part in ordered:
+            memory.release(part)
         del self.parts[op]
-        return pieces[0] if op.DEFINITION is dist.all_reduce else np.concatenate(pieces, op["dim"])
+        return ordered[0] if op.DEFINITION is dist.all_reduce else np.concatenate(ordered, op["dim"])

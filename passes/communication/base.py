@@ -7,6 +7,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.replicas import varying_axes
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import JobOp, is_pipelined
 from ...dialects.dist.ops import COLLECTIVES
@@ -19,7 +20,6 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.ir.program import functions, ops_in
 from ...drr import Pattern, apply_patterns
-from ...formats.paddle.rank.random import varying_axes
 from ..base import Form, Pass, PassType, Phase, Report
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation
 
+from ...analysis.cost.sizes import bytes_of
 from ...analysis.dataflow import enclosing_op
 from ...analysis.order import Order
 from ...dialects.define.definition import Op, dist, pd
@@ -15,12 +16,11 @@ from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
-from ...dialects.types import meta_of
 from ...spmd.lowering.reasons import reasons_of, set_reasons
 from ..base import Phase, Report
 from .base import CommunicationPass, Replicas, is_between_ranks
 from .grouping import Bucket, Claim, bring_together, plan_buckets
-from .packing import pack, packed_elements, unpack
+from .packing import pack, packed_type, unpack
 
 _PADDLE_BUCKET_ELEMENTS = 12 * 2048 * 2048
 
@@ -56,12 +56,13 @@ class _BucketPass(CommunicationPass):
         def claim(op: DefinedOp) -> Claim | None:
             if op.DEFINITION not in self.collectives() or not is_between_ranks(op["over"]):
                 return None
-            elements, dtype = packed_elements(op), meta_of(op["x"]).dtype
-            if elements is None:
+            packed = packed_type(op)
+            if packed is None:
                 dynamic.append(op)
                 return None
+            dtype, size = packed.dtype, bytes_of(packed)
             key = (op.DEFINITION, op["over"], op.call.attributes.get("kind"), dtype, self.factor(op), sub_mesh_of(op))
-            return (key, elements * dtype.itemsize, self.most_bytes(dtype.itemsize)) if elements else None
+            return (key, size, self.most_bytes(dtype.itemsize)) if size else None
 
         for block, divergent in Replicas(function).divergent.items():
             if buckets := plan_buckets(block, divergent, claim):

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...analysis.shapes.shards import replaced, shard_size
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.types import DYNAMIC, meta_of
+from ...dialects.types import DYNAMIC, Meta, meta, meta_of
 from ...formats.paddle.rank.collectives import typed
-from ...formats.paddle.rank.facts import part_size, replaced
 from .split_form import whole_size
 
 
@@ -19,7 +19,7 @@ def _whole_shape(op: DefinedOp) -> tuple[int, ...]:
 
 def _cut(op: DefinedOp) -> list[int]:
     """The size of each rank's piece."""
-    return [part_size(_whole_shape(op)[op["dim"]], op["over"], rank) for rank in range(op["over"].size)]
+    return [shard_size(_whole_shape(op)[op["dim"]], op["over"], rank) for rank in range(op["over"].size)]
 
 
 def _padded_shape(op: DefinedOp, pieces: int) -> tuple[int, ...]:
@@ -27,16 +27,16 @@ def _padded_shape(op: DefinedOp, pieces: int) -> tuple[int, ...]:
     return replaced(_whole_shape(op), op["dim"], max(_cut(op)) * pieces)
 
 
-def packed_elements(op: DefinedOp) -> int | None:
+def packed_type(op: DefinedOp) -> Meta | None:
     """The room that a collective takes in a message, or None if that is known only when the program runs."""
-    shape = _whole_shape(op)
+    shape, dtype = _whole_shape(op), meta_of(op["x"]).dtype
     if DYNAMIC in shape:
         return None
     if op.DEFINITION is dist.all_reduce:
-        return math.prod(shape)
+        return meta(shape, dtype)
     if op.DEFINITION is dist.all_gather and whole_size(op["x"], op["over"], op["dim"]) != shape[op["dim"]]:
         return None
-    return math.prod(_padded_shape(op, op["over"].size))
+    return meta(_padded_shape(op, op["over"].size), dtype)
 
 
 def _front(x: Symbol, dim: int, length: Any, shape: Sequence[int]) -> Symbol:

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...analysis.shapes.shards import replaced
 from ...dialects.define.definition import Op, active_builder, dist, pd
 from ...dialects.define.dims import flatten
 from ...dialects.dist.attributes import MeshAttr, OpPlacementAttr, ShardedAttr
@@ -15,7 +16,6 @@ from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import main_function, new_program
 from ...dialects.types import DYNAMIC, meta_of
-from ...formats.paddle.rank.facts import replaced
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.rule import rule_for
 

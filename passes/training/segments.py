@@ -7,22 +7,17 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.cost.sizes import assumed_bytes
 from ...analysis.dataflow import data_read, values_read
+from ...analysis.liveness import live_at_cuts
 from ...analysis.training_step import Role, source_of
 from ...dialects.define.definition import OPS
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.types import DYNAMIC, meta_of_type, product
 from ...spmd.annotation.plan import matching
 
 FORWARD_ID, BACKWARD_ID = "fwd_recompute_id", "bwd_recompute_id"
-_DYNAMIC_SIZE = 16
-
-
-def _bytes(value: SSAValue) -> int:
-    tensor = meta_of_type(value.type)
-    return product(_DYNAMIC_SIZE if n == DYNAMIC else n for n in tensor.shape) * tensor.dtype.itemsize if tensor else 0
 
 
 def cheapest_cuts(crossing: Sequence[int], saved: Sequence[int]) -> list[int]:
@@ -65,14 +60,11 @@ class Forward:
                 if any(value in made or source_of(value) for value in values_read(op)):
                     made.update(dict.fromkeys(op.results, len(self.ops)))
                     self.ops.append(op)
-        last = {value: index for index, op in enumerate(self.ops) for value in data_read(op) if value in made}
-        changes, self.saved = [0] * (len(self.ops) + 1), [0] * len(self.ops)
-        for value, index in last.items():
-            changes[made[value] + 1] += _bytes(value)
-            changes[index + 1] -= _bytes(value)
-        self.crossing = list(accumulate(changes))
-        for value in {v for op, role in roles.items() if role is Role.BACKWARD for v in data_read(op) if v in made}:
-            self.saved[made[value]] += _bytes(value)
+        self.crossing = live_at_cuts(self.ops, assumed_bytes)
+        self.saved = [0] * len(self.ops)
+        backward = (op for op, role in roles.items() if role is Role.BACKWARD)
+        for value in {value for op in backward for value in data_read(op) if value in made}:
+            self.saved[made[value]] += assumed_bytes(value)
 
     def automatic(self) -> list[list[Operation]]:
         """The last segment is left out: its backward pass follows at once."""

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
+from ...analysis.liveness import Lifetimes
 from ...dialects.define.context import KernelContext, enter_context
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError
 from ...dialects.ir.places import describe
-from ..interpreter import CannotRun, Lifetimes, Request, Step
+from ..interpreter import CannotRun, Request, Step
 from ..rank import RankResult, Tensors, run_rank
 from ..transfers import Mail, Note, Transfer
 
@@ -118,7 +119,7 @@ def simulate(
     seed: int,
     load: Sequence[str] = (),
 ) -> list[RankResult]:
-    lifetimes, count = Lifetimes().of(function.body.block), len(inputs)
+    lifetimes, count = Lifetimes(function.body.block), len(inputs)
     ranks = [run_rank(function, lifetimes, rank, inputs[rank], state[rank], steps, seed) for rank in range(count)]
     return take_turns(ranks, function)
 

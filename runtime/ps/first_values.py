@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from xdsl.dialects import func
 
+from ...analysis.liveness import Lifetimes
 from ...dialects.define.context import KernelContext
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitError
@@ -17,7 +18,7 @@ from ...dialects.pd_op.random.draws import _mix  # the rows must be those of the
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
 from ...dialects.types import meta_of, show_shape
-from ..interpreter import Interpreter, Lifetimes, Step, outline
+from ..interpreter import Interpreter, Step, outline
 from ..rank import Tensors
 from .tables import IDS, GrowingTable, Layout, Maker, Table
 
@@ -70,7 +71,7 @@ class FirstValues:
         assert self.startup is not None
         block = self.startup.body.block
         interpreter = Interpreter(
-            Lifetimes().of(block), KernelContext(self.mesh.coordinates(self.index), (self.seed, 0)), {}, {}
+            Lifetimes(block), KernelContext(self.mesh.coordinates(self.index), (self.seed, 0)), {}, {}
         )
         interpreter.served = dict.fromkeys((ps.fake_init, ps.init_rows), no_storage)
         for request in interpreter.run(block):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...analysis.liveness import Lifetimes
 from ...dialects.define.context import KernelContext
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.ops import COLLECTIVES
@@ -17,7 +18,7 @@ from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import STARTUP, PsJob, ops_of
 from ...dialects.types import DYNAMIC, show_shape, wide
-from ..interpreter import Interpreter, Lifetimes, Request, Step, outline
+from ..interpreter import Interpreter, Request, Step, outline
 from ..progress import position
 from ..rank import Tensors
 from ..transfers import Note
@@ -52,7 +53,7 @@ class Trainer:
         self.followers = [x.ranks[line.index] for x in line.cast.clients if is_main and not reads_batches(job, x)]
         self.reporter = next((x.ranks[0] for x in line.cast.clients if interface(x.function).fetches), 0)
         self.keeps_pace = job.settings.is_synchronous or any(ops_of(each, *COLLECTIVES) for each in job.clients)
-        self.lifetimes, self.outcome, self.steps = Lifetimes().of(self.function.body.block), Outcome(), 0
+        self.lifetimes, self.outcome, self.steps = Lifetimes(self.function.body.block), Outcome(), 0
         self.push, self.staleness, self.arrived = Push(), None, Tensors()
         self.served = {
             **dict.fromkeys(ps.LOOKUPS, self._lookup),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from xdsl.dialects import func
 
+from ...analysis.liveness import Lifetimes
 from ...dialects.define.context import KernelContext
 from ...dialects.dist.ops import combine
 from ...dialects.errors import PirkitError
@@ -15,7 +16,7 @@ from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
 from ...dialects.types import is_float
-from ..interpreter import Interpreter, Lifetimes, Step
+from ..interpreter import Interpreter, Step
 from ..rank import Tensors
 from .first_values import draw_rows, no_storage
 from .messages import Push, Rows
@@ -35,7 +36,7 @@ def _weighted(x: np.ndarray, weight: float) -> np.ndarray:
 class Updater:
     def __init__(self, function: func.FuncOp, dense: Tensors, tables: Mapping[str, Table]) -> None:
         self.function, self.dense, self.tables = function, dense, tables
-        self.lifetimes, self.inputs = Lifetimes().of(function.body.block), inputs_of(function)
+        self.lifetimes, self.inputs = Lifetimes(function.body.block), inputs_of(function)
         self.working_bytes = 0
 
     @property

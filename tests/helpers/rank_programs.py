@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import numpy as np
+from pirkit.analysis.liveness import Lifetimes
 from pirkit.dialects import Builder, Mesh, Placement, Symbol, pd
 from pirkit.dialects.define.context import KernelContext
 from pirkit.dialects.define.definition import OPS, dist
@@ -17,7 +18,7 @@ from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.dialects.verification import verify
 from pirkit.formats import load, load_weights, save
 from pirkit.runtime import interpreter
-from pirkit.runtime.interpreter import Interpreter, Lifetimes
+from pirkit.runtime.interpreter import Interpreter
 from pirkit.runtime.runner import ENGINES
 from pirkit.runtime.shards import pieces_for
 from xdsl.dialects.builtin import UnitAttr
@@ -157,7 +158,7 @@ def run_exported(program, folder, inputs, state={}, target="cpu"):  # noqa: B006
         own = load(folder / f"{rank}.json")
         weights = load_weights(folder / f"{rank}.pdiparams", own) if state else {}
         block, groups = main_function(own).body.block, json.loads((folder / f"{rank}.groups.json").read_text())
-        running = Interpreter(Lifetimes().of(block), KernelContext({}, (rank,)), own_inputs, weights)
+        running = Interpreter(Lifetimes(block), KernelContext({}, (rank,)), own_inputs, weights)
         ranks.append((running, running.run(block)))
         rings.append({group["ring_id"]: group["ranks"] for group in groups["groups"]})
     assert target == "gpu" or all(len(own) <= 1 for own in rings), "Paddle's CPU build has one ring a process"

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pirkit.analysis.cost.program import ProgramCost
+from pirkit.analysis.cost.sizes import bytes_of
 from pirkit.dialects import Placement, pd
 from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.submeshes import SubMesh, SubMeshAttr
@@ -15,8 +17,6 @@ from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load_weights
 from pirkit.runtime import run
 from pirkit.tools import compile_program
-from pirkit.tools.report.costs import Costs
-from pirkit.tools.report.walk import bytes_of
 from support import FOLDERS, Model, build, command, floats, megatron, sent
 
 pytestmark = pytest.mark.filterwarnings("ignore::pirkit.dialects.PirkitWarning")
@@ -41,13 +41,13 @@ def assert_holds(report, ranks):
 
 def assert_every_rank_holds(program, inputs, ranks):
     """Not only those that the report picks."""
-    costs = Costs(main_function(program), {name: x.shape for name, x in inputs.items()})
+    costs = ProgramCost(main_function(program), {name: x.shape for name, x in inputs.items()})
     for number, real in enumerate(ranks):
         cost, listed = costs.of(costs.mesh.coordinates(number)), Counter()
         for m in cost.trace.messages:
             listed[m.kind, m.axes, m.group_size, bytes_of(m.tensor)] += m.times
         assert +listed == measured(real)
-        assert sum(cost.state.values()) + cost.trace.peak == pytest.approx(real["peak_bytes"], rel=0.05)
+        assert cost.peak_bytes == pytest.approx(real["peak_bytes"], rel=0.05)
 
 
 def plan_for(model, mesh, passes):

@@ -5,6 +5,8 @@ from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from ...analysis.cost.sizes import bytes_of
+from ...analysis.cost.traffic import Message
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.control_flow import IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp, is_op
@@ -13,7 +15,6 @@ from ...dialects.types import show_shape
 from ...spmd.lowering.reasons import Reason, reasons_of
 from .lineage import PROGRAM, Lineage
 from .names import WEIGHT, Names, op_name
-from .walk import Message, bytes_of
 
 GATHERED_WEIGHT, FALLBACK = "gathered weight", "replicated fallback"
 _LOWERING = "spmd-lower"

@@ -8,8 +8,14 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.cost.pipeline import CURVE_POINTS, thinned
+from ...analysis.cost.program import ProgramCost, RankCost
+from ...analysis.cost.sizes import bytes_of
+from ...analysis.cost.timeline import balanced_durations, play
+from ...analysis.shapes.shards import Shape
 from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import JobOp, holders
+from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.interface import Variable, interface
@@ -23,29 +29,25 @@ from ...dialects.ps.settings import PS
 from ...dialects.types import show_shape
 from ...passes.base import Report
 from .collectives import Explainer
-from .costs import Costs, RankCost, timeline
 from .lineage import Lineage
 from .names import Names, op_name
 from .recorder import Recorder, main_of
-from .shapes import Shape
-from .stages import CURVE_POINTS, thinned
-from .walk import bytes_of
 
 VERSION = 1
 _UNDERSTOOD = DefinedOp | IfOp | WhileOp | GroupOp | JobOp | YieldOp | func.ReturnOp
 
 
-def _dynamic_shapes(ports: Mapping[str, Variable], given: Mapping[str, Shape], source: str) -> dict[str, Shape]:
+def _dynamic_shapes(variables: Mapping[str, Variable], given: Mapping[str, Shape], source: str) -> dict[str, Shape]:
     """The given shapes of the inputs that need one, checked against their types."""
-    for name, port in ports.items():
-        if name not in given and not port.meta.is_static:
-            near = suggest(name, set(given) - set(ports)).replace("did you mean", "is it")
-            raise PirkitError(f"{source}: input {name!r} ({port.meta}) is missing{near}")
-        if name in given and not port.meta.admits(given[name], port.meta.dtype):
+    for name, variable in variables.items():
+        if name not in given and not variable.meta.is_static:
+            near = suggest(name, set(given) - set(variables)).replace("did you mean", "is it")
+            raise PirkitError(f"{source}: input {name!r} ({variable.meta}) is missing{near}")
+        if name in given and not variable.meta.admits(given[name], variable.meta.dtype):
             raise PirkitError(
-                f"{source}: input {name!r} is {show_shape(given[name])}, but the program needs {port.meta}"
+                f"{source}: input {name!r} is {show_shape(given[name])}, but the program needs {variable.meta}"
             )
-    return {name: given[name] for name, port in ports.items() if not port.meta.is_static}
+    return {name: given[name] for name, variable in variables.items() if not variable.meta.is_static}
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -88,10 +90,9 @@ def _notes(function: func.FuncOp, lineage: Lineage | None) -> Iterator[str]:
         yield "An if counts as its costlier branch. With gradient merge, that is the step that updates."
 
 
-def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
-    trace, state, ports = cost.trace, sum(cost.state.values()), costs.ports.state
-    read = sum(size for name, size in cost.state.items() if name in ports)
-    weights = sum(size for name, size in cost.state.items() if name in ports and is_op(ports[name].op, pd.parameter))
+def _rank(costs: ProgramCost, cost: RankCost, names: Names) -> dict[str, Any]:
+    trace = cost.trace
+    parameters = {name for name, state in costs.variables.state.items() if is_op(state.op, pd.parameter)}
     sent, handed, count = defaultdict[Any, float](float), Counter[Any](), Counter[Any]()
     for message in (message for message in trace.messages if message.times and message.kind != "recv"):
         key = (message.axes, message.kind)
@@ -102,9 +103,9 @@ def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
     return {
         "rank": costs.mesh.rank(cost.coordinates),
         "coordinates": cost.coordinates,
-        "state_bytes": state,
-        "parameter_bytes": weights,
-        "peak_bytes": read + trace.peak,
+        "state_bytes": cost.state_bytes,
+        "parameter_bytes": sum(size for name, size in cost.state.items() if name in parameters),
+        "peak_bytes": cost.peak_bytes,
         "peak_at": peak and {"op": op_name(peak), "layer": names.layers.get(peak, ""), "place": place(peak)},
         "flops": trace.flops,
         "sent": round(sum(sent.values())),
@@ -113,22 +114,45 @@ def _rank(costs: Costs, cost: RankCost, names: Names) -> dict[str, Any]:
             for key, size in sorted(sent.items(), key=lambda item: -item[1])
         ],
         "loops": [{"place": place(loop.op), "flops": loop.flops, "sent": round(loop.sent)} for loop in trace.loops],
-        "memory_curve": [read + live for live in thinned(trace.curve, CURVE_POINTS)],
+        "memory_curve": [cost.resident_bytes + live for live in thinned(trace.curve, CURVE_POINTS)],
     }
 
 
-def _port(costs: Costs, port: Variable, lineage: Lineage | None) -> dict[str, Any]:
-    index, stages = lineage.ports.get(port.name) if lineage else None, holders(port.op)
-    piece, role = costs.shapes.of(port.value, {}).tensor, "parameter" if is_op(port.op, pd.parameter) else "state"
+def _pipeline(pipeline: Pipeline, job_flops: Mapping[Operation, int]) -> dict[str, Any]:
+    """A job takes as long as its FLOPs, if any job has some."""
+    ticks = balanced_durations(pipeline)
+    is_timed = any(job_flops[job] for job in ticks)
+    balanced = play(pipeline, ticks)
+    timeline = play(pipeline, job_flops) if is_timed else balanced
+    return {
+        "axis": pipeline.axis,
+        "micro_batches": pipeline.micro_batches,
+        "bubble": timeline.bubble,
+        "bubble_if_balanced": balanced.bubble,
+        "unit": "FLOPs" if is_timed else "ticks",
+        "length": timeline.length,
+        "stages": [
+            [{"job": str(action), "start": start, "end": end} for action, start, end in stage]
+            for stage in timeline.stages
+        ],
+    }
+
+
+def _variable(costs: ProgramCost, variable: Variable, lineage: Lineage | None) -> dict[str, Any]:
+    index, stages = lineage.ports.get(variable.name) if lineage else None, holders(variable.op)
+    shard, role = (
+        costs.shapes.of(variable.value, {}).tensor,
+        "parameter" if is_op(variable.op, pd.parameter) else "state",
+    )
     row = lineage.values[index] if lineage and index is not None else None
     return {
-        "name": port.name,
-        "role": "input" if port.name in costs.ports.inputs else role,
-        "shape": show_shape(port.meta.shape),
-        "dtype": port.meta.dtype.name,
-        "placement": row["placement"] if row and not costs.mesh.names else str(port.placement),
-        "local_shape": piece and show_shape(piece.shape),
-        "bytes": bytes_of(piece) if piece and piece.is_static else None,
+        "name": variable.name,
+        "role": "input" if variable.name in costs.variables.inputs else role,
+        "shape": show_shape(variable.meta.shape),
+        "dtype": variable.meta.dtype.name,
+        "placement": row["placement"] if row and not costs.mesh.names else str(variable.placement),
+        "local_shape": shard and show_shape(shard.shape),
+        "bytes": bytes_of(shard) if shard and shard.is_static else None,
         "stages": stages and list(stages),
         "set_by": row and sorted({origin.get("by", "propagation") for origin in row["from"].values()}),
         "value": index,
@@ -136,7 +160,7 @@ def _port(costs: Costs, port: Variable, lineage: Lineage | None) -> dict[str, An
 
 
 def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape] | None) -> dict[str, Any]:
-    costs, names, lineage = Costs(function, inputs or {}), Names(function.body.block), recorder.lineage
+    costs, names, lineage = ProgramCost(function, inputs or {}), Names(function.body.block), recorder.lineage
     each = [costs.of(coordinates) for coordinates in costs.representatives()]
     ranks, explainer = [_rank(costs, cost, names) for cost in each], Explainer(names, lineage, recorder.makers)
     collectives = [
@@ -145,12 +169,14 @@ def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape
         for message in cost.trace.messages
     ]
     flops = {job: count for cost in reversed(each) for job, count in cost.job_flops.items()}
-    pipeline = costs.pipeline and timeline(costs.pipeline, flops)
+    pipeline = costs.pipeline and _pipeline(costs.pipeline, flops)
     traffic = sorted((entry for rank in ranks for entry in rank["traffic"]), key=lambda entry: -entry["sent"])
     busiest: dict[object, Any] = {}
     for entry in traffic:
         busiest.setdefault((*entry["axes"], entry["kind"]), entry)
-    open_inputs = [name for name, port in costs.ports.inputs.items() if not port.meta.is_static and inputs is None]
+    open_inputs = [
+        name for name, variable in costs.variables.inputs.items() if not variable.meta.is_static and inputs is None
+    ]
     return {
         "mesh": dict(zip(*mesh_of(function))),
         "ops": sum(1 for _ in ops_in(function.body.block)) - 1,
@@ -164,7 +190,10 @@ def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape
         "ranks": ranks,
         "pipeline": pipeline,
         "collectives": sorted(collectives, key=lambda row: (row["surprise"] is None, -row["sent"])),
-        "parameters": [_port(costs, port, lineage) for port in (costs.ports.inputs | costs.ports.state).values()],
+        "parameters": [
+            _variable(costs, variable, lineage)
+            for variable in (costs.variables.inputs | costs.variables.state).values()
+        ],
         "values": lineage.values if lineage else [],
     }
 
@@ -177,10 +206,10 @@ def _add_servers(data: dict[str, Any], function: func.FuncOp, module: ModuleOp) 
         "servers depends on the ids in each batch and is not counted; nor is the work of the other roles."
     )
     if (server := PsJob(module).server) is not None and server is not function:
-        costs = Costs(server, {})
-        ports = [_port(costs, port, None) for port in costs.ports.state.values()]
-        data["parameters"] += ports
-        held = sum(port["bytes"] or 0 for port in ports)
+        costs = ProgramCost(server, {})
+        variables = [_variable(costs, variable, None) for variable in costs.variables.state.values()]
+        data["parameters"] += variables
+        held = sum(variable["bytes"] or 0 for variable in variables)
         data["notes"].append(f"A server holds up to {held:,} bytes of state, which the tables below list.")
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ....analysis.shapes.shards import Shape, permute_source, replaced
 from ....dialects.define.definition import Op, active_builder, dist, pd
 from ....dialects.dist.ops import identity_of
 from ....dialects.dist.placement import Mesh
@@ -21,7 +22,6 @@ from ....dialects.ir.builder import Symbol
 from ....dialects.pd_op.collectives import REDUCE_TYPES
 from ....dialects.pd_op.common.bodies import as_dtype
 from ....dialects.types import DYNAMIC, meta, wide
-from .facts import Shape, permute_source, replaced
 
 Size = Any
 """A number, or a scalar that is computed at run time."""

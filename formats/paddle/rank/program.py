@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NoReturn
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ....analysis.dead_code import is_pure, remove_dead_code
+from ....analysis.replicas import varying_axes
+from ....analysis.shapes.facts import Fact, known_attributes, specialised
+from ....analysis.shapes.ranks import RankShapes
 from ....dialects.define.call import Call
 from ....dialects.define.definition import AT_RUN_TIME, dist, pd
 from ....dialects.define.dims import flatten
@@ -28,8 +31,7 @@ from ....dialects.ir.program import main_function, new_program, ops_in
 from ....dialects.pd_op.collectives import RING_OPS
 from ....dialects.types import Meta, is_absent, meta_of
 from . import collectives as spelled
-from .facts import Facts, known_attributes, specialised
-from .random import draws, dropout_seed, fresh_entropy, repeated_keys, varying_axes
+from .random import draws, dropout_seed, fresh_entropy, repeated_keys
 
 TARGETS = ("cpu", "gpu")
 
@@ -52,6 +54,10 @@ class RankProgram:
 
 def _nested(op: Operation) -> Iterable[Operation]:
     return (inner for region in op.regions for block in region.blocks for inner in ops_in(block))
+
+
+def _refuse(op: Operation, error: ShapeError) -> NoReturn:
+    raise PirkitError(f"{describe(op)}: cannot be written for Paddle: {error}") from None
 
 
 def _sends(op: Operation) -> bool:
@@ -92,7 +98,10 @@ class Exporter:
         for op in ops_in(self.block) if self.mesh.size > 1 else ():
             if is_op(op, *RING_OPS) or "ring_id" in op.attributes:
                 raise PirkitError(f"{describe(op)}: its ring_id belongs to another job, so it cannot be split again")
-        self.facts, self.repeated = Facts(self.block, self.mesh), repeated_keys(self.block)
+        self.shapes = RankShapes(self.block, self.mesh, with_offsets=True, on_misfit=_refuse)
+        self.group_of = cache(self.mesh.group)
+        self.coordinates_of = cache(self.mesh.coordinates)
+        self.repeated = repeated_keys(self.block)
         self.carrier = self.reach(ops_in(self.block))
         """The group that holds all others: on CPU, each rank's only ring."""
         families = [(self.reach([op, *_nested(op)]), _pairs(op)) for op in ops_in(self.block) if self.on_gpu]
@@ -129,7 +138,7 @@ class Exporter:
 
 class _Emitter:
     def __init__(self, exporter: Exporter, rank: int) -> None:
-        self.exporter, self.facts, self.mesh, self.rank = exporter, exporter.facts, exporter.mesh, rank
+        self.exporter, self.mesh, self.rank = exporter, exporter.mesh, rank
         self.builder = Builder()
         self.values: dict[SSAValue, SSAValue] = {}
         self.rings: dict[int, Ring] = {}
@@ -137,32 +146,38 @@ class _Emitter:
         self.entropy: Symbol | None = None
         """A fresh number for this step or iteration, the same on all ranks."""
 
+    def fact(self, value: SSAValue, rank: int | None = None) -> Fact:
+        """What a rank knows of a value; by default, this rank."""
+        return self.exporter.shapes.of(value, self.exporter.coordinates_of(self.rank if rank is None else rank))
+
     def carrier(self, over: Mesh) -> Mesh:
         return over if self.exporter.on_gpu else self.exporter.carrier
 
     def ring(self, over: Mesh, to: Any = None, *pair: int) -> int:
         over, to = self.carrier(over), to if self.exporter.on_gpu else None
-        members = self.facts.group(self.rank, over)
+        members = self.exporter.group_of(self.rank, over)
         members = tuple(members[position] for position in pair) or members
         ring_id = (2 * self.exporter.families[over, to] + bool(pair)) * self.mesh.size + members[0]
         return self.rings.setdefault(ring_id, Ring(ring_id, over.names, members)).ring_id
 
     def group(self, over: Mesh, value: SSAValue, to: Any = None) -> spelled.Group:
-        ranks = self.facts.group(self.rank, self.carrier(over))
+        ranks = self.exporter.group_of(self.rank, self.carrier(over))
         index = {rank: position for position, rank in enumerate(ranks)}
-        groups = {rank: self.facts.group(rank, over) for rank in (ranks if len(ranks) > over.size else [self.rank])}
+        groups = {
+            rank: self.exporter.group_of(rank, over) for rank in (ranks if len(ranks) > over.size else [self.rank])
+        }
         return spelled.Group(
             over,
             groups[self.rank].index(self.rank),
             [tuple(index[rank] for rank in members) for members in dict.fromkeys(groups.values())],
             tuple(index[rank] for rank in groups[self.rank]),
-            [self.facts.of(value, rank).shape for rank in ranks],
+            [self.fact(value, rank).shape for rank in ranks],
             lambda *pair: self.ring(over, to, *pair),
             self.exporter.on_gpu,
         )
 
     def types(self, values: Sequence[SSAValue]) -> list[Attribute]:
-        return [tensor.type if (tensor := self.facts.of(v, self.rank).tensor) else v.type for v in values]
+        return [tensor.type if (tensor := self.fact(v).tensor) else v.type for v in values]
 
     def emit_block(self, block: Block, into: Block) -> Block:
         outer, entropy, self.builder.at = self.builder.at, self.entropy, into
@@ -178,7 +193,7 @@ class _Emitter:
                 else:
                     made = () if isinstance(op, func.ReturnOp) and not op.operands else self.emit_other(op)
             except ShapeError as error:
-                raise PirkitError(f"{describe(op)}: cannot be written for Paddle: {error}") from None
+                _refuse(op, error)
             self.values.update((old, value_of(new)) for old, new in zip(op.results, made) if new is not None)
         self.builder.at, self.entropy = outer, entropy
         return into
@@ -214,8 +229,8 @@ class _Emitter:
 
     def common_condition(self, condition: SSAValue, over: Mesh) -> Symbol:
         """The ranks of a ring must take one path. Where they do not, Paddle stops rather than mix up their data."""
-        ranks = self.facts.group(self.rank, self.carrier(over))
-        known = {self.facts.of(condition, rank).numbers for rank in ranks} - {None}
+        ranks = self.exporter.group_of(self.rank, self.carrier(over))
+        known = {self.fact(condition, rank).numbers for rank in ranks} - {None}
         require(
             len(known) < 2, f"ranks {list(ranks[:8])} share a ring, but differ in this condition around collectives"
         )
@@ -230,14 +245,14 @@ class _Emitter:
     def emit_defined(self, op: DefinedOp, operands: list[SSAValue]) -> Sequence[Any]:
         if op.name.startswith("dist."):
             return self.emit_dist(op, [Symbol(value) for value in operands])
-        facts, types = [self.facts.of(value, self.rank) for value in op.operands], self.types(op.results)
+        facts, types = [self.fact(value) for value in op.operands], self.types(op.results)
         call, definition = specialised(op.call, facts), op.DEFINITION
         if not definition.effect and (constants := self.without_data(op, call)):
             return constants
         named = op.call.named(operands)
         attributes = {**op.call.attributes, **op.call.fed(operands), **known_attributes(op.call, facts)}
         if definition in (pd.data, pd.parameter):
-            attributes["shape"] = self.facts.of(op.results[0], self.rank).shape
+            attributes["shape"] = self.fact(op.results[0]).shape
         elif attributes.get("allow_zero"):
             attributes["allow_zero"] = False
             if call.attributes["shape"] is AT_RUN_TIME and (exact := self.reshape_exactly(op, attributes["shape"])):
@@ -259,7 +274,7 @@ class _Emitter:
         # An empty operand that shares no dimension with the others is a placeholder, such as `reserve_space`.
         empty = {factor for factor, count in uses.items() if count > 1 or call.operand_count == 1}
         for index, value in enumerate(op.results):
-            tensor = self.facts.of(value, self.rank).tensor
+            tensor = self.fact(value).tensor
             kinds = [kind for factor, kind in relation.pending[index] if factor in empty] if relation else []
             if tensor is None or value.first_use is None:
                 fills.append(None)
@@ -271,9 +286,9 @@ class _Emitter:
 
     def reshape_exactly(self, op: DefinedOp, sizes: Sequence[SSAValue]) -> Symbol | None:
         """Paddle reads a size of 0 as "copy", so take the shape from a tensor that has it."""
-        if any(-1 in (self.facts.of(value, self.rank).numbers or ()) for value in op.operands[1:]):
+        if any(-1 in (self.fact(value).numbers or ()) for value in op.operands[1:]):
             return None
-        x, shape = self.values[op["x"]], self.facts.of(op.results[0], self.rank).shape
+        x, shape = self.values[op["x"]], self.fact(op.results[0]).shape
         fill = pd.full(shape=[1], value=0, dtype=meta_of(x).dtype)
         like = spelled.typed(pd.full_with_tensor, [fill], shape, fill.dtype, shape=sizes, dtype=fill.dtype)
         return pd.reshape_grad(like, x)
@@ -308,7 +323,7 @@ class _Emitter:
         if definition is dist.expect_equal_sizes:
             self.keep(spelled.expect_equal([spelled.sizes_of(x)[dim] for x, dim in zip(operands, op["dims"])]))
             return ()
-        facts = [self.facts.of(value, self.rank) for value in op.results]
+        facts = [self.fact(value) for value in op.results]
         if facts and all(fact.numbers is not None for fact in facts):
             return [_constant(fact.tensor, fact.numbers) for fact in facts]
         require(definition in (*spelled.SPELLINGS, dist.slice, dist.to_partial), "Paddle has no such op")

@@ -11,11 +11,9 @@ from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ....dialects.define.definition import dist, pd
-from ....dialects.dist.attributes import ShardedAttr
-from ....dialects.dist.program import SHARDED
+from ....dialects.define.definition import pd
 from ....dialects.ir.builder import Symbol
-from ....dialects.ir.operation import DefinedOp, is_op
+from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.program import ops_in
 from .collectives import integer
 
@@ -35,30 +33,6 @@ def repeated_keys(block: Block) -> set[int]:
     """The streams that several ops draw from, as after recomputation. Paddle would give each op other numbers."""
     drawing = (op for op in ops_in(block) if isinstance(op, DefinedOp) and draws(op) and not op.DEFINITION.forward)
     return {key for key, count in Counter(op["key"] for op in drawing).items() if key and count > 1}
-
-
-def varying_axes(block: Block) -> dict[SSAValue, frozenset[str]]:
-    """For each value, the mesh axes along which ranks may hold different ones."""
-    found: dict[SSAValue, frozenset[str]] = {}
-
-    def widen(values: Sequence[SSAValue], axes: frozenset[str]) -> bool:
-        news = {value: axes | found.get(value, axes) for value in values if not axes <= found.get(value, frozenset())}
-        found.update(news)
-        return bool(news)
-
-    def follow(op: Operation) -> bool:
-        ends = [inner.last_op for region in op.regions for inner in region.blocks if inner.last_op]
-        axes = frozenset().union(*(found.get(value, ()) for reader in (op, *ends) for value in reader.operands))
-        if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
-            axes |= set(sharded.data.placement.axes)
-        elif isinstance(op, DefinedOp) and "over" in op.call.attributes:
-            is_agreed = is_op(op, dist.all_reduce, dist.all_reduce_start, dist.all_gather, dist.broadcast)
-            axes = axes - set(op["over"].names) if is_agreed else axes | set(op["over"].names)
-        return widen([*op.results, *(arg for end in ends if end.parent for arg in end.parent.args)], axes)
-
-    while sum(map(follow, ops_in(block))):
-        pass
-    return found
 
 
 def fresh_entropy() -> Symbol:

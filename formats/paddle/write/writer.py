@@ -1,6 +1,5 @@
 """Write pure IR as Paddle's JSON: constants become operands again, and updates happen in place where that is safe."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,8 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from ....analysis.dataflow import values_read
+from ....analysis.liveness import last_readers
 from ....dialects.define import kinds
 from ....dialects.define.definition import pd
 from ....dialects.define.dims import flatten
@@ -18,7 +19,7 @@ from ....dialects.interface import interface
 from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ....dialects.ir.expansion import expand_all, is_foreign
 from ....dialects.ir.opaque import OpaqueOp
-from ....dialects.ir.operation import DefinedOp, is_op
+from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.places import describe, place
 from ....dialects.ir.program import main_function, ops_in
 from ....dialects.ir.xdsl_internals import operands_of
@@ -27,7 +28,6 @@ from ..codec import VERSION, compact, write_type
 from .spelling import Constant, Flags, entry_text, extra_text, op_text, parameter_text, spelling_of, type_text
 
 _FLAGS = ("persistable", "stop_gradient", "trainable")
-_END = math.inf
 
 
 class _Writer:
@@ -41,21 +41,17 @@ class _Writer:
         fetches = sorted(self.ports.fetches.values(), key=lambda port: port.op["col"])
         self.columns = {port.name: column for column, port in enumerate(fetches)}
         """Paddle returns results by column, so none may be skipped or repeated."""
-        self.last_use: dict[SSAValue, float] = {}
-        self.order: dict[Operation, int] = {}
-        self.number(function.body.block)
+        self.last_readers: dict[Block | None, dict[SSAValue, Operation]] = {}
+        self.written_back = {write.value for write in self.ports.writes.values()}
 
-    def number(self, block: Block) -> None:
-        for op in block.ops:
-            start = len(self.order)
-            self.order[op] = start
-            for region in op.regions:
-                for inner in region.blocks:
-                    self.number(inner)
-            moment = _END if is_op(op, pd.write_back) else start
-            for value in operands_of(op):
-                if self.last_use.get(value, -1) < moment:
-                    self.last_use[value] = moment
+    def is_spent(self, operand: SSAValue, op: Operation) -> bool:
+        """Whether nothing needs the operand once the op begins. In Paddle, to read a shape needs the buffer too."""
+        block, owner = op.parent, operand.owner
+        if block is None or not isinstance(owner, Operation) or owner.parent is not block or owner.regions:
+            return False
+        if block not in self.last_readers:
+            self.last_readers[block] = last_readers(block.ops, values_read)
+        return self.last_readers[block][operand] is op and not op.regions and operand not in self.written_back
 
     def emit(
         self,
@@ -107,11 +103,8 @@ class _Writer:
         """For an op that overwrites operands with results: copies of the operands that must survive it."""
         copies: dict[SSAValue, int] = {}
         for operand, result in pairs:
-            home, owner = self.homes.get(operand), operand.owner
-            is_spent = (
-                isinstance(owner, Operation) and owner.parent is op.parent and self.last_use[operand] <= self.order[op]
-            )
-            if not is_spent or owner.regions or (home is not None and home not in self.ports.writes):  # pyright: ignore[reportAttributeAccessIssue]
+            home = self.homes.get(operand)
+            if not self.is_spent(operand, op) or (home is not None and home not in self.ports.writes):
                 copies[operand] = self.copy(operand)
             elif home is not None:
                 self.homes[result] = home

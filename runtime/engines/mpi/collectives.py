@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....analysis.shapes.shards import permute_source
 from ....dialects.define.definition import Op, dist
 from ....dialects.dist.ops import COLLECTIVES, combine, part
 from ....dialects.dist.placement import Mesh
-from ....formats.paddle.rank.facts import permute_source
 from .meetings import wait_until
 
 Shape = tuple[int, ...]

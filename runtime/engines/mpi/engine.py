@@ -13,6 +13,7 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 
+from ....analysis.liveness import Lifetimes
 from ....dialects.define.context import KernelContext, enter_context
 from ....dialects.define.kinds import python_value
 from ....dialects.errors import PirkitError
@@ -20,7 +21,7 @@ from ....dialects.ir.places import describe
 from ....dialects.ir.program import main_function
 from ....dialects.ir.xdsl_internals import location
 from ....formats.mlir.text import new_context, parse_mlir, print_mlir
-from ...interpreter import Lifetimes, Request, Step
+from ...interpreter import Request, Step
 from ...overlap import Stream
 from ...rank import RankResult, Tensors, launched_rank, run_rank
 from ...transfers import Mail, Note, Transfer
@@ -193,7 +194,7 @@ def run_ranks(
 
 def _start_step(module: ModuleOp, rank: int, task: tuple[Tensors, Tensors, int, int]) -> Step:
     function = main_function(module)
-    return run_rank(function, Lifetimes().of(function.body.block), rank, *task)
+    return run_rank(function, Lifetimes(function.body.block), rank, *task)
 
 
 def run_on_mpi(
