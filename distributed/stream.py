@@ -20,6 +20,7 @@ __all__ = [
     "alltoall",
     "alltoall_single",
     "broadcast",
+    "gather",
     "recv",
     "reduce",
     "reduce_scatter",
@@ -83,6 +84,21 @@ def all_gather(
         return values.all_gather(group, tensor_or_tensor_list, tensor)
     channel = _channel("all_gather", group, sync_op, use_calc_stream)
     return channel and arrays.all_gather(channel, tensor_or_tensor_list, tensor, sync_op)
+
+
+def gather(
+    tensor: Any,
+    gather_list: Any = None,
+    dst: int = 0,
+    group: Group | None = None,
+    sync_op: bool = True,
+    use_calc_stream: bool = False,
+) -> Task | None:
+    """As `distributed.gather`."""
+    if values.is_value(tensor):
+        return values.gather(group, tensor, gather_list, dst)
+    channel = _channel("gather", group, sync_op, use_calc_stream)
+    return channel and arrays.gather(channel, tensor, gather_list, dst, sync_op)
 
 
 def scatter(

@@ -16,7 +16,7 @@ from ...dialects.dist.submeshes import SubMeshAttr
 from ...dialects.errors import require
 from ...dialects.ir.builder import ON
 from ...dialects.ir.operation import is_op
-from ...pir import Program, Value
+from ...pir import Program, Value, get_chunk_id, set_chunk_id
 from ...spmd.annotation.constraints import annotation_of, insert_after
 from .meshes import Placement, ProcessMesh, Replicate, Shard, entered_mesh, read_placements
 from .views import called_as, view_of
@@ -109,8 +109,13 @@ def shard_op(
     process_mesh: ProcessMesh | None = None,
     in_shard_specs: Sequence[ShardSpec] | None = None,
     out_shard_specs: Sequence[ShardSpec] | None = None,
+    *,
+    chunk_id: int | None = None,
 ) -> Callable[..., Any]:
-    """`op`, with its positional arguments and its results placed as the specs say. A spec of None leaves one open."""
+    """`op`, with its positional arguments and its results placed as the specs say. A spec of None leaves one open.
+
+    `chunk_id` marks its ops, as `pir.set_chunk_id` does.
+    """
     mesh = process_mesh or entered_mesh()
     with called_as("shard_op"):
         require(isinstance(mesh, ProcessMesh), "it needs a ProcessMesh, as an argument or from `with mesh:`")
@@ -136,7 +141,12 @@ def shard_op(
     def placed(*args: Any, **keywords: Any) -> Any:
         with called_as("shard_op"):
             operands = [operand(*pair) for pair in _paired("arguments", args, in_shard_specs)]
-        made = op(*operands, **keywords)
+        outer_chunk = get_chunk_id()
+        set_chunk_id(outer_chunk if chunk_id is None else chunk_id)
+        try:
+            made = op(*operands, **keywords)
+        finally:
+            set_chunk_id(outer_chunk)
         is_many = isinstance(made, list | tuple)
         with called_as("shard_op"):
             pairs = _paired("results", made if is_many else [made], out_shard_specs)

@@ -1,19 +1,25 @@
 """Optimizer sharding (ZeRO) in one call."""
 
+import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from ...analysis.training_step import analyse
+from xdsl.dialects import func
+
+from ...analysis.training_step import analyse, source_of
+from ...dialects.define.kinds import python_value
 from ...dialects.dist.meshes import Grid
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitWarning, require
 from ...dialects.interface import interface
-from ...dialects.ir.program import main_function
+from ...dialects.ir.builder import LAYER_PATH
+from ...dialects.ir.program import main_function, ops_in
 from ...formats.programs import AnyProgram
 from ...passes.manager import PassManager
 from ...passes.training.zero import ShardingPass
-from ...pir import Program
+from ...pir import Program, Value
 from ...pir.files import as_program
 from ...spmd.annotation.constraints import annotation_of, constrain
 from ..collectives.groups import Group, get_world_size
@@ -38,6 +44,55 @@ def _where(own: Grid | None, group: Group | None) -> tuple[Grid, str | None]:
     return grid, grid.mesh.names[0] if len(grid.mesh.names) == 1 else None
 
 
+def _replica_axes(grid: Grid, axis: str | None, dp_group: Group | None) -> tuple[str, ...]:
+    """The axes that split the batch, but not the state."""
+    if dp_group is None:
+        return ()
+    require(axis is not None, "dp_group needs a group, along another dimension of the same mesh")
+    require(isinstance(dp_group, Group) and dp_group.axes, "dp_group must come from ProcessMesh.get_group")
+    assert dp_group.axes
+    own, over = dp_group.axes
+    require(own == grid, f"dp_group is of the mesh {own}, but the state is sliced on {grid}")
+    require(axis not in over.names, f"dp_group and group both lie along {axis!r}")
+    return over.names
+
+
+def _split_batch(function: func.FuncOp, grid: Grid, axis: str, replicas: tuple[str, ...]) -> None:
+    inputs = [variable for variable in interface(function).inputs.values() if variable.meta.ndim]
+    if any(annotation_of(variable.value) for variable in inputs):
+        return
+    require(axis in grid.mesh.names, f"the mesh {grid} has no dimension 'dp'; pass group=mesh.get_group(name)")
+    for variable in inputs:
+        if variable.meta.shape[0] != 1:
+            constrain(variable, Placement(((*replicas, axis), *[()] * (variable.meta.ndim - 1))))
+
+
+def _read_by_layer(function: func.FuncOp, layer: str) -> list[str]:
+    """What the layers of a class read themselves. Paddle numbers them in a path, as in `/Block/LayerNorm_1/`."""
+    innermost, names = re.compile(rf"/{re.escape(layer)}(_\d+)?/$"), list[str]()
+    for op in ops_in(function.body.block):
+        if LAYER_PATH in op.attributes and innermost.search(python_value(op.attributes[LAYER_PATH])):
+            names += [source["name"] for source in map(source_of, op.operands) if source]
+    return names
+
+
+def _excluded(function: func.FuncOp, exclude_layer: Sequence[str | Value]) -> tuple[str, ...]:
+    """The names of the parameters that `exclude_layer` stands for."""
+    require(isinstance(exclude_layer, list | tuple), f"exclude_layer must be a list, not {exclude_layer!r:.80}")
+    state, names = interface(function).state, set[str]()
+    for entry in exclude_layer:
+        if isinstance(entry, Value) and (source := source_of(entry.ssa)):
+            entry = source["name"]
+        require(isinstance(entry, str), f"exclude_layer takes layers' class names and parameters, not {entry!r:.80}")
+        assert isinstance(entry, str)
+        found = state.keys() & {entry, *_read_by_layer(function, entry)}
+        if not found:
+            message = f"group_sharded_parallel: exclude_layer: no parameter is named {entry!r}, or lies in such a layer"
+            warnings.warn(message, PirkitWarning, stacklevel=3)
+        names |= found
+    return tuple(sorted(names))
+
+
 def group_sharded_parallel(
     model: AnyProgram,
     optimizer: Any,
@@ -49,11 +104,16 @@ def group_sharded_parallel(
     buffer_max_size: int = 2**23,
     segment_size: int = 2**20,
     sync_comm: bool = False,
+    dp_group: Group | None = None,
+    exclude_layer: Sequence[str | Value] | None = None,
 ) -> tuple[Program, Any, Any]:
     """Apply the sharding pass to a training step, in place. `level` is "os", "os_g" or "p_g_os": stage 1, 2 or 3.
 
-    If no input is annotated, dimension 0 of each is split over the group. Gives back the model, optimizer and scaler.
-    The last four arguments tune Paddle's run time, and change nothing here.
+    If no input is annotated, dimension 0 of each is split over `dp_group` and `group`; the state is sliced over `group`
+    alone. At stage 3, `exclude_layer` lists parameters, or classes of layers, that stay whole. `sync_buffers`,
+    `sync_comm` and the two sizes tune Paddle's run time, and change nothing here.
+
+    Gives back the model, optimizer and scaler.
     """
     with called_as("group_sharded_parallel"):
         model = as_program(model)
@@ -63,15 +123,12 @@ def group_sharded_parallel(
         require(not is_local(function), "the program is lowered or calls collectives, so it cannot be sharded")
         require(analyse(function).updates, "the program has no optimizer op; call optimizer.minimize(loss) first")
         grid, axis = _where(grid_of(function), group)
-        inputs = [port for port in interface(function).inputs.values() if port.meta.ndim]
-        if not any(annotation_of(port.value) for port in inputs):
-            axis = axis or "dp"
-            require(axis in grid.mesh.names, f"the mesh {grid} has no dimension 'dp'; pass group=mesh.get_group(name)")
-            for port in (port for port in inputs if port.meta.shape[0] != 1):
-                constrain(port, Placement(((axis,), *[()] * (port.meta.ndim - 1))))
+        replicas = _replica_axes(grid, axis, dp_group)
+        excluded = _excluded(function, exclude_layer or []) if level == "p_g_os" else ()
+        _split_batch(function, grid, axis or "dp", replicas)
     set_grid(function, grid)
     if mesh_of(function).size == 1:
         message = "group_sharded_parallel: there is one rank, so nothing is sliced; pass group=mesh.get_group(name)"
         warnings.warn(message, PirkitWarning, stacklevel=2)
-    PassManager([ShardingPass(stage=_STAGES[level], axis=axis)]).apply(model)
+    PassManager([ShardingPass(stage=_STAGES[level], axis=axis, exclude=excluded)]).apply(model)
     return model, optimizer, scaler

@@ -39,20 +39,20 @@ def place_of(caller: str, channel: Channel, rank: Any) -> int:
     return channel.ranks.index(int(rank))
 
 
-def _pieces(caller: str, given: Any, count: int, sizes: Sequence[int] | None = None) -> list[np.ndarray]:
+def _parts(caller: str, given: Any, count: int, sizes: Sequence[int] | None = None) -> list[np.ndarray]:
     """A tensor for each member: a list of them, or the rows of one."""
     if isinstance(given, list | tuple):
-        pieces = [readable(caller, piece) for piece in given]
-        if len(pieces) != count or len({piece.dtype for piece in pieces}) > 1:
-            found = ", ".join(str(piece.dtype) for piece in pieces)
+        parts = [readable(caller, part) for part in given]
+        if len(parts) != count or len({part.dtype for part in parts}) > 1:
+            found = ", ".join(str(part.dtype) for part in parts)
             raise CommunicationError(f"{caller}: the list needs {count} tensors of one dtype, but has [{found}]")
-        return pieces
+        return parts
     whole = readable(caller, given)
     rows = len(whole) if whole.ndim else -1
     cuts = [rows // count] * count if sizes is None or not len(sizes) else list(sizes)
     if len(cuts) != count or min(cuts) < 0 or sum(cuts) != rows:
-        parts = f"{count} equal parts" if sizes is None or not len(sizes) else f"{count} parts of sizes {cuts}"
-        raise CommunicationError(f"{caller}: cannot cut the rows of a {show_shape(whole.shape)} tensor into {parts}")
+        asked = f"{count} equal parts" if sizes is None or not len(sizes) else f"{count} parts of sizes {cuts}"
+        raise CommunicationError(f"{caller}: cannot cut the rows of a {show_shape(whole.shape)} tensor into {asked}")
     return np.split(whole, np.cumsum(cuts)[:-1])
 
 
@@ -62,7 +62,7 @@ def _room(caller: str, given: Any, count: int, sizes: Sequence[int] | None = Non
         return given
     for tensor in given if isinstance(given, list | tuple) else [given]:
         writable(caller, tensor)
-    return _pieces(caller, given, count, sizes)
+    return _parts(caller, given, count, sizes)
 
 
 def _store(caller: str, room: list[np.ndarray], results: Sequence[np.ndarray]) -> None:
@@ -133,15 +133,15 @@ def all_gather_object(channel: Channel, objects: list[Any], own: Any) -> None:
         raise CommunicationError(f"all_gather_object: the object cannot be pickled: {error}") from None
 
     def move(group: Group) -> None:
-        objects.extend([pickle.loads(piece.data) for piece in group.gather(x, group.shapes)])
+        objects.extend([pickle.loads(part.data) for part in group.gather(x, group.shapes)])
 
     channel.run(("all_gather_object", "", None), x.shape, move, True)
 
 
-def _exchange(group: Group, pieces: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _exchange(group: Group, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each member's note lists the shapes that it sends."""
     notes: Sequence[Any] = group.shapes
-    return group.exchange(pieces, [shapes[group.comm.rank] for shapes in notes])
+    return group.exchange(parts, [shapes[group.comm.rank] for shapes in notes])
 
 
 def alltoall(
@@ -154,24 +154,40 @@ def alltoall(
     in_sizes: Sequence[int] | None = None,
 ) -> Task:
     count = len(channel.ranks)
-    pieces, room = _pieces(caller, given, count, in_sizes), _room(caller, out, count, out_sizes)
-    call, note = (caller, _name_of(pieces[0].dtype), None), [piece.shape for piece in pieces]
-    return channel.run(call, note, lambda group: _store(caller, room, _exchange(group, pieces)), sync)
+    parts, room = _parts(caller, given, count, in_sizes), _room(caller, out, count, out_sizes)
+    call, note = (caller, _name_of(parts[0].dtype), None), [part.shape for part in parts]
+    return channel.run(call, note, lambda group: _store(caller, room, _exchange(group, parts)), sync)
+
+
+def gather(channel: Channel, tensor: Any, out: Any, dst: int, sync: bool) -> Task:
+    x, root, count = readable("gather", tensor), place_of("gather", channel, dst), len(channel.ranks)
+    is_root = root == channel.rank
+    if is_root and out is None:
+        raise CommunicationError(f"gather: the results land in gather_list, so rank {dst} must give one")
+    room = _room("gather", out, count) if is_root else []
+    parts = [x if member == root else np.empty(0, x.dtype) for member in range(count)]
+
+    def move(group: Group) -> None:
+        received = _exchange(group, parts)
+        if is_root:
+            _store("gather", room, received)
+
+    return channel.run((f"gather(dst={dst})", _name_of(x.dtype), None), [part.shape for part in parts], move, sync)
 
 
 def scatter(channel: Channel, tensor: Any, given: Any, src: int, sync: bool) -> Task:
     x, root, count = writable("scatter", tensor), place_of("scatter", channel, src), len(channel.ranks)
-    pieces = _pieces("scatter", given, count) if root == channel.rank else [np.empty(0, x.dtype)] * count
-    call, note = (f"scatter(src={src})", _name_of(pieces[0].dtype), None), [piece.shape for piece in pieces]
-    return channel.run(call, note, lambda group: _store("scatter", [x], [_exchange(group, pieces)[root]]), sync)
+    parts = _parts("scatter", given, count) if root == channel.rank else [np.empty(0, x.dtype)] * count
+    call, note = (f"scatter(src={src})", _name_of(parts[0].dtype), None), [part.shape for part in parts]
+    return channel.run(call, note, lambda group: _store("scatter", [x], [_exchange(group, parts)[root]]), sync)
 
 
 def reduce_scatter(channel: Channel, tensor: Any, given: Any, kind: str, sync: bool) -> Task:
-    x, pieces = writable("reduce_scatter", tensor), _pieces("reduce_scatter", given, len(channel.ranks))
-    _expect_reducible("reduce_scatter", pieces[0], kind)
+    x, parts = writable("reduce_scatter", tensor), _parts("reduce_scatter", given, len(channel.ranks))
+    _expect_reducible("reduce_scatter", parts[0], kind)
 
     def move(group: Group) -> None:
-        terms = _exchange(group, pieces)
+        terms = _exchange(group, parts)
         if len({term.shape for term in terms}) > 1:
             raise CommunicationError(f"reduce_scatter: the ranks hand in the shapes {[term.shape for term in terms]}")
         if kind == "avg":
@@ -179,8 +195,8 @@ def reduce_scatter(channel: Channel, tensor: Any, given: Any, kind: str, sync: b
             return _store("reduce_scatter", [x], [np.asarray(total / len(terms), terms[0].dtype)])
         _store("reduce_scatter", [x], [combine(terms, kind)])
 
-    call = (f"reduce_scatter({kind})", _name_of(pieces[0].dtype), None)
-    return channel.run(call, [piece.shape for piece in pieces], move, sync)
+    call = (f"reduce_scatter({kind})", _name_of(parts[0].dtype), None)
+    return channel.run(call, [part.shape for part in parts], move, sync)
 
 
 def barrier(channel: Channel, name: str = "barrier") -> None:

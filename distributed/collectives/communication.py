@@ -43,6 +43,13 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Group | None = No
         arrays.all_gather_object(channel, object_list, obj)
 
 
+def gather(
+    tensor: Any, gather_list: list[Any] | None = None, dst: int = 0, group: Group | None = None, sync_op: bool = True
+) -> Task | None:
+    """As `all_gather`, but only the global rank `dst` receives, and the others need no list."""
+    return stream.gather(tensor, gather_list, dst, group, sync_op)
+
+
 def scatter(
     tensor: Any,
     tensor_list: Sequence[Any] | None = None,

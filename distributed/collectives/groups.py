@@ -5,6 +5,7 @@ import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from typing import Any
 
 from ...dialects.dist.meshes import Grid
 from ...dialects.dist.placement import Mesh
@@ -58,8 +59,11 @@ def is_initialized() -> bool:
     return 0 in _groups
 
 
-def init_parallel_env() -> Group:
-    """Join the other ranks that `spawn`, `launch` or `mpiexec` started. Without them, this is a job of one rank."""
+def init_parallel_env(nccl_config: Any = None) -> Group:
+    """Join the other ranks that `spawn`, `launch` or `mpiexec` started. Without them, this is a job of one rank.
+
+    `nccl_config` tunes NCCL, and has no meaning over MPI.
+    """
     if not is_initialized():
         environment = ParallelEnv()
         if launched_rank() is None and environment.world_size > 1:
@@ -114,9 +118,16 @@ def channel_for(caller: str, group: Group | None) -> Channel | None:
 
 
 def new_group(
-    ranks: Iterable[int] | None = None, backend: str | None = None, timeout: timedelta | float | None = None
+    ranks: Iterable[int] | None = None,
+    backend: str | None = None,
+    timeout: timedelta | float | None = None,
+    nccl_comm_init_option: int = 0,
+    nccl_config: Any = None,
 ) -> Group:
-    """The ranks are sorted. Each member must call this; `timeout` is by default that of the whole job."""
+    """The ranks are sorted. Each member must call this; `timeout` is by default that of the whole job.
+
+    The last two arguments tune NCCL, and have no meaning over MPI.
+    """
     whole = group_for("new_group", None)
     try:
         members = whole.ranks if ranks is None else sorted(map(operator.index, ranks))

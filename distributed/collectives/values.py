@@ -167,15 +167,28 @@ def broadcast(group: Group | None, tensor: Value, src: int) -> Task:
     return Task()
 
 
+def _land_gathered(call: _Call, out: Any, tensor: Value) -> None:
+    x = call.read(tensor)
+    is_stacked = not is_value(out) or len(out.shape) > len(x.shape)
+    gathered = dist.all_gather(pd.unsqueeze(x, axis=[0]) if is_stacked else x, over=call.over, dim=0)
+    if is_value(out):
+        call.land([out], [gathered])
+    else:
+        call.land_list(out, gathered)
+
+
 def all_gather(group: Group | None, out: Any, tensor: Value) -> Task:
     with _calling("all_gather", group) as call:
-        x = call.read(tensor)
-        is_stacked = not is_value(out) or len(out.shape) > len(x.shape)
-        gathered = dist.all_gather(pd.unsqueeze(x, axis=[0]) if is_stacked else x, over=call.over, dim=0)
-        if is_value(out):
-            call.land([out], [gathered])
-        else:
-            call.land_list(out, gathered)
+        _land_gathered(call, out, tensor)
+    return Task()
+
+
+def gather(group: Group | None, tensor: Value, out: Any, dst: int) -> Task:
+    """All ranks run one program, so all get the results. A full list would have to keep its values on the others."""
+    with _calling("gather", group) as call:
+        call.place(dst)
+        require(isinstance(out, list) and not out, "all ranks run one program, so each must give an empty list")
+        _land_gathered(call, out, tensor)
     return Task()
 
 

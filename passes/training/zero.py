@@ -66,6 +66,8 @@ class ShardingPass(Pass):
     """By default, the axis that splits the batch."""
     degree: int | None = None
     """Over how many ranks of that axis each tensor is sliced; by default all."""
+    exclude: tuple[str, ...] = ()
+    """The names of parameters that stay whole, with their optimizer's state."""
 
     def choose_axis(self, function: func.FuncOp) -> str:
         mesh, placements = mesh_of(function), {} if self.axis else solve(function)
@@ -89,13 +91,17 @@ class ShardingPass(Pass):
         expand_all(function.body.block, is_fused_update)
         step = training_step(function, self.name)
         slicer = _Slicer(self.stage, axis, mesh_of(function), interface(function), step, solve(function))
+        for name in self.exclude:
+            if name not in slicer.ports.state:
+                raise PirkitError(f"{self.name}: there is no parameter {name!r}{suggest(name, slicer.ports.state)}")
         for update in step.updates if slicer.mesh.ways([axis]) > 1 else ():
             source = source_of(update.param)
             if source is None:
                 raise PirkitError(
                     f"{place(update.op)}: {self.name}: {update.op.name} does not update a parameter directly"
                 )
-            report.count("parameters sliced", slicer.slice(update, slicer.ports.state[source["name"]]))
+            if source["name"] not in self.exclude:
+                report.count("parameters sliced", slicer.slice(update, slicer.ports.state[source["name"]]))
 
 
 @dataclass

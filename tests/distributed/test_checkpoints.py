@@ -8,7 +8,7 @@ import numpy as np
 import pirkit.distributed as dist
 import pytest
 from pirkit import pir
-from pirkit.dialects.errors import PirkitError
+from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.formats import load_weights
 from pirkit.runtime import run
 from pirkit.tools import compile_program
@@ -46,6 +46,34 @@ def test_each_level_slices_its_state(level, copies):
     result = train(sharded(level, 4)[0], 2)
     assert_same(result.outputs, train(training()[0], 2).outputs)
     assert [rank["state_bytes"] for rank in result.ranks] == [copies * 4 * 12 * (8 + 4) + 4 * 6] * 4
+
+
+def test_dp_group_splits_the_batch_but_not_the_state():
+    mesh, (program, optimizer) = dist.ProcessMesh([[0, 1], [2, 3], [4, 5]], ["replica", "slice"]), training()
+    with pytest.raises(PirkitError, match="both lie along 'slice'"):
+        dist.group_sharded_parallel(program, None, "os", group=mesh.get_group("slice"), dp_group=mesh.get_group())
+    groups = {"group": mesh.get_group("slice"), "dp_group": mesh.get_group("replica")}
+    dist.group_sharded_parallel(program, optimizer, "p_g_os", **groups)
+    result = train(compile_program(program).program, 2)
+    assert_same(result.outputs, train(training()[0], 2).outputs)
+    assert {rank["state_bytes"] for rank in result.ranks} == {3 * 4 * 12 * (8 + 4) // 2 + 4 * 6}
+    assert any("replica" in entry["axes"] for entry in result.ranks[0]["collectives"])
+
+
+@pytest.mark.parametrize("spelling", ["name", "value", "layer"])
+def test_exclude_layer_keeps_a_parameter_whole(spelling):
+    program, group = training()[0], dist.ProcessMesh([0, 1], ["dp"]).get_group()
+    products = [op for op in program.global_block().ops if op.name() == "pd_op.matmul"]
+    products[0].set_attr("struct_name", "/Head/Linear/")
+    products[1].set_attr("struct_name", "/Net/Head_1/")
+    entry = {"name": "w2", "value": program.get_parameter_value_by_name("w2"), "layer": "Head"}[spelling]
+    with pytest.raises(PirkitError, match="takes layers' class names and parameters"):
+        dist.group_sharded_parallel(program, None, "p_g_os", group=group, exclude_layer=[id(program)])
+    with pytest.warns(PirkitWarning, match="no parameter is named 'GroupNorm'"):
+        dist.group_sharded_parallel(program, None, "p_g_os", group=group, exclude_layer=[entry, "GroupNorm"])
+    result = train(compile_program(program).program, 2)
+    assert_same(result.outputs, train(training()[0], 2).outputs)
+    assert {rank["state_bytes"] for rank in result.ranks} == {3 * 4 * 12 * (8 // 2 + 4) + 4 * 6}
 
 
 def test_state_is_sliced_within_each_layers_own_mesh():

@@ -57,6 +57,8 @@ def every_collective(mesh):
     dist.alltoall(exchanged, parts, group)
     dist.all_gather(gathered, x, group)
     made |= {"alltoall": pir.ops.concat(exchanged), "all_gather": pir.ops.concat(gathered)}
+    dist.gather(x, at_root := [], root, group)
+    made["gather"] = pir.ops.concat(at_root)
     made["all_gather rows"] = pir.ops.full([6 * n, 2], 0)
     dist.stream.all_gather(made["all_gather rows"], x, group)
     for name, value in made.items():
@@ -71,7 +73,7 @@ def test_collectives_become_dist_ops(program):
     want |= {"reduce": np.where(np.arange(3).reshape(3, 1, 1) == 1, total, X), "reduce_scatter": cut.mean(1)}
     want |= dict.fromkeys(["scatter", "scatter rows"], cut[:, 1])
     want |= dict.fromkeys(["alltoall", "alltoall_single"], cut.swapaxes(1, 2).reshape(X.shape))
-    want |= dict.fromkeys(["all_gather", "all_gather rows"], X.reshape(2, 1, 18, 2))
+    want |= dict.fromkeys(["all_gather", "all_gather rows", "gather"], X.reshape(2, 1, 18, 2))
     want = {name: np.broadcast_to(x, (2, 3, *x.shape[2:])) for name, x in want.items()}
     assert_same(run(parse(str(program)), {"x": X}).outputs, want)
     assert count(program.module, "dist.all_reduce_start") == 1
@@ -112,6 +114,11 @@ def test_state_changes_in_place_and_earlier_readers_keep_the_old_value(program):
     assert outputs["before"].tolist() == [[1], [3]] and outputs["state/total"] == 9
 
 
+def test_shard_op_marks_its_ops_with_a_chunk():
+    y = dist.shard_op(pir.ops.relu, SQUARE, chunk_id=1)(pir.data("x", [4, 4]))
+    assert (y.get_defining_op().chunk_id, pir.get_chunk_id()) == (1, -1)
+
+
 def test_a_gradient_through_a_collective_is_refused():
     y = own_value() @ pir.parameter("w", [2, 2])
     dist.all_reduce(y)
@@ -129,6 +136,7 @@ def test_a_gradient_through_a_collective_is_refused():
         ("parts must be equal", lambda x: dist.alltoall_single(x, x, [2, 4], [2, 4], GRID.get_group("dp"))),
         ("the value for it is", lambda x: dist.stream.reduce_scatter(x, x)),
         ("each must give the list", lambda x: dist.scatter(x)),
+        ("each must give an empty list", lambda x: dist.gather(x)),
         ("dtensor_to_local takes", lambda x: dist.shard_tensor(x, GRID, [Shard(0)])),
     ],
 )

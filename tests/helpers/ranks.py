@@ -107,6 +107,19 @@ def movements(rank):
 
 
 @check
+def gathering_to_one_rank(rank):
+    empty, full = [], [own(9) for _ in range(3)]
+    dist.gather(own(rank, (rank, 2)), empty, dst=1)
+    assert [x.tolist() for x in empty] == [own(r, (r, 2)).tolist() for r in range(3) if rank == 1]
+    dist.stream.gather(own(rank), full if rank else None, dst=2, sync_op=False).wait()
+    equal(full, [own(r if rank == 2 else 9) for r in range(3)])
+    group = dist.new_group([0, 2], nccl_comm_init_option=1, nccl_config=object())
+    if group.is_member():
+        dist.gather(own(rank), pair := [], dst=2, group=group)
+        equal(pair, [own(0), own(2)] if rank == 2 else [])
+
+
+@check
 def exchanges(rank):
     out = []
     dist.alltoall(out, [np.full(peer, 10 * rank + peer) for peer in range(3)])
