@@ -67,7 +67,7 @@ def _parameters(item: Any) -> str:
     return f"({', '.join(shown)})"
 
 
-def _members(item: Any, listed: set[object]) -> list[str]:
+def members_of(item: Any, listed: set[object]) -> list[str]:
     """What a class adds to the classes on the page from which it derives."""
     if not isinstance(item, type):
         return []
@@ -109,7 +109,7 @@ def api_reference() -> str:
     for module, names in modules.items():
         lines += [f"## `{module.__name__}`\n\n{_summary(module.__doc__ or '')}\n\n| Name | Meaning |\n|---|---|"]
         for name, item in names.items():
-            members = ", ".join(f"`{member}`" for member in _members(item, listed))
+            members = ", ".join(f"`{member}`" for member in members_of(item, listed))
             meaning = _summary(docstring(name, item)) + f" Has {members}." * bool(members)
             lines.append(f"| `{name}{_parameters(item)}` | {meaning} |")
         lines.append("")
