@@ -7,7 +7,7 @@ equal functions have equal gradients.
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -17,7 +17,9 @@ from ..dialects.define.definition import pd
 from ..dialects.ir.builder import Builder, Symbol
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.types import is_absent, is_float, meta_of
-from .ordering import Refusal
+from .errors import Refusal
+
+_MOST_SEED_CHOICES = 8
 
 
 @dataclass
@@ -57,45 +59,59 @@ def _is_like(actual: object, expected: Operation) -> bool:
 def _unify(
     expected: SSAValue, actual: SSAValue, scratch: Sequence[Operation], hole: SSAValue, found: list[SSAValue]
 ) -> bool:
+    """Whether the program computes `actual` as the scratch ops do `expected`. `found` gets what fills the hole."""
     if expected is hole:
         found.append(actual)
         return found[0] is actual
     if expected.owner not in scratch or not isinstance(expected, OpResult):
         return expected is actual
-    return (
-        isinstance(actual, OpResult)
-        and actual.index == expected.index
-        and _is_like(actual.op, expected.op)
-        and all(_unify(*pair, scratch, hole, found) for pair in zip(expected.op.operands, actual.op.operands))
-    )
+    if not isinstance(actual, OpResult) or actual.index != expected.index or not _is_like(actual.op, expected.op):
+        return False
+    operands = zip(expected.op.operands, actual.op.operands)
+    return all(_unify(wanted, given, scratch, hole, found) for wanted, given in operands)
 
 
 def _incoming(value: OpResult, forward: set[DefinedOp]) -> list[SSAValue]:
-    """What the program may use as a value's gradient, found from the grad ops that read saved values."""
+    """What the program may use as a value's gradient. The op's gradient is built around a hole, and then looked for."""
     op = value.op
     assert isinstance(op, DefinedOp)
-    hole, candidates = Block(arg_types=[value.type]).args[0], list[SSAValue]()
-    try:
-        with _expected(op, [hole if result is value else None for result in op.results]) as (scratch, gradients):
-            saved = {*op.operands, *op.results}
-            anchored = next(((e, v) for e in scratch for v in e.operands if v in saved), None)
-            if anchored:
-                expected, anchor = anchored
-                users = (use.operation for use in anchor.uses if _is_like(use.operation, expected))
-                pairs = [(expected.results[0], user.results[0]) for user in users]
-            else:
-                inner = [
-                    (g, v) for g, v in zip(gradients, op.operands) if g and isinstance(v, OpResult) and v.op in forward
-                ]
-                pairs = [
-                    (gradient, actual) for gradient, operand in inner[:1] for actual in _incoming(operand, forward)
-                ]
-            for gradient, actual in pairs:
-                if _unify(gradient, actual, scratch, hole, found := []):
-                    candidates += found[:1]
-    except NoGradient:
-        pass
+    hole = Block(arg_types=[value.type]).args[0]
+    incoming = [hole if result is value else None for result in op.results]
+    candidates: list[SSAValue] = []
+    with suppress(NoGradient), _expected(op, incoming) as (scratch, gradients):
+        for expected, actual in _counterparts(op, scratch, gradients, forward):
+            fillers: list[SSAValue] = []
+            if _unify(expected, actual, scratch, hole, fillers):
+                candidates += fillers[:1]
     return list(dict.fromkeys(candidates))
+
+
+def _counterparts(
+    op: DefinedOp, scratch: Sequence[Operation], gradients: Sequence[SSAValue | None], forward: set[DefinedOp]
+) -> list[tuple[SSAValue, SSAValue]]:
+    """A value of the op's expected gradient, paired with each value of the program that may be it."""
+    saved = {*op.operands, *op.results}
+    for expected in scratch:
+        for operand in expected.operands:
+            if operand in saved:
+                readers = [use.operation for use in operand.uses if _is_like(use.operation, expected)]
+                return [(expected.results[0], reader.results[0]) for reader in readers]
+    # This gradient reads no saved value, so find it as what comes in to the op before.
+    for gradient, operand in zip(gradients, op.operands):
+        if gradient is not None and isinstance(operand, OpResult) and operand.op in forward:
+            return [(gradient, actual) for actual in _incoming(operand, forward)]
+    return []
+
+
+def _find_twin(expected: Operation, operands: tuple[SSAValue, ...], taken: Sequence[Operation]) -> Operation | None:
+    """An op of the program that is like `expected` and reads these operands."""
+    if not operands:
+        return None
+    for use in operands[-1].uses:
+        reader = use.operation
+        if _is_like(reader, expected) and tuple(reader.operands) == operands and reader not in taken:
+            return reader
+    return None
 
 
 def _find_gradient(
@@ -107,10 +123,7 @@ def _find_gradient(
     with _expected(op, incoming) as (scratch, gradients):
         for expected in scratch:
             operands = tuple(actual.get(value, value) for value in expected.operands)
-            users = (use.operation for use in operands[-1].uses) if operands else ()
-            twin = next(
-                (u for u in users if _is_like(u, expected) and tuple(u.operands) == operands and u not in found), None
-            )
+            twin = _find_twin(expected, operands, taken=found)
             if not isinstance(twin, DefinedOp) or twin.parent is not op.parent:
                 return None
             matched.append(twin)
@@ -120,19 +133,21 @@ def _find_gradient(
 
 
 def _sum_of(terms: Sequence[SSAValue], exactly: bool) -> DefinedOp | None:
-    """The `add_n` that alone reads the terms."""
+    """The `add_n` that alone reads the terms; if `exactly`, it adds nothing else."""
     op = terms[0].get_user_of_unique_use()
-    if (
-        not isinstance(op, DefinedOp)
-        or not is_op(op, pd.add_n)
-        or any(t.get_user_of_unique_use() is not op for t in terms)
-    ):
+    if not isinstance(op, DefinedOp) or not is_op(op, pd.add_n):
         return None
-    return op if not exactly or Counter(op.operands) == Counter(terms) else None
+    if any(term.get_user_of_unique_use() is not op for term in terms):
+        return None
+    if exactly and Counter(op.operands) != Counter(terms):
+        return None
+    return op
 
 
 def _follow(forward: Sequence[DefinedOp], seeds: dict[SSAValue, SSAValue]) -> Backward | None:
-    found, unfinished = Backward(seeds), set[SSAValue]()
+    """Find each op's gradient in the program, the last op first. None unless all of it is there."""
+    found = Backward(seeds)
+    unfinished = set[SSAValue]()  # values of whose gradient a part was not found
     for op in reversed(forward):
         incoming: list[SSAValue | None] = []
         for result in op.results:
@@ -154,29 +169,34 @@ def _follow(forward: Sequence[DefinedOp], seeds: dict[SSAValue, SSAValue]) -> Ba
                 unfinished.add(operand)
     own = set(found.ops)
     found.terms = {value: terms for value, terms in found.terms.items() if any(term.first_use for term in terms)}
-    is_whole = all(
-        value not in unfinished and all(t.owner in own for t in terms) for value, terms in found.terms.items()
-    )
-    return found if is_whole and found.terms else None
+    for value, terms in found.terms.items():
+        if value in unfinished or any(term.owner not in own for term in terms):
+            return None
+    return found if found.terms else None
 
 
 def find_backward(forward: Sequence[DefinedOp], outputs: Sequence[SSAValue]) -> Backward | None:
     """`forward` is in program order."""
     own = set(forward)
-    floats = [v for v in outputs if isinstance(v, OpResult) and not is_absent(v) and is_float(meta_of(v).dtype)]
-    options = {value: candidates for value in floats if (candidates := _incoming(value, own))}
-    for seeds in itertools.islice(itertools.product(*options.values()), 8) if options else ():
-        try:
+    options: dict[SSAValue, list[SSAValue]] = {}
+    for value in outputs:
+        if isinstance(value, OpResult) and not is_absent(value) and is_float(meta_of(value).dtype):
+            if candidates := _incoming(value, own):
+                options[value] = candidates
+    if not options:
+        return None
+    choices = itertools.product(*options.values())
+    for seeds in itertools.islice(choices, _MOST_SEED_CHOICES):
+        with suppress(NoGradient):
             if found := _follow(forward, dict(zip(options, seeds))):
                 return found
-        except NoGradient:
-            continue
     return None
 
 
 def build_backward(found: Backward, new: Sequence[DefinedOp], replaced: dict[SSAValue, SSAValue]) -> list[DefinedOp]:
     """Add the new ops' gradient to the active builder and to `replaced`. Gives the old ops that it makes dead."""
-    removed, first = list(found.ops), found.ops[0]
+    removed = list(found.ops)
+    first = found.ops[0]
     if not all(value in replaced for value in found.seeds):
         raise Refusal(first, "the result has no value for it to be the gradient of")
     seeds = {replaced[value]: seed for value, seed in found.seeds.items()}
@@ -191,7 +211,8 @@ def build_backward(found: Backward, new: Sequence[DefinedOp], replaced: dict[SSA
         if len(terms) == 1:
             replaced[terms[0]] = gradient
             continue
-        if (total := _sum_of(terms, exactly=False)) is None or total in removed:
+        total = _sum_of(terms, exactly=False)
+        if total is None or total in removed:
             raise Refusal(first, "the parts of one gradient are not simply added")
         others = [value for value in total.operands if value not in terms]
         replaced[total.results[0]] = pd.add_n([*others, gradient]).value if others else gradient

@@ -1,14 +1,25 @@
-"""Faults in a pattern, reported at the line of its author."""
+"""Faults in a pattern, reported at the line of its author, and matches that cannot be rewritten."""
 
 import os
 import sys
 from typing import NoReturn
+
+from xdsl.ir import Operation
 
 from ..dialects.errors import PirkitError
 
 
 class PatternError(PirkitError):
     """A pattern is wrong in itself."""
+
+
+class Refusal(Exception):
+    """A match cannot be rewritten. Nothing has changed."""
+
+    def __init__(self, op: Operation, cause: str) -> None:
+        super().__init__(cause)
+        self.op = op
+        self.cause = cause
 
 
 def refuse(cause: object) -> NoReturn:

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from ..dialects.define.definition import Op
 from .errors import refuse
 from .shapes import ShapeSpec
 
-if TYPE_CHECKING:
-    from .language import Source
+
+class SourceGraph(Protocol):
+    """What a value needs of the `Source` that it belongs to."""
+
+    def shape(self, text: str, binds: bool = True) -> ShapeSpec: ...
+    def op(self, name: str) -> Callable[..., Any]: ...
 
 
 class Term:
@@ -38,7 +42,7 @@ class Deferred(Term):
 
 @dataclass(eq=False, repr=False)
 class Capture(Deferred):
-    """An attribute's value. `samples` serve the pattern's proof; the first stands in if nothing was captured."""
+    """An attribute's value. `samples` serve the pattern's check; the first stands in if nothing was captured."""
 
     samples: tuple[Any, ...]
     is_closed: bool = False
@@ -62,10 +66,10 @@ class Value(Term):
 
     spec: ShapeSpec | None = None
     examples: Sequence[ShapeSpec] = ()
-    source: Source
+    source: SourceGraph
 
     def like(self, *shapes: str) -> Value:
-        """Give the pattern's proof shapes to try for an input. It requires nothing."""
+        """Give the pattern's check shapes to try for an input. It requires nothing."""
         self.examples = [self.source.shape(shape, binds=False) for shape in shapes]
         return self
 
@@ -75,19 +79,19 @@ class Value(Term):
         return self
 
     def __add__(self, other: Value) -> Value:
-        return self.source.add(self, other)
+        return self.source.op("add")(self, other)
 
     def __sub__(self, other: Value) -> Value:
-        return self.source.subtract(self, other)
+        return self.source.op("subtract")(self, other)
 
     def __mul__(self, other: Value) -> Value:
-        return self.source.multiply(self, other)
+        return self.source.op("multiply")(self, other)
 
     def __truediv__(self, other: Value) -> Value:
-        return self.source.divide(self, other)
+        return self.source.op("divide")(self, other)
 
     def __matmul__(self, other: Value) -> Value:
-        return self.source.matmul(self, other)
+        return self.source.op("matmul")(self, other)
 
     def _after_a_number(self, other: object) -> NoReturn:
         refuse(f"an operand must be a source value, not {other!r}; src.constant and src.scale match numbers")
@@ -115,12 +119,17 @@ class SourceOp(Term):
     is_kept: bool = False
     """It may have other readers, and stays if it has."""
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether a match leaves it in place. A constant is always left, for its other readers."""
+        return self.is_kept or not self.operands
+
     def parts(self) -> Iterator[Any]:
         yield from (self.operands, self.attributes)
 
     def __repr__(self) -> str:
-        given = [*map(repr, self.operands), *(f"{k}={v!r}" for k, v in self.attributes.items() if v is not ANY)]
-        return f"{self.definition.short_name}({', '.join(given)})"
+        required = {name: value for name, value in self.attributes.items() if value is not ANY}
+        return _show_call(self.definition.short_name, self.operands, required)
 
 
 @dataclass(eq=False, repr=False)
@@ -141,8 +150,12 @@ class Result(Value):
         yield self.op
 
     def __repr__(self) -> str:
-        name = f".{self.op.definition.results[self.index].name}" if self.index else ""
-        return f"{self.op!r}{name}{'' if self.item is None else [self.item]}"
+        text = repr(self.op)
+        if self.index:
+            text += f".{self.op.definition.results[self.index].name}"
+        if self.item is not None:
+            text += f"[{self.item}]"
+        return text
 
 
 @dataclass(eq=False, repr=False)
@@ -178,18 +191,28 @@ class Computed(Deferred):
     def __repr__(self) -> str:
         if self.function is _item:
             return f"{self.arguments[0]!r}[{self.arguments[1]!r}]"
-        name = (
-            self.function.short_name if isinstance(self.function, Op) else getattr(self.function, "__name__", "compute")
-        )
-        return f"{name}({', '.join([*map(repr, self.arguments), *(f'{k}={v!r}' for k, v in self.keywords.items())])})"
+        if isinstance(self.function, Op):
+            return _show_call(self.function.short_name, self.arguments, self.keywords)
+        return _show_call(getattr(self.function, "__name__", "compute"), self.arguments, self.keywords)
 
 
 class Outline(Computed):
     """A replacement for readers that need only a value's shape and dtype."""
 
 
+def _show_call(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str:
+    shown = [repr(argument) for argument in arguments]
+    shown += [f"{key}={value!r}" for key, value in keywords.items()]
+    return f"{name}({', '.join(shown)})"
+
+
 def _item(items: Any, key: Any) -> Any:
     return None if items is None else items[key]
+
+
+def origin_of(term: Term) -> Term:
+    """A result stands or falls with its op."""
+    return term.op if isinstance(term, Result) else term
 
 
 def terms_in(item: Any) -> Iterator[Term]:
@@ -215,13 +238,16 @@ def reachable(roots: Any, into: type | tuple[type, ...] = Term) -> dict[Term, No
 
 def evaluate(item: Any, known: dict[Any, Any], lookup: Callable[[Term], Any]) -> Any:
     """An argument with its terms replaced by their values. Each computation runs once."""
-    if isinstance(item, Term):
-        if not isinstance(item, Computed):
-            return lookup(item)
+    if isinstance(item, Computed):
         if item not in known:
             arguments = [evaluate(inner, known, lookup) for inner in item.arguments]
-            known[item] = item.function(*arguments, **evaluate(item.keywords, known, lookup) if item.keywords else {})
+            keywords = {key: evaluate(inner, known, lookup) for key, inner in item.keywords.items()}
+            known[item] = item.function(*arguments, **keywords)
         return known[item]
+    if isinstance(item, Term):
+        return lookup(item)
     if isinstance(item, (list, tuple)):
         return type(item)([evaluate(inner, known, lookup) for inner in item])
-    return {key: evaluate(inner, known, lookup) for key, inner in item.items()} if isinstance(item, dict) else item
+    if isinstance(item, dict):
+        return {key: evaluate(inner, known, lookup) for key, inner in item.items()}
+    return item

@@ -1,4 +1,4 @@
-"""Random programs that are instances of a pattern's source graph, for proving the pattern."""
+"""Random programs that are instances of a pattern's source graph, for checking the pattern."""
 
 import random
 from dataclasses import dataclass
@@ -18,11 +18,12 @@ from ..dialects.ir.builder import Builder, Symbol
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.program import new_program
 from ..dialects.types import is_float, to_dtype
-from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, terms_in
+from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, origin_of, terms_in
 from .language import Pattern
 from .shapes import ShapeSpec
 
 _REDRAWS = 8
+_MATRIX = ShapeSpec(("rows", "columns"))
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Instance:
 
 class _Sampler:
     def __init__(self, draw: random.Random, dtype: str) -> None:
-        self.draw, self.dtype = draw, dtype
+        self.draw = draw
+        self.dtype = dtype
         self.rng = np.random.default_rng(draw.getrandbits(64))
         self.known: dict[Any, Any] = {}
         self.inputs: dict[str, np.ndarray] = {}
@@ -43,8 +45,10 @@ class _Sampler:
         name = name if name not in self.inputs else f"{name}.{len(self.inputs)}"
         if positive:
             values = self.rng.uniform(0.2, 0.9, shape)
+        elif is_float(to_dtype(dtype)):
+            values = self.rng.standard_normal(shape)
         else:
-            values = self.rng.standard_normal(shape) if is_float(to_dtype(dtype)) else self.rng.integers(2, size=shape)
+            values = self.rng.integers(2, size=shape)
         self.inputs[name] = np.asarray(values).astype(dtype)
         return pd.data(name=name, shape=shape, dtype=dtype)
 
@@ -66,9 +70,8 @@ class _Sampler:
         if isinstance(term, Input):
             if term.optional and self.draw.random() < 0.5:
                 return None
-            shape = self.draw.choice(term.examples or [term.spec or ShapeSpec(("rows", "columns"))]).sample(
-                self.known, self.draw
-            )
+            specs = term.examples or [term.spec or _MATRIX]
+            shape = self.draw.choice(specs).sample(self.known, self.draw)
             self.tensors.append(self.data(term.name, shape, term.dtype or self.dtype, term.positive))
             return self.tensors[-1]
         assert isinstance(term, Result)
@@ -80,7 +83,8 @@ class _Sampler:
 
     def build(self, op: SourceOp, wanted: Result) -> tuple[Any, ...]:
         """Attributes and sizes that this op is the first to draw are drawn again until they fit its operands."""
-        operands, before = [self.get(operand) for operand in op.operands], dict(self.known)
+        operands = [self.get(operand) for operand in op.operands]
+        before = dict(self.known)
         for _ in range(_REDRAWS):
             try:
                 return self.build_once(op, operands, wanted)
@@ -106,13 +110,15 @@ class _Sampler:
         for root in (pattern.root, *pattern.further_roots):
             self.get(root)
         real = (old for old, new in pattern.replacements.items() if not isinstance(new, Outline))
-        present = (old for old in real if (old.op if isinstance(old, Result) else old) in self.known)
+        present = (old for old in real if origin_of(old) in self.known)
         return [tensor for tensor in flatten(map(self.get, present)) if tensor is not None]
 
 
 def sample_instance(pattern: Pattern, draw: random.Random, dtype: str, with_backward: bool) -> Instance:
     """Raises ShapeError if the spellings, sizes and attributes that were drawn do not fit together."""
-    block, sampler = Block(), _Sampler(draw, dtype)
+    block = Block()
+    sampler = _Sampler(draw, dtype)
+    spells_gradients = any(op.definition.forward for op in pattern.source.ops)
     with Builder(block) as builder:
         outputs = sampler.outputs(pattern)
         if (key := pattern.source.group_key) is not None:
@@ -120,16 +126,15 @@ def sample_instance(pattern: Pattern, draw: random.Random, dtype: str, with_back
                 shared = set(terms_in(key))
                 sampler.known = {term: value for term, value in sampler.known.items() if term in shared}
                 outputs += sampler.outputs(pattern)
-        elif (
-            with_backward and not any(op.definition.forward for op in pattern.source.ops) and is_float(outputs[0].dtype)
-        ):
+        elif with_backward and not spells_gradients and is_float(outputs[0].dtype):
             forward = [op for op in builder.ops if isinstance(op, DefinedOp)]
             seed = sampler.data("out_grad", outputs[0].shape, outputs[0].dtype.name)
             sources = [x.value for x in sampler.tensors if is_float(x.dtype) and draw.random() < 0.85]
             try:
-                outputs += [Symbol(g) for g in backpropagate(forward, {outputs[0].value: seed.value}, sources) if g]
+                gradients = backpropagate(forward, {outputs[0].value: seed.value}, sources)
             except NoGradient:
                 return sample_instance(pattern, draw, dtype, with_backward=False)
+            outputs += [Symbol(gradient) for gradient in gradients if gradient is not None]
         for index, output in enumerate(outputs):
             pd.fetch(output, name=f"out{index}", col=index)
     return Instance(new_program(block), sampler.inputs)

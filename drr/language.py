@@ -26,6 +26,7 @@ from .graph import (
     SourceOp,
     Term,
     Value,
+    origin_of,
     reachable,
     terms_in,
 )
@@ -38,12 +39,12 @@ _INERT = {"place", "infer_flags", "sparse", "min_row_size_to_use_multithread"}
 def tensor(
     shape: str | None = None, dtype: str | None = None, *, optional: bool = False, positive: bool = False
 ) -> Any:
-    """A pattern's input, as a parameter's default. `positive` only guides the data of the pattern's proof."""
+    """A pattern's input, as a parameter's default. `positive` only guides the data of the pattern's check."""
     return Input(shape, dtype, optional, positive)
 
 
 def attribute(*samples: Any) -> Any:
-    """An attribute of any value, as a parameter's default. The samples are what the pattern's proof tries."""
+    """An attribute of any value, as a parameter's default. The samples are what the pattern's check tries."""
     return Capture(samples)
 
 
@@ -70,6 +71,30 @@ def _bind(definition: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> tu
     return operands, attributes
 
 
+def _check_source_call(definition: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+    for spec, operand in zip(definition.operands, operands):
+        if operand is None:
+            continue
+        is_list = isinstance(operand, list)
+        items = operand if is_list else [operand]
+        if is_list != spec.is_list or not all(isinstance(item, Value) for item in items):
+            wanted = "a list of source values" if spec.is_list else "a source value"
+            refuse(f"operand {spec.name} of {definition.name} must be {wanted}, not {operand!r}")
+    for name, value in attributes.items():
+        if not isinstance(value, Capture) and list(terms_in(value)):
+            refuse(f"attribute {name} of {definition.name} must be a constant, attribute(...), one_of(...) or ANY")
+
+
+def _check_result_call(definition: Op, operands: Sequence[Any]) -> None:
+    for spec, operand in zip(definition.operands, operands):
+        items = operand if isinstance(operand, list | tuple) else [operand]
+        if operand is not None and not all(isinstance(item, Value | Computed) for item in items):
+            refuse(f"operand {spec.name} of {definition.name} must be a tensor, not {operand!r}")
+    for operand in terms_in(operands):
+        if isinstance(operand, Result) and not operand.op.is_kept:
+            refuse(f"{operand.op.definition.name} is removed by the rewrite, so the result cannot read it")
+
+
 class Source:
     """`src`: the ops to look for, as `src.matmul(x, w)`. An attribute that is left out must have its default."""
 
@@ -90,24 +115,15 @@ class Source:
 
         def add(*args: Any, **keywords: Any) -> Any:
             operands, given = _bind(definition, args, keywords)
-            for spec, operand in zip(definition.operands, operands):
-                items = operand if isinstance(operand, list) else [operand]
-                is_shaped = isinstance(operand, list) == spec.is_list
-                if operand is not None and not (is_shaped and all(isinstance(item, Value) for item in items)):
-                    wanted = "a list of source values" if spec.is_list else "a source value"
-                    refuse(f"operand {spec.name} of {definition.name} must be {wanted}, not {operand!r}")
-            for key, value in given.items():
-                if not isinstance(value, Capture) and list(terms_in(value)):
-                    refuse(
-                        f"attribute {key} of {definition.name} must be a constant, attribute(...), one_of(...) or ANY"
-                    )
+            _check_source_call(definition, operands, given)
             attributes = {
                 spec.name: given.get(spec.name, spec.default)
                 for spec in definition.attributes
                 if spec.name in given or spec.name not in _INERT
             }
-            self.ops.append(SourceOp(definition, operands, attributes))
-            results = [self._own(Result(self.ops[-1], index)) for index in range(len(definition.results))]
+            made = SourceOp(definition, operands, attributes)
+            self.ops.append(made)
+            results = [self._own(Result(made, index)) for index in range(len(definition.results))]
             return results[0] if len(results) == 1 else tuple(results)
 
         return add
@@ -149,7 +165,8 @@ class Source:
         term = copy.copy(term)
         term.name = name
         if isinstance(term, Input):
-            term.source, term.spec = self, None if term.shape is None else self.shape(term.shape)
+            term.source = self
+            term.spec = None if term.shape is None else self.shape(term.shape)
         return term
 
     def optional(self, present: Value, absent: Value) -> Either:
@@ -197,14 +214,9 @@ class Destination:
         definition = _definition(name)
 
         def add(*args: Any, **keywords: Any) -> Any:
-            made = Computed(definition, *_bind(definition, args, keywords))
-            for spec, operand in zip(definition.operands, made.arguments):
-                items = operand if isinstance(operand, list | tuple) else [operand]
-                if operand is not None and not all(isinstance(item, Value | Computed) for item in items):
-                    refuse(f"operand {spec.name} of {definition.name} must be a tensor, not {operand!r}")
-            for operand in terms_in(made.arguments):
-                if isinstance(operand, Result) and not operand.op.is_kept:
-                    refuse(f"{operand.op.definition.name} is removed by the rewrite, so the result cannot read it")
+            operands, attributes = _bind(definition, args, keywords)
+            _check_result_call(definition, operands)
+            made = Computed(definition, operands, attributes)
             count = len(definition.results)
             return made if count == 1 else tuple(made[index] for index in range(count))
 
@@ -242,9 +254,10 @@ class Pattern:
     @cached_property
     def further_roots(self) -> list[Value]:
         """Replaced values that do not feed the first. They are found through the uses of what is already bound."""
-        covered, roots = reachable(self.root), []
+        covered = reachable(self.root)
+        roots: list[Value] = []
         for value in self.replacements:
-            if (value.op if isinstance(value, Result) else value) not in covered:
+            if origin_of(value) not in covered:
                 roots.append(value)
                 covered |= reachable(value)
         return roots
@@ -264,12 +277,15 @@ class Pattern:
 
     @cached_property
     def fewest_ops(self) -> int:
+        """The size of the source graph's smallest spelling."""
+
         @cache
         def least(value: Any) -> frozenset[SourceOp]:
             if isinstance(value, Either):
                 return min(map(least, value.options.values()), key=len)
             if isinstance(value, Result):
-                return frozenset({value.op}).union(*map(least, terms_in(value.op.operands)))
+                above = map(least, terms_in(value.op.operands))
+                return frozenset({value.op}).union(*above)
             return frozenset()
 
         return len(frozenset().union(*map(least, self.replacements)))
@@ -278,7 +294,8 @@ class Pattern:
         return f"Pattern({self.name})"
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.name}:", *(f"  {old!r} -> {new!r}" for old, new in self.replacements.items())])
+        lines = [f"  {old!r} -> {new!r}" for old, new in self.replacements.items()]
+        return "\n".join([f"{self.name}:", *lines])
 
 
 def _spellings(value: Value) -> Iterator[Result]:
@@ -302,18 +319,23 @@ def _parameters(function: Callable[..., Any], source: Source) -> dict[str, Any]:
 def _validate(made: Pattern) -> None:
     if not all(isinstance(old, Result | Either) and isinstance(new, Term) for old, new in made.replacements.items()):
         refuse(f"{made.name} must return a table from results of source ops to their replacements")
-    matched, connected = reachable(list(made.replacements)), set(reachable(made.root))
+    matched = reachable(list(made.replacements))
     for op in made.source.ops:
         if op not in matched:
             refuse(f"in {made.name}, source op {op.definition.name} leads to nothing that is replaced")
+    connected = set(reachable(made.root))
     for root in made.further_roots:
         if not any(isinstance(term, Value) and term in connected for term in reachable(root)):
             refuse(f"in {made.name}, {root!r} shares no value with the roots before it")
         connected.update(reachable(root))
-    used = [list(made.replacements.values()), [test for _, test in made.source.conditions], made.source.group_key]
+    tests = [test for _, test in made.source.conditions]
+    used = [list(made.replacements.values()), tests, made.source.group_key]
     for term in reachable(used, into=Computed):
-        is_bound = term.name in made.source.size_names if isinstance(term, Size) else term in matched
-        if not (is_bound or isinstance(term, Computed) or (isinstance(term, Result) and term.op in matched)):
+        if isinstance(term, Size):
+            is_bound = term.name in made.source.size_names
+        else:
+            is_bound = isinstance(term, Computed) or origin_of(term) in matched
+        if not is_bound:
             refuse(f"in {made.name}, {getattr(term, 'name', term)} is used, but the source graph does not bind it")
 
 

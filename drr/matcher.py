@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -16,8 +16,15 @@ from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_absent, meta_of, show_shape
 from .graph import ANY, Capture, Either, Input, Result, Size, SourceOp, Term, Value, evaluate, terms_in
 from .language import Pattern
+from .shapes import REST
 
 Bindings = dict[Any, Any]
+"""What each term, and each name in a shape, stands for. The newest entry is the last, so that it can be undone."""
+Pairs = list[tuple[Value, SSAValue | None]]
+"""Each operand in the pattern, with the program's."""
+
+_COMPLETE = 1000
+"""A failure after the whole graph has matched got further than any failure within it."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +38,22 @@ class NearMiss:
         return f"{describe(self.op)}: {self.pattern}: {self.cause}"
 
 
+class _Failure(NamedTuple):
+    progress: int
+    op: Operation
+    cause: Callable[[], str]
+    """Few failures are ever shown, so the text is made only then."""
+
+
 def result_of(value: Result, op: DefinedOp) -> SSAValue | None:
     if value.item is None and not op.DEFINITION.has_list_result:
-        return tuple.__getitem__(op.results, value.index)
+        return tuple.__getitem__(op.results, value.index)  # xDSL's own indexing is slow
     entry = op.nested_results()[value.index]
     if value.item is None:
         return None if isinstance(entry, list) else entry
-    return entry[value.item] if isinstance(entry, list) and -len(entry) <= value.item < len(entry) else None
+    if isinstance(entry, list) and -len(entry) <= value.item < len(entry):
+        return entry[value.item]
+    return None
 
 
 def bound_value(value: Term, bound: Bindings) -> SSAValue | None:
@@ -55,27 +71,42 @@ def term_value(term: Term, bound: Bindings) -> Any:
     return None if found is None or is_absent(found) else Symbol(found)
 
 
+def evaluate_in(bound: Bindings, item: Any) -> Any:
+    return evaluate(item, {}, partial(term_value, bound=bound))
+
+
+def _count_uses(values: Sequence[SSAValue]) -> int:
+    """Roughly: a value that every layer reads must not be counted out."""
+    return sum(len(list(islice(value.uses, 16))) for value in values)
+
+
 class Matcher:
-    """Backtracks over spellings and operand orders. It remembers the failure that got furthest."""
+    """Backtracks over spellings and operand orders. It remembers the failure that got furthest.
+
+    Each `match_*` method yields once for every way in which its part fits, with `bound` filled in for that way,
+    and leaves `bound` as it found it.
+    """
 
     def __init__(self, pattern: Pattern, root: DefinedOp) -> None:
-        self.pattern, self.root = pattern, root
+        self.pattern = pattern
+        self.root = root
         self.bound: Bindings = {}
         self.ops: dict[Operation, SourceOp] = {}
-        self.furthest: tuple[int, Operation, Callable[[], str]] | None = None
+        self.furthest: _Failure | None = None
 
     def fail(self, op: Operation, cause: Callable[[], str], is_complete: bool = False) -> None:
-        progress = len(self.ops) + 1000 * is_complete
-        if self.furthest is None or progress > self.furthest[0]:
-            self.furthest = (progress, op, cause)
+        progress = len(self.ops) + (_COMPLETE if is_complete else 0)
+        if self.furthest is None or progress > self.furthest.progress:
+            self.furthest = _Failure(progress, op, cause)
 
     def near_miss(self) -> NearMiss | None:
         """A failure counts as near once two ops, and a third of the smallest spelling, have matched."""
-        if self.furthest is None or self.furthest[0] < max(
-            min(2, self.pattern.fewest_ops), self.pattern.fewest_ops / 3
-        ):
+        if self.furthest is None:
             return None
-        return NearMiss(self.pattern.name, self.root, self.furthest[1], self.furthest[2]())
+        size = self.pattern.fewest_ops
+        if self.furthest.progress < max(min(2, size), size / 3):
+            return None
+        return NearMiss(self.pattern.name, self.root, self.furthest.op, self.furthest.cause())
 
     def undo(self, mark: int) -> None:
         while len(self.bound) > mark:
@@ -85,12 +116,14 @@ class Matcher:
         pattern = self.pattern
         starts = [result_of(result, self.root) for op, result in pattern.root_ops if op is self.root.DEFINITION]
         for start in dict.fromkeys(starts):
-            for _ in self.value(pattern.root, start, self.root) if start else ():
-                for _ in self.further(pattern.further_roots):
+            if start is None:
+                continue
+            for _ in self.match_value(pattern.root, start, self.root):
+                for _ in self.match_further_roots(pattern.further_roots):
                     if self.root in self.ops and self.conditions_hold():
                         yield self.bound
 
-    def further(self, roots: Sequence[Value]) -> Iterator[None]:
+    def match_further_roots(self, roots: Sequence[Value]) -> Iterator[None]:
         if not roots:
             yield
             return
@@ -98,8 +131,8 @@ class Matcher:
         if not found:
             self.fail(self.root, lambda: f"there is no {roots[0]!r} beside it")
         for candidate in found:
-            for _ in self.value(roots[0], candidate, self.root):
-                yield from self.further(roots[1:])
+            for _ in self.match_value(roots[0], candidate, self.root):
+                yield from self.match_further_roots(roots[1:])
 
     def candidates(self, value: Term) -> Iterator[SSAValue]:
         """What a value might be, going down from whatever is bound above it."""
@@ -109,13 +142,19 @@ class Matcher:
             for option in value.options.values():
                 yield from self.candidates(option)
         elif isinstance(value, Result):
-            ways = [found for operand in terms_in(value.op.operands) if (found := list(self.candidates(operand)))]
-            # A value that every layer reads would make the search quadratic.
-            fewest = min(ways, key=lambda values: sum(len(list(islice(v.uses, 16))) for v in values), default=[])
-            for user in (use.operation for above in fewest for use in above.uses):
-                if isinstance(user, DefinedOp) and user.DEFINITION is value.op.definition:
-                    if (found := result_of(value, user)) is not None:
-                        yield found
+            for reader in self.possible_ops(value.op):
+                if (found := result_of(value, reader)) is not None:
+                    yield found
+
+    def possible_ops(self, wanted: SourceOp) -> Iterator[DefinedOp]:
+        """Search from the operand with the fewest uses: one that every layer reads would make it quadratic."""
+        by_operand = [list(self.candidates(operand)) for operand in terms_in(wanted.operands)]
+        rarest = min(filter(None, by_operand), key=_count_uses, default=[])
+        for value in rarest:
+            for use in value.uses:
+                reader = use.operation
+                if isinstance(reader, DefinedOp) and reader.DEFINITION is wanted.definition:
+                    yield reader
 
     def bind(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> bool:
         """All that can be told of a value without looking at the op that makes it."""
@@ -126,36 +165,48 @@ class Matcher:
             return False
         self.bound[wanted] = actual
         if actual is not None:
-            return (wanted.spec is None and not isinstance(wanted, Input)) or self.fits(wanted, actual, reader)
+            is_constrained = wanted.spec is not None or isinstance(wanted, Input)
+            return not is_constrained or self.type_fits(wanted, actual, reader)
         if isinstance(wanted, Input) and wanted.optional:
             return True
         self.fail(reader, lambda: f"its operand {wanted!r:.60} is absent")
         return False
 
-    def value(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> Iterator[None]:
-        bound = self.bound
-        mark, is_known = len(bound), wanted in bound
-        if not self.bind(wanted, actual, reader):
-            pass
-        elif is_known or actual is None or isinstance(wanted, Input):
-            yield
-        elif isinstance(wanted, Result):
-            op = actual.owner
-            if isinstance(op, DefinedOp) and op.DEFINITION is wanted.op.definition and result_of(wanted, op) is actual:
-                yield from self.op(wanted.op, op)
+    def match_value(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> Iterator[None]:
+        mark = len(self.bound)
+        was_bound = wanted in self.bound
+        if self.bind(wanted, actual, reader):
+            if was_bound or actual is None:
+                yield
+            elif isinstance(wanted, Result):
+                if (op := self.producer(wanted, actual, reader)) is not None:
+                    yield from self.match_op(wanted.op, op)
+            elif isinstance(wanted, Either):
+                yield from self.match_either(wanted, actual, reader)
             else:
-                made = getattr(op, "name", "a block argument")
-                self.fail(reader, lambda: f"its operand comes from {made}, not {wanted.op.definition.name}")
-        elif isinstance(wanted, Either):
-            for key in [bound[wanted.which]] if wanted.which in bound else wanted.options:
-                bound[wanted.which] = key
-                yield from self.value(wanted.options[key], actual, reader)
-        else:
-            yield
-        while len(bound) > mark:
-            bound.popitem()
+                yield
+        self.undo(mark)
 
-    def fits(self, wanted: Value, actual: SSAValue, reader: Operation) -> bool:
+    def producer(self, wanted: Result, actual: SSAValue, reader: Operation) -> DefinedOp | None:
+        """The op that makes the value, if it is of the right kind and the value is the right one of its results."""
+        op = actual.owner
+        if isinstance(op, DefinedOp) and op.DEFINITION is wanted.op.definition and result_of(wanted, op) is actual:
+            return op
+        name = op.name if isinstance(op, Operation) else "a block argument"
+        self.fail(reader, lambda: f"its operand comes from {name}, not {wanted.op.definition.name}")
+        return None
+
+    def match_either(self, wanted: Either, actual: SSAValue, reader: Operation) -> Iterator[None]:
+        """Values that take their spelling together share `which`, so it may be settled already."""
+        if wanted.which in self.bound:
+            yield from self.match_value(wanted.options[self.bound[wanted.which]], actual, reader)
+            return
+        for name, option in wanted.options.items():
+            self.bound[wanted.which] = name
+            yield from self.match_value(option, actual, reader)
+            del self.bound[wanted.which]
+
+    def type_fits(self, wanted: Value, actual: SSAValue, reader: Operation) -> bool:
         if is_absent(actual):
             return True
         tensor = meta_of(actual)
@@ -168,29 +219,37 @@ class Matcher:
         return True
 
     def fail_shape(self, wanted: Value, actual: SSAValue, reader: Operation) -> None:
-        spec, name = wanted.spec, wanted.name if isinstance(wanted, Input) else "its result"
-        known = {key: self.bound[key] for key in (spec.names if spec else ()) if key in self.bound}
-        at = actual.op if isinstance(actual, OpResult) and not isinstance(wanted, Input) else reader
-        sizes = "".join(f", {key} = {size}" for key, size in known.items() if key != "...")
-        self.fail(at, lambda: f"{name} is {show_shape(meta_of(actual).shape)}, expected {spec}{sizes}")
+        spec = wanted.spec
+        assert spec is not None
+        if isinstance(wanted, Input):
+            subject, op = wanted.name, reader
+        else:
+            subject, op = "its result", actual.op if isinstance(actual, OpResult) else reader
+        known = {name: self.bound[name] for name in spec.names if name in self.bound and name != REST}
+        sizes = "".join(f", {name} = {size}" for name, size in known.items())
+        self.fail(op, lambda: f"{subject} is {show_shape(meta_of(actual).shape)}, expected {spec}{sizes}")
 
-    def op(self, wanted: SourceOp, op: DefinedOp) -> Iterator[None]:
-        bound = self.bound
-        if wanted in bound:
-            if bound[wanted] is op:
+    def match_op(self, wanted: SourceOp, op: DefinedOp) -> Iterator[None]:
+        if wanted in self.bound:
+            if self.bound[wanted] is op:
                 yield
             return
-        is_new, is_shared = op not in self.ops, wanted.is_kept or not wanted.operands
-        if not is_shared and (not is_new or op.parent is not self.root.parent):
+        is_new = op not in self.ops
+        is_available = is_new and op.parent is self.root.parent
+        if not is_available and not wanted.is_shared:
             self.fail(op, lambda: "it would play two parts in the pattern, or lies in another block")
             return
-        mark = len(bound)
-        bound[wanted] = op
+
+        mark = len(self.bound)
+        self.bound[wanted] = op
         self.ops.setdefault(op, wanted)
-        if self.attributes_fit(wanted, op) and (pairs := self.paired(wanted, op)) is not None:
-            yield from self.operands(pairs, 0, op)
-            if op.DEFINITION.commutative and pairs[0][1] is not pairs[1][1]:
-                yield from self.operands([(pairs[0][0], pairs[1][1]), (pairs[1][0], pairs[0][1])], 0, op)
+        pairs = self.paired(wanted, op) if self.attributes_fit(wanted, op) else None
+        if pairs is not None:
+            yield from self.match_operands(pairs, 0, op)
+            if op.DEFINITION.commutative:
+                (first, left), (second, right) = pairs[:2]
+                if left is not right:
+                    yield from self.match_operands([(first, right), (second, left)], 0, op)
         if is_new:
             del self.ops[op]
         self.undo(mark)
@@ -199,48 +258,53 @@ class Matcher:
         values = op.call.attributes
         for name, expected in wanted.attributes.items():
             actual = values[name]
-            if actual is AT_RUN_TIME:
-                self.fail(op, lambda name=name: f"its {name} is known only at run time")
-                return False
-            if expected is ANY:
-                continue
-            if isinstance(expected, Capture):
-                if expected.is_closed and actual not in expected.samples:
-                    self.fail(
-                        op, lambda n=name, e=expected.samples: f"its {n} is {values[n]!r}, expected one of {list(e)}"
-                    )
-                    return False
-                expected = self.bound.setdefault(expected, actual)
-            if actual != expected and actual is not expected:
-                self.fail(
-                    op, lambda name=name, expected=expected: f"its {name} is {values[name]!r}, expected {expected!r}"
-                )
+            if actual is not expected and not self.attribute_fits(name, expected, actual, op):
                 return False
         return True
 
-    def paired(self, wanted: SourceOp, op: DefinedOp) -> list[tuple[Value, SSAValue | None]] | None:
-        pairs: list[tuple[Value, SSAValue | None]] = []
-        for spec, expected, actual in zip(
-            op.DEFINITION.operands, wanted.operands, op.call.nest(tuple(operands_of(op)))
-        ):
+    def attribute_fits(self, name: str, expected: Any, actual: Any, op: DefinedOp) -> bool:
+        if actual is AT_RUN_TIME:
+            self.fail(op, lambda: f"its {name} is known only at run time")
+            return False
+        if expected is ANY:
+            return True
+        required = expected
+        if isinstance(expected, Capture):
+            if expected.is_closed and actual not in expected.samples:
+                self.fail(op, lambda: f"its {name} is {actual!r}, expected one of {list(expected.samples)}")
+                return False
+            required = self.bound.setdefault(expected, actual)
+        if actual is required or actual == required:  # a NaN is only itself
+            return True
+        self.fail(op, lambda: f"its {name} is {actual!r}, expected {required!r}")
+        return False
+
+    def paired(self, wanted: SourceOp, op: DefinedOp) -> Pairs | None:
+        pairs: Pairs = []
+        entries = op.call.nest(tuple(operands_of(op)))
+        for spec, expected, actual in zip(op.DEFINITION.operands, wanted.operands, entries):
             if expected is None and actual is None:
                 continue
             if expected is None or (spec.is_list and len(expected) != len(actual or ())):
-                self.fail(
-                    op, lambda spec=spec: f"its operand {spec.name} has another number of tensors than the pattern's"
-                )
+                self.fail_count(spec.name, op)
                 return None
-            pairs += zip(expected, actual) if spec.is_list else [(expected, actual)]
+            if spec.is_list:
+                pairs += zip(expected, actual)
+            else:
+                pairs.append((expected, actual))
         return pairs
 
-    def operands(self, pairs: Sequence[tuple[Value, SSAValue | None]], start: int, op: Operation) -> Iterator[None]:
+    def fail_count(self, operand: str, op: DefinedOp) -> None:
+        self.fail(op, lambda: f"its operand {operand} has another number of tensors than the pattern's")
+
+    def match_operands(self, pairs: Pairs, start: int, op: Operation) -> Iterator[None]:
         """An input leaves nothing to choose, so only the other operands are points to backtrack to."""
         mark = len(self.bound)
         for index in range(start, len(pairs)):
             wanted, actual = pairs[index]
             if not isinstance(wanted, Input):
-                for _ in self.value(wanted, actual, op):
-                    yield from self.operands(pairs, index + 1, op)
+                for _ in self.match_value(wanted, actual, op):
+                    yield from self.match_operands(pairs, index + 1, op)
                 break
             if not self.bind(wanted, actual, op):
                 break
@@ -250,12 +314,12 @@ class Matcher:
 
     def conditions_hold(self) -> bool:
         for wanted, spec in self.pattern.arithmetic:
-            if (actual := self.bound.get(wanted)) is not None and not spec.holds(meta_of(actual).shape, self.bound):
+            actual = self.bound.get(wanted)
+            if actual is not None and not spec.holds(meta_of(actual).shape, self.bound):
                 self.fail_shape(wanted, actual, self.root)
                 return False
-        lookup = partial(term_value, bound=self.bound)
         for condition, test in self.pattern.source.conditions:
-            if not evaluate(test, {}, lookup):
+            if not evaluate_in(self.bound, test):
                 self.fail(self.root, lambda condition=condition: f"it needs {condition}", is_complete=True)
                 return False
         return True

@@ -1,7 +1,6 @@
 """Give each new op its own place, move the readers that must follow it, and notice cycles."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
@@ -9,14 +8,13 @@ from ..analysis.dataflow import enclosing_op
 from ..analysis.order import Order, Position
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.xdsl_internals import insert_after, operands_of
+from .errors import Refusal
 
 
-class Refusal(Exception):
-    """A match cannot be rewritten. Nothing has changed."""
-
-    def __init__(self, op: Operation, cause: str) -> None:
-        super().__init__(cause)
-        self.op, self.cause = op, cause
+def producer_of(value: SSAValue) -> Operation:
+    """For a value that a pattern matched or made as a result."""
+    assert isinstance(value.owner, Operation)
+    return value.owner
 
 
 class Arrangement:
@@ -25,15 +23,23 @@ class Arrangement:
     def __init__(
         self, order: Order, new: Sequence[Operation], removed: set[Operation], replaced: Mapping[SSAValue, SSAValue]
     ) -> None:
-        self.order, self.removed, self.new = order, removed, set(new)
+        self.order = order
+        self.removed = removed
+        self.new = set(new)
         self.trial: dict[Operation, Position] = {}
         self.steps: list[tuple[Operation, Operation]] = []
+        """Each op to insert or move, and the op that it then follows."""
         self.takes_over: dict[Operation, list[SSAValue]] = {}
+        """The old values whose readers each op will have."""
         self._place(new, replaced)
         for old, value in replaced.items():
-            if isinstance(value.owner, Operation) and (value.owner in self.new or value.owner.parent is order.block):
-                self.takes_over.setdefault(value.owner, []).append(old)
-                self._push_readers(value.owner, old)
+            owner = value.owner
+            if isinstance(owner, Operation) and self._is_here(owner):
+                self.takes_over.setdefault(owner, []).append(old)
+                self._push_readers(owner, old)
+
+    def _is_here(self, op: Operation) -> bool:
+        return op in self.new or op.parent is self.order.block
 
     def at(self, op: Operation) -> Position:
         return self.trial.get(op) or self.order.position[op]
@@ -42,28 +48,34 @@ class Arrangement:
         self.trial[op] = self.order.just_after(self.at(after))
         self.steps.append((op, after))
 
-    def _place(self, new: Sequence[Operation], replaced: Mapping[SSAValue, SSAValue]) -> None:
-        """Each op goes where the first op that it replaces was, or as soon after as its operands allow."""
+    def _anchors(self, new: Sequence[Operation], replaced: Mapping[SSAValue, SSAValue]) -> dict[object, Operation]:
+        """For each new op, the first of the old ops that it helps to replace."""
         anchors: dict[object, Operation] = {}
 
-        def anchor(op: object, at: Operation) -> None:
-            if op in self.new and (op not in anchors or self.at(at) < self.at(anchors[op])):
-                anchors[op] = at
+        def offer(op: object, anchor: Operation) -> None:
+            if op in self.new and (op not in anchors or self.at(anchor) < self.at(anchors[op])):
+                anchors[op] = anchor
 
         for old, value in replaced.items():
-            anchor(value.owner, old.owner)  # pyright: ignore[reportArgumentType]
+            offer(value.owner, producer_of(old))
         for op in reversed(new):
             for value in operands_of(op):
-                anchor(value.owner, anchors[op])
-        tails: dict[Operation, Operation] = {}
+                offer(value.owner, anchors[op])
+        return anchors
+
+    def _place(self, new: Sequence[Operation], replaced: Mapping[SSAValue, SSAValue]) -> None:
+        """Each op goes where the first op that it replaces was, or as soon after as its operands allow."""
+        anchors = self._anchors(new, replaced)
+        last_at: dict[Operation, Operation] = {}
         for op in new:
-            owners: list[Any] = [value.owner for value in operands_of(op)]
-            above = [owner for owner in owners if owner in self.new or owner.parent is self.order.block]
-            tail = tails.get(anchors[op], anchors[op])
-            after = max((tail, *above), key=self.at)
+            anchor = anchors[op]
+            owners = [value.owner for value in operands_of(op)]
+            producers = [owner for owner in owners if isinstance(owner, Operation) and self._is_here(owner)]
+            earliest = last_at.get(anchor, anchor)
+            after = max((earliest, *producers), key=self.at)
             self._put(op, after)
-            if after is tail:
-                tails[anchors[op]] = op
+            if after is earliest:
+                last_at[anchor] = op
 
     def _readers(self, value: SSAValue) -> Iterator[Operation]:
         for use in value.uses:
@@ -79,7 +91,7 @@ class Arrangement:
         while waiting:
             current = waiting.pop()
             if current is op:
-                raise Refusal(old.owner, "the rewrite would make a cycle")  # pyright: ignore[reportArgumentType]
+                raise Refusal(producer_of(old), "the rewrite would make a cycle")
             if not isinstance(current, DefinedOp) and any(inner.name == "pd_op.opaque" for inner in current.walk()):
                 raise Refusal(current, "it would have to move, and it may have an effect")
             for value in (*current.results, *self.takes_over.get(current, ())):
@@ -87,7 +99,7 @@ class Arrangement:
                     if reader not in early and self.at(reader) <= limit:
                         early.add(reader)
                         waiting.append(reader)
-        for reader in sorted(early, key=self.at, reverse=True) if early else ():
+        for reader in sorted(early, key=self.at, reverse=True):
             self._put(reader, op)
 
     def commit(self) -> None:

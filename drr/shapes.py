@@ -17,6 +17,24 @@ _TERM = re.compile(r"\.\.\.|\w+(\*\w+)*(\|1)?")
 REST = "..."
 
 
+def _has_arithmetic(term: str) -> bool:
+    return "*" in term or "|" in term
+
+
+def _factors(term: str) -> list[str]:
+    return term.removesuffix("|1").split("*")
+
+
+def _is_product(size: int, factors: list[int | None]) -> bool:
+    """None is a factor that nothing has bound, which may be anything."""
+    known = [factor for factor in factors if factor is not None]
+    if len(factors) > 1 and DYNAMIC in (*known, size):
+        return False
+    if len(known) == len(factors):
+        return size == math.prod(known)
+    return size % (math.prod(known) or 1) == 0
+
+
 @dataclass(frozen=True)
 class ShapeSpec:
     terms: tuple[str, ...]
@@ -33,14 +51,19 @@ class ShapeSpec:
 
     @property
     def names(self) -> list[str]:
-        return [name for term in self.terms for name in re.split(r"[*|]", term) if name != "_" and not name.isdigit()]
+        words = [word for term in self.terms for word in re.split(r"[*|]", term)]
+        return [word for word in words if word != "_" and not word.isdigit()]
 
     def aligned(self, shape: tuple[int, ...]) -> list[tuple[str, Any]] | None:
+        """Each term with its size, or for `...` its sizes. None if the ranks cannot agree."""
         if REST not in self.terms:
             return list(zip(self.terms, shape)) if len(shape) == len(self.terms) else None
-        before = self.terms.index(REST)
-        end = len(shape) - (len(self.terms) - before - 1)
-        return list(zip(self.terms, (*shape[:before], shape[before:end], *shape[end:]))) if end >= before else None
+        start = self.terms.index(REST)
+        terms_after = len(self.terms) - start - 1
+        end = len(shape) - terms_after
+        if end < start:
+            return None
+        return list(zip(self.terms, (*shape[:start], shape[start:end], *shape[end:])))
 
     @cached_property
     def _named(self) -> Callable[[tuple[int, ...]], list[tuple[str, Any]] | None]:
@@ -58,23 +81,24 @@ class ShapeSpec:
     def bind(self, shape: tuple[int, ...], sizes: MutableMapping[Any, Any]) -> bool:
         """Bind and compare the plain names. Products wait for `holds`, when all their names are known."""
         pairs = self._named(shape)
-        return pairs is not None and all([sizes.setdefault(term, size) == size for term, size in pairs])
+        if pairs is None:
+            return False
+        # Every name is bound, even after one that differs, so that the explanation can show them all.
+        agree = [sizes.setdefault(name, size) == size for name, size in pairs]
+        return all(agree)
 
     @cached_property
     def has_arithmetic(self) -> bool:
-        return any("*" in term or "|" in term for term in self.terms)
+        return any(map(_has_arithmetic, self.terms))
 
     def holds(self, shape: tuple[int, ...], sizes: MutableMapping[Any, Any]) -> bool:
+        """Check the terms that `bind` left: products, and sizes that may be 1."""
         for term, size in self.aligned(shape) or ():
-            if ("*" in term or "|" in term) and not (term.endswith("|1") and size == 1):
-                factors = [
-                    int(name) if name.isdigit() else sizes.get(name) for name in term.removesuffix("|1").split("*")
-                ]
-                known = [factor for factor in factors if factor is not None]
-                if DYNAMIC in (*known, size) and len(factors) > 1:
-                    return False
-                if math.prod(known) != size if len(known) == len(factors) else size % (math.prod(known) or 1):
-                    return False
+            if not _has_arithmetic(term) or (term.endswith("|1") and size == 1):
+                continue
+            factors = [int(name) if name.isdigit() else sizes.get(name) for name in _factors(term)]
+            if not _is_product(size, factors):
+                return False
         return True
 
     def sample(self, sizes: MutableMapping[str, Any], draw: random.Random) -> tuple[int, ...]:
@@ -90,5 +114,5 @@ class ShapeSpec:
             elif term.endswith("|1") and draw.random() < 0.5:
                 shape.append(1)
             else:
-                shape.append(math.prod(map(size, term.removesuffix("|1").split("*"))))
+                shape.append(math.prod(map(size, _factors(term))))
         return tuple(shape)

@@ -5,6 +5,7 @@ import runpy
 
 import numpy as np
 import pytest
+from pirkit import pir
 from pirkit.dialects import DefinedOp, PirkitError, pd, verify
 from pirkit.dialects.autodiff import backpropagate
 from pirkit.dialects.define.definition import active_builder
@@ -339,3 +340,23 @@ def test_the_example_leaves_a_broadcast_alone():
     gated_silu = runpy.run_path(str(EXAMPLE))["gated_silu"]
     program = build(lambda x, y: pd.silu(x) * y, x=floats(3, 4), y=np.ones((1, 4), "float32"))
     assert "up is 1x4, expected [... n]" in refused(program, gated_silu)
+
+
+def test_patterns_apply_to_a_program_a_module_or_a_path(tmp_path):
+    with pir.program_guard(pir.Program()) as program:
+        x, a, b = (pir.data(name, [4, 4], "float32") for name in "xab")
+        pir.fetch(x @ a + x @ b, "out")
+    path = tmp_path / "program.mlir"
+    path.write_text(before := print_mlir(program.module))
+    module = parse(before)
+
+    read = apply_patterns(path, [sibling_products]).program
+    assert apply_patterns(module, [sibling_products]).program is module
+    assert apply_patterns(program, [sibling_products]).program is program
+    for rewritten_module in (read.module, module, program.module):
+        assert names(rewritten_module) == ["concat", "matmul", "split_with_num", "add"]
+    assert path.read_text() == before
+    verify(program)
+    verify(path)
+    with pytest.raises(PirkitError, match="expected a pirkit.pir.Program, an xDSL module or a path, not a int"):
+        apply_patterns(3, [sibling_products])
