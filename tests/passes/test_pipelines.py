@@ -109,9 +109,9 @@ def test_a_tied_weight_steps_by_both_gradients(passes):
     assert got["state/tied"].tolist() == [2] and ("state/shared_tied" in got) == bool(passes)
     if passes:
         assert got["state/shared_tied"].tolist() == [2]
-        for port in interface(main_function(lowered)).state.values():
-            stages = {use.operation.parent_op().stage for use in port.value.uses}
-            assert len(stages) == 1, f"{port.name} is sent"
+        for state in interface(main_function(lowered)).state.values():
+            stages = {use.operation.parent_op().stage for use in state.value.uses}
+            assert len(stages) == 1, f"{state.name} is sent"
 
 
 def test_one_micro_batch_runs_or_says_why_not():

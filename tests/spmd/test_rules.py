@@ -1,4 +1,4 @@
-"""`get_rule`. That its answers are sound is shown for every op in `test_soundness.py`."""
+"""`get_rule`. That its answers are sound is checked for every op in `tests/dialects/test_soundness.py`."""
 
 import re
 import subprocess

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pirkit import pir
 from pirkit.dialects import Symbol, pd
 from pirkit.dialects.autodiff import backpropagate
 from pirkit.dialects.define.context import KernelContext, enter_context
@@ -16,9 +17,11 @@ from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.ops import COLLECTIVES, combine
 from pirkit.dialects.dist.placement import Mesh, Placement
 from pirkit.dialects.errors import PirkitError, PirkitWarning
-from pirkit.formats import parse
+from pirkit.formats import Plan, load, load_weights, parse
 from pirkit.formats.mlir.text import print_mlir
+from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run
+from pirkit.spmd import annotate
 from pirkit.spmd.routes import route
 from support import Model, apply, assert_same, build, command, count, floats, megatron, sent
 
@@ -56,12 +59,12 @@ def test_a_constant_is_added_to_a_sum_once():
 
 @pytest.mark.parametrize("dynamic", [(), ("x",)])
 @pytest.mark.parametrize(("rows", "mean"), [(3, 5.5), (1, 1.5)])
-def test_a_mean_of_uneven_or_empty_pieces(rows, mean, dynamic):
+def test_a_mean_of_uneven_or_empty_shards(rows, mean, dynamic):
     x = np.arange(4 * rows, dtype="f").reshape(rows, 4)
     assert split(lambda x: pd.mean(x), {"x": ROWS}, dynamic=dynamic, x=x)[0] == [mean]
 
 
-def test_cumsum_runs_across_pieces():
+def test_cumsum_runs_across_shards():
     assert split(lambda x: pd.cumsum(x, axis=0), {"x": ["a"]}, x=np.ones(4, "f"))[0][0].tolist() == [1, 2, 3, 4]
 
 
@@ -324,6 +327,18 @@ def test_bad_annotations_name_the_tensor_and_the_axis(section, message, tmp_path
     assert done.returncode == 1 and "plan.toml" in done.stderr and message in done.stderr
 
 
+@pytest.mark.parametrize("open_as", [str, load, pir.load], ids=["path", "module", "Program"])
+def test_annotate_takes_any_kind_of_program(open_as):
+    model = Model("mlp")
+    given = open_as(model.folder / "model.json")
+    annotated = annotate(given, Plan.of({"mesh": {"a": 2}, "shard": {"layers.0.up.weight": COLUMNS}}))
+    assert annotated is given or open_as is str
+    PassManager([new_pass("spmd-propagate"), new_pass("spmd-lower")]).apply(annotated)
+    result = run(annotated, model.inputs(), load_weights(model.weights, model.load()))
+    model.compare(result.outputs)
+    assert [collective["kind"] for collective in result.ranks[0]["collectives"]] == ["all_reduce"]
+
+
 @st.composite
 def reshardings(draw):
     mesh = Mesh.of(dict(zip("abc", draw(st.sampled_from([(2,), (3,), (2, 2), (2, 3), (3, 3), (2, 2, 2)])))))
@@ -338,36 +353,36 @@ def reshardings(draw):
     return mesh, shape, placement(), placement()
 
 
-def assemble(pieces, placement, mesh, shape):
-    """The whole tensor. Ranks that should hold the same piece must."""
+def assemble(shards, placement, mesh, shape):
+    """The whole tensor. Ranks that should hold the same shard must."""
     whole, kind = np.full(shape, np.nan), placement.partial[0][1] if placement.partial else "sum"
     for rank in range(mesh.size):
         group = mesh.group(rank, mesh.along(axis for axis, _ in placement.partial))
-        piece, there = combine([pieces[other] for other in group], kind), whole[placement.piece(shape, mesh, rank)]
-        assert piece.shape == there.shape and (np.isnan(there) | (there == piece)).all()
-        there[...] = piece
+        shard, there = combine([shards[other] for other in group], kind), whole[placement.piece(shape, mesh, rank)]
+        assert shard.shape == there.shape and (np.isnan(there) | (there == shard)).all()
+        there[...] = shard
     return whole
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(reshardings())
-def test_every_route_gives_the_right_pieces(case):
+def test_every_route_gives_the_right_shards(case):
     mesh, shape, source, target = case
     terms = mesh.along(axis for axis, _ in source.partial)
     tensors = np.random.default_rng(0).integers(-20, 20, (terms.size, *shape)).astype(float)
     ranks = range(mesh.size)
-    pieces = [tensors[terms.rank(mesh.coordinates(rank))][source.piece(shape, mesh, rank)] for rank in ranks]
-    whole, at = assemble(pieces, source, mesh, shape), source
+    shards = [tensors[terms.rank(mesh.coordinates(rank))][source.piece(shape, mesh, rank)] for rank in ranks]
+    whole, at = assemble(shards, source, mesh, shape), source
     for move in route(mesh, source, target).moves:
-        over, before, pieces, at = mesh.along(move.axes), pieces, [], move.result
+        over, before, shards, at = mesh.along(move.axes), shards, [], move.result
         at.check(mesh, len(shape))
         for rank in ranks:
             group = [before[other] for other in mesh.group(rank, over)]
             kernel, x = (COLLECTIVES[move.op], group) if move.op in COLLECTIVES else (move.op.kernel, before[rank])
             context = contextvars.copy_context()
             context.run(enter_context, KernelContext(mesh.coordinates(rank)))
-            pieces.append(context.run(kernel, x, over=over, **dict(move.attributes)))
-        np.testing.assert_array_equal(assemble(pieces, at, mesh, shape), whole)
+            shards.append(context.run(kernel, x, over=over, **dict(move.attributes)))
+        np.testing.assert_array_equal(assemble(shards, at, mesh, shape), whole)
     assert at == target
 
 

@@ -16,27 +16,27 @@ from support import Model, apply, assert_same, build, count, floats, megatron, s
 SIZES = {"a": 2, "b": 3, "c": 2}
 
 
-def moved(x, dims, home, op=dist.reshard):
+def moved(x, dims, sub_mesh, op=dist.reshard):
     result = op(x, placement=Placement(tuple(map(tuple, dims))))
-    result.value.owner.attributes["on"] = SubMeshAttr(SubMesh(home.items()))
+    result.value.owner.attributes["on"] = SubMeshAttr(SubMesh(sub_mesh.items()))
     return result
 
 
 @st.composite
-def sites(draw):
+def locations(draw):
     """Each axis splits a dimension, has a fixed position, or is idle."""
-    dims, home = [[], []], {}
+    dims, sub_mesh = [[], []], {}
     for axis in draw(st.permutations(list(SIZES))):
         role = draw(st.integers(0, 3))
         if role < 2:
             dims[role].append(axis)
         elif role == 2:
-            home[axis] = draw(st.integers(0, SIZES[axis] - 1))
-    return dims, home
+            sub_mesh[axis] = draw(st.integers(0, SIZES[axis] - 1))
+    return dims, sub_mesh
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(sites(), sites(), sites(), st.sampled_from([(), ("x",)]))
+@given(locations(), locations(), locations(), st.sampled_from([(), ("x",)]))
 def test_any_route_between_sub_meshes_keeps_the_value(first, second, third, dynamic):
     def step(x, w):
         product = moved(x, *first, dist.shard_tensor) @ w

@@ -55,7 +55,7 @@ builtin.module {
 
 // -----
 
-// A piece of size 1 is not squeezed away.
+// A shard of size 1 is not squeezed away.
 
 builtin.module {
   func.func @main() attributes {mesh = #dist.mesh<a = 2, b = 2>} {

@@ -20,7 +20,7 @@ builtin.module {
 
 // -----
 
-// Joining pieces.
+// Joining shards.
 
 builtin.module {
   func.func @main() attributes {mesh = #dist.mesh<a = 2, b = 2>} {
@@ -40,7 +40,7 @@ builtin.module {
 
 // -----
 
-// Uneven pieces have a dynamic size, and are not padded.
+// Uneven shards have a dynamic size, and are not padded.
 
 builtin.module {
   func.func @main() attributes {mesh = #dist.mesh<a = 2, b = 2>} {

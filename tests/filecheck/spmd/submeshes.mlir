@@ -1,6 +1,6 @@
 // RUN: pirkit-opt %s --split-input-file -p spmd-propagate,spmd-lower | filecheck %s
 
-// Pieces go straight to their counterparts.
+// Shards go straight to their counterparts.
 
 builtin.module {
   func.func @main() attributes {mesh = #dist.mesh<a = 2, b = 2>} {
@@ -60,7 +60,7 @@ builtin.module {
 
 // -----
 
-// To the whole mesh, as pieces.
+// To the whole mesh, as shards.
 
 builtin.module {
   func.func @main() attributes {mesh = #dist.mesh<a = 2, b = 2>} {
