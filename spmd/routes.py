@@ -7,19 +7,17 @@ route serves every tensor.
 
 import heapq
 import itertools
-import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..analysis.cost.sizes import ASSUMED_SIZE, bytes_of
 from ..dialects.define.definition import dist
 from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ..dialects.dist.submeshes import EVERYWHERE, SubMesh
-from ..dialects.types import DYNAMIC, Meta
+from ..dialects.types import Meta
 from .moves import Move, PricedMove, moves_between_sub_meshes, moves_within_mesh, without_partial
 
-ASSUMED_SIZE = 64
-"""What a dynamic size counts as, when costs are compared."""
 MESSAGE_BYTES = 64
 """What one more message is worth, so that many tiny reductions become one."""
 
@@ -51,16 +49,12 @@ class _Path(NamedTuple):
         return _Path(rounded, messages, self.steps + 1, serial, share, move.result, move.sub_mesh, (*self.moves, move))
 
 
-def whole_bytes(tensor: Meta) -> int:
-    return math.prod(ASSUMED_SIZE if size == DYNAMIC else size for size in tensor.shape) * tensor.dtype.itemsize
-
-
 def resharding_cost(mesh: Mesh, tensor: Meta, source: Placement, target: Placement, *sub_meshes: SubMesh) -> float:
     """In bytes. `sub_meshes` are those of the source and the target, if there are any."""
     if source == target and not sub_meshes:
         return 0.0
     found = route(mesh, source, target, *sub_meshes)
-    return found.share * whole_bytes(tensor) + found.messages * MESSAGE_BYTES
+    return found.share * bytes_of(tensor, ASSUMED_SIZE) + found.messages * MESSAGE_BYTES
 
 
 @lru_cache(maxsize=1 << 14)

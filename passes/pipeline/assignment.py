@@ -10,15 +10,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from xdsl.dialects import func
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
+from ...analysis.cost.sizes import assumed_bytes
 from ...analysis.dataflow import producers, values_needed
 from ...analysis.training_step import Role, analyse, is_grad_op
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.interface import is_state
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.types import meta_of_type
-from ...spmd.routes import whole_bytes
 from .balance import forward_chunks
 from .dataflow import Dataflow, is_source
 from .weight_gradients import separate_weight_gradients
@@ -143,8 +142,8 @@ class Assignment:
         (reader_chunk,) = reader_chunks
         if reader_chunk is None or reader_chunk >= chunk:
             return chunk
-        bytes_read = sum(map(_bytes, set(values_needed(op))))
-        bytes_made = sum(_bytes(result) for result in op.results if result.first_use)
+        bytes_read = sum(map(assumed_bytes, set(values_needed(op))))
+        bytes_made = sum(assumed_bytes(result) for result in op.results if result.first_use)
         return reader_chunk if bytes_read < bytes_made else chunk
 
     def _assign_once_a_step(self) -> None:
@@ -167,7 +166,7 @@ class Assignment:
 
     def _stage_near(self, op: Operation, op_producers: Iterable[Operation]) -> int:
         """That of the op's largest operand, or else of something that its regions read."""
-        largest_first = sorted(op.operands, key=_bytes, reverse=True)
+        largest_first = sorted(op.operands, key=assumed_bytes, reverse=True)
         for owner in (*(value.owner for value in largest_first), *op_producers):
             stage = self.stage_of(owner)
             if stage is not None:
@@ -192,8 +191,3 @@ def _stays_outside_jobs(op: Operation) -> bool:
     if is_source(op) or is_accumulation(op):
         return True
     return isinstance(op, DefinedOp | func.ReturnOp) and not op.results
-
-
-def _bytes(value: SSAValue) -> int:
-    tensor = meta_of_type(value.type)
-    return 0 if tensor is None else whole_bytes(tensor)

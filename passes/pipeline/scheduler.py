@@ -12,18 +12,10 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
+from ...analysis.cost.timeline import balanced_durations, play
 from ...dialects.define.kinds import INT64, TEXT
 from ...dialects.dist.attributes import MeshAttr
-from ...dialects.dist.jobs import (
-    MICRO_BATCHES,
-    PIPELINE,
-    SCHEDULE,
-    Action,
-    Schedule,
-    is_pipelined,
-    job_needs,
-    settings_of,
-)
+from ...dialects.dist.jobs import MICRO_BATCHES, PIPELINE, SCHEDULE, Action, Schedule, is_pipelined, settings_of
 from ...dialects.dist.pipeline import Pipeline
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.dist.program import MESH, is_local, mesh_of
@@ -139,9 +131,7 @@ class PipelinePass(Pass):
         kinds = cut(function, stages, self.chunks, self.splits_backward, self.local_statistics)
         pipeline = self._attach_schedule(function, stages, kinds)
 
-        costs = {"F": 1, "B": 1 if "W" in kinds else 2, "W": 1}
-        timeline = pipeline.schedule.timeline(job_needs(pipeline.jobs), costs)
-        ticks = max(end for spans in timeline for _, end in spans) / self.chunks
+        ticks = play(pipeline, balanced_durations(pipeline)).length / self.chunks
         report.count("jobs", len(pipeline.jobs))
         report.notes.extend(str(pipeline.schedule).splitlines())
         report.notes.append(f"{ticks:g} ticks, where a stage's forward takes 1 and its backward 2")

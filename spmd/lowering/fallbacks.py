@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.cost.sizes import assumed_bytes
 from ...dialects.dist.placement import Placement
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.types import meta_of
-from ..routes import whole_bytes
 
 _RECENT = 8
 """The op that is being lowered has the newest entries, so look-ups need not go far back."""
@@ -34,7 +33,7 @@ class FallbackLog:
         reads_only_shape = isinstance(op, DefinedOp) and operand in op.call.shape_only
         if splits_another_dim or reads_only_shape:
             return
-        fallback = Fallback(op, operand, whole_bytes(meta_of(op.operands[operand])))
+        fallback = Fallback(op, operand, assumed_bytes(op.operands[operand]))
         if fallback not in self.entries[-_RECENT:]:
             self.entries.append(fallback)
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from ...analysis.cost.sizes import ASSUMED_SIZE, bytes_of
 from ...dialects.define.call import Call
 from ...dialects.define.relation import Relation
 from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
 from ..partitioners import PARTITIONERS
-from ..routes import whole_bytes
 
 _MOST_ASSIGNMENTS = 512
 
@@ -60,11 +60,11 @@ class Rule:
 
     @cached_property
     def operand_bytes(self) -> list[int]:
-        return [whole_bytes(tensor) for tensor in self.relation.operand_metas]
+        return [bytes_of(tensor, ASSUMED_SIZE) for tensor in self.relation.operand_metas]
 
     @cached_property
     def result_bytes(self) -> list[int]:
-        return [whole_bytes(tensor) if tensor else 0 for tensor in self.relation.result_metas]
+        return [bytes_of(tensor, ASSUMED_SIZE) for tensor in self.relation.result_metas]
 
     def allows(self, mesh: Mesh, index: int, axes: Axes) -> bool:
         """Whether these axes may split the factor with this index."""

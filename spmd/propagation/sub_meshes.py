@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping
 
 from xdsl.dialects import func
 
+from ...analysis.cost.sizes import assumed_bytes
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import PIPELINE, is_pipelined
 from ...dialects.dist.program import has_sub_meshes, mesh_of
@@ -21,7 +22,6 @@ from ...dialects.ir.places import describe
 from ...dialects.ir.program import ops_in
 from ...dialects.types import meta_of_type
 from ..annotation.constraints import annotation_of
-from ..routes import whole_bytes
 
 SubMeshes = Mapping[object, SubMesh]
 """By op. An op that is not listed runs on the whole mesh."""
@@ -69,13 +69,12 @@ def _near_operands(
     newest: dict[SubMesh, int] = {}
     for index, value in enumerate(op.operands):
         sub_mesh = assigned.get(value.owner)
-        tensor = meta_of_type(value.type)
-        if sub_mesh is None or tensor is None:
+        if sub_mesh is None or meta_of_type(value.type) is None:
             continue
         newest[sub_mesh] = max(newest.get(sub_mesh, 0), position[value.owner])
         if index not in op.call.shape_only:
             byte_weight = _STATE_WEIGHT if value.owner in state_ops else 1
-            weight[sub_mesh] += whole_bytes(tensor) * byte_weight
+            weight[sub_mesh] += assumed_bytes(value) * byte_weight
 
     def attraction(sub_mesh: SubMesh) -> tuple[bool, int, int]:
         # What every rank holds need not move, so it draws the op nowhere.
