@@ -75,10 +75,12 @@ def backward_slice(
     return found
 
 
-def forward_slice(block: Block, ops: Iterable[Operation]) -> set[Operation]:
+def forward_slice(
+    block: Block, ops: Iterable[Operation], producers_of: Callable[[Operation], Iterable[Operation]] = producers
+) -> set[Operation]:
     """The ops, and all in `block` that depend on them."""
     found = set(ops)
     for op in block.ops:
-        if not found.isdisjoint(producers(op)):
+        if not found.isdisjoint(producers_of(op)):
             found.add(op)
     return found

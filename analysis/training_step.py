@@ -1,11 +1,11 @@
 """The parts of a training step. Saved programs carry no roles, so they are inferred from dataflow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
 from xdsl.dialects import func
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from ..dialects.define.definition import dist, pd
 from ..dialects.define.dims import flatten
@@ -13,7 +13,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
 from ..dialects.types import meta_of
-from .dataflow import enclosing_op, producers
+from .dataflow import backward_slice, enclosing_op, forward_slice, producers
 
 
 class Role(IntEnum):
@@ -22,6 +22,11 @@ class Role(IntEnum):
     FORWARD = 0
     BACKWARD = 1
     OPTIMIZE = 2
+
+
+Roles = dict[Operation, Role]
+Producers = dict[Operation, list[Operation]]
+"""For each op of a block, in order."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Update:
 @dataclass(frozen=True)
 class TrainingStep:
     block: Block
-    roles: dict[Operation, Role]
+    roles: Roles
     """For each op of the function's own block, in order. An op that no gradient feeds, such as a constant or
     recomputed work, has the earliest role of its readers."""
     updates: list[Update]
@@ -61,79 +66,104 @@ def is_fused_update(op: Operation) -> bool:
     return isinstance(op, DefinedOp) and op.DEFINITION.is_fused and is_update(op)
 
 
+def params_and_grads(update: DefinedOp) -> list[tuple[SSAValue, SSAValue]]:
+    """An optimizer op takes one of each, or two lists."""
+    named = update.call.named(update.operands)
+    params = named.get("param") or named["params"]
+    grads = named.get("grad") or named["grads"]
+    return list(zip(flatten([params]), flatten([grads])))
+
+
 def is_grad_op(op: Operation) -> bool:
+    """Whether it is one, or holds one in a region."""
     names = (inner.name for inner in (op.walk() if op.regions else [op]))
     return any(name.endswith("_grad") or name == "pd_op.fused_dconv_drelu_dbn" for name in names)
 
 
-def _gathers_gradient(op: Operation) -> bool:
+def _finishes_gradient(op: Operation) -> bool:
     """Ops that finish a gradient without being grad ops: sums of its parts, collectives, and changes of shape."""
-    shaping = (pd.add_n, pd.concat, pd.split, pd.reshape, pd.transpose, pd.stack)
-    return is_op(op, *shaping) or (op.name.startswith("dist.") and not is_op(op, dist.shard_tensor))
+    if op.name.startswith("dist."):
+        return not is_op(op, dist.shard_tensor)
+    return is_op(op, pd.add_n, pd.concat, pd.split, pd.reshape, pd.transpose, pd.stack)
 
 
-def _seeds(ops: Iterable[Operation]) -> Iterator[DefinedOp]:
-    for op in (op for op in ops if isinstance(op, DefinedOp) and is_grad_op(op)):
+def _seeds(block: Block) -> list[DefinedOp]:
+    """The constants other than 0 that reach a grad op as a gradient, at most scaled or cast."""
+    found: dict[DefinedOp, None] = {}
+    for op in block.ops:
+        if not isinstance(op, DefinedOp) or not is_grad_op(op):
+            continue
         named = op.call.named(op.operands)
-        for value in flatten(entry for name, entry in named.items() if name.endswith("_grad") and entry):
-            while is_op(value.owner, pd.scale, pd.cast, pd.multiply):
-                value = value.owner.operands[0]
-            if is_op(value.owner, pd.full_like, pd.full) and value.owner["value"] != 0:
-                yield value.owner
+        for gradient in flatten(entry for name, entry in named.items() if name.endswith("_grad") and entry):
+            maker = gradient.owner
+            while is_op(maker, pd.scale, pd.cast, pd.multiply):
+                maker = maker.operands[0].owner
+            if is_op(maker, pd.full_like, pd.full) and maker["value"] != 0:
+                found[maker] = None
+    return list(found)
 
 
-def _optimizers_own_writes(above: dict[Operation, list[Operation]], fed: dict[Operation, Role]) -> list[Operation]:
-    """The stores of state that no gradient feeds and only the updates depend on, such as Adamax's power of beta."""
-    writes = {
-        op["name"]: op for op in above if isinstance(op, DefinedOp) and is_op(op, pd.write_back) and op not in fed
-    }
-    earliest: dict[Operation, Role] = {}
-    for op in reversed(above) if writes else ():
-        is_result = not op.results and not is_op(op, pd.write_back)
-        role = fed.get(op, Role.FORWARD if is_result else earliest.get(op))
-        if role is not None:
-            earliest.update((producer, min(earliest.get(producer, role), role)) for producer in above[op])
-    ports = (op for op, role in earliest.items() if role is Role.OPTIMIZE and is_op(op, pd.data, pd.parameter))
-    return [writes[op["name"]] for op in ports if isinstance(op, DefinedOp) and op["name"] in writes]
+def _roles_of_gradient_readers(block: Block, producers_of: Producers, seeds: list[DefinedOp]) -> Roles:
+    """An op that a gradient feeds is backward if it leads to a grad op or finishes a gradient. The rest optimize."""
+    grad_ops = [op for op in block.ops if is_grad_op(op)]
+    fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, block.ops)], producers_of.__getitem__)
+    leading_to_grad_ops = backward_slice(grad_ops, fed.__contains__, producers_of.__getitem__)
+    roles: Roles = {}
+    for op in block.ops:
+        if op in fed:
+            follows_optimizer = any(roles.get(producer) is Role.OPTIMIZE for producer in producers_of[op])
+            is_backward = op in leading_to_grad_ops or (not follows_optimizer and _finishes_gradient(op))
+            roles[op] = Role.BACKWARD if is_backward else Role.OPTIMIZE
+    return roles
 
 
-def _roles(block: Block, seeds: list[DefinedOp]) -> dict[Operation, Role]:
-    ops, above = list(block.ops), {op: list(producers(op)) for op in block.ops}
-    fed = set[Operation](seeds)
+def _require_by(role: Role, ops: Iterable[Operation], earliest: Roles) -> None:
     for op in ops:
-        if is_grad_op(op) or is_update(op) or any(p in fed for p in above[op]):
-            fed.add(op)
-    needed: set[Operation] = set()
-    for op in reversed(ops):
-        if op in fed and (op in needed or is_grad_op(op)):
-            needed.update([op, *above[op]])
-    roles: dict[Operation, Role] = {}
-    for op in (op for op in ops if op in fed):
-        from_backward = all(roles.get(p, Role.BACKWARD) is Role.BACKWARD for p in above[op])
-        is_backward = op in needed or (from_backward and _gathers_gradient(op))
-        roles[op] = Role.BACKWARD if is_backward else Role.OPTIMIZE
-    roles |= dict.fromkeys(_optimizers_own_writes(above, roles), Role.OPTIMIZE)
-    asked: dict[Operation, Role] = {}
-    if not any(is_op(op, pd.fetch) for op in ops):
+        earliest[op] = min(earliest.get(op, role), role)
+
+
+def _optimizers_own_writes(producers_of: Producers, known: Roles) -> list[Operation]:
+    """The stores of state that no gradient feeds and only the updates depend on, such as Adamax's power of beta."""
+    stores = (op for op in producers_of if op not in known and is_op(op, pd.write_back))
+    store_of = {op["name"]: op for op in stores if isinstance(op, DefinedOp)}
+    if not store_of:
+        return []
+    earliest: Roles = {}
+    for op in reversed(producers_of):
+        is_result = not op.results and not is_op(op, pd.write_back)
+        role = known.get(op, Role.FORWARD if is_result else earliest.get(op))
+        if role is not None:
+            _require_by(role, producers_of[op], earliest)
+    reads = (op for op, role in earliest.items() if role is Role.OPTIMIZE and is_op(op, pd.data, pd.parameter))
+    return [store_of[op["name"]] for op in reads if isinstance(op, DefinedOp) and op["name"] in store_of]
+
+
+def _roles(block: Block, seeds: list[DefinedOp]) -> Roles:
+    producers_of = {op: list(producers(op)) for op in block.ops}
+    roles = _roles_of_gradient_readers(block, producers_of, seeds)
+    roles |= dict.fromkeys(_optimizers_own_writes(producers_of, roles), Role.OPTIMIZE)
+
+    # Any other op has the earliest role of its readers.
+    earliest: Roles = {}
+    if not any(is_op(op, pd.fetch) for op in block.ops):
         # Nothing keeps the loss, so the forward pass is known only by what it saves for the grad ops.
-        saved = (producer for op in ops if is_grad_op(op) for producer in above[op])
-        asked = {op: Role.FORWARD for op in saved if "bwd_recompute_id" not in op.attributes}
-    for op in reversed(ops):
-        role = roles.setdefault(op, asked.get(op, Role.FORWARD))
-        for producer in above[op]:
-            asked[producer] = min(asked.get(producer, role), Role.FORWARD if op in seeds else role)
-    return {op: roles[op] for op in ops}
+        saved = (producer for op in block.ops if is_grad_op(op) for producer in producers_of[op])
+        earliest = {op: Role.FORWARD for op in saved if "bwd_recompute_id" not in op.attributes}
+    for op in reversed(producers_of):
+        role = roles.setdefault(op, earliest.get(op, Role.FORWARD))
+        _require_by(Role.FORWARD if op in seeds else role, producers_of[op], earliest)
+    return {op: roles[op] for op in producers_of}
 
 
-def _alike(op: DefinedOp, result: SSAValue) -> list[SSAValue]:
+def _elementwise_operands(op: DefinedOp, result: OpResult) -> list[SSAValue]:
     """The operands that a result is an element-wise function of. In an op on lists, that is its own item."""
-    relation, shape = op.call.relation, meta_of(result).shape
-    found = [index for index, operand in enumerate(op.operands) if meta_of(operand).shape == shape]
-    position = list(op.results).index(result)  # pyright: ignore[reportArgumentType]
-    if op.DEFINITION.results[0].is_list and position in found:
-        return [op.operands[position]]
-    joined = [index for index in found if relation and relation.operands[index] == relation.results[position]]
-    return [op.operands[index] for index in joined or found]
+    shape = meta_of(result).shape
+    same_shape = [index for index, operand in enumerate(op.operands) if meta_of(operand).shape == shape]
+    if op.DEFINITION.results[0].is_list and result.index in same_shape:
+        return [op.operands[result.index]]
+    relation = op.call.relation
+    aligned = [index for index in same_shape if relation and relation.operands[index] == relation.results[result.index]]
+    return [op.operands[index] for index in aligned or same_shape]
 
 
 def source_of(value: SSAValue) -> DefinedOp | None:
@@ -143,26 +173,29 @@ def source_of(value: SSAValue) -> DefinedOp | None:
     return value.owner if isinstance(value.owner, DefinedOp) and is_op(value.owner, pd.data, pd.parameter) else None
 
 
-def _raw(gradient: SSAValue, roles: dict[Operation, Role]) -> SSAValue:
+def _raw_gradient(gradient: SSAValue, roles: Roles) -> SSAValue:
     """Search back from the update, through values of the gradient's shape, for one that the backward pass made."""
     waiting = [gradient]
     for value in waiting:
-        owner = value.owner
-        if isinstance(owner, Operation) and roles.get(owner) is Role.BACKWARD:
+        if not isinstance(value, OpResult):
+            continue
+        role = roles.get(value.op)
+        if role is Role.BACKWARD:
             return value
-        if isinstance(owner, DefinedOp) and roles.get(owner) is Role.OPTIMIZE:
-            waiting += [operand for operand in _alike(owner, value) if operand not in waiting]
+        if role is Role.OPTIMIZE and isinstance(value.op, DefinedOp):
+            waiting += [operand for operand in _elementwise_operands(value.op, value) if operand not in waiting]
     return gradient
 
 
 def analyse(function: func.FuncOp) -> TrainingStep:
+    """Of any program: one that does not train has only forward ops."""
     block = function.body.block
-    seeds = list(dict.fromkeys(_seeds(block.ops)))
-    roles, updates = _roles(block, seeds), list[Update]()
-    for op in (op for op in roles if isinstance(op, DefinedOp) and is_update(op)):
-        named = op.call.named(op.operands)
-        params, grads = (flatten([named.get(name) or named[f"{name}s"]]) for name in ("param", "grad"))
-        updates += [Update(op, param, grad, _raw(grad, roles)) for param, grad in zip(params, grads)]
+    seeds = _seeds(block)
+    roles = _roles(block, seeds)
+    updates: list[Update] = []
+    for op in block.ops:
+        if isinstance(op, DefinedOp) and is_update(op):
+            updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
     return TrainingStep(block, roles, updates, seeds)
 
 

@@ -1,6 +1,6 @@
 """Run one rank's step on NumPy. The step is a generator that stops at each collective, for an engine to serve."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..analysis.liveness import Lifetimes
+from ..dialects.define.call import Call
 from ..dialects.define.context import KernelContext, enter_context
 from ..dialects.define.definition import Op, dist, pd
 from ..dialects.define.dims import flatten
@@ -24,6 +25,7 @@ from ..dialects.ir.places import describe
 from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.pd_op.host import HOST_KERNELS, TensorArray, run_host_op
 from ..dialects.types import meta_of_type, show_shape
+from .memory import Memory, placeholder
 from .progress import position
 from .transfers import Courier
 
@@ -48,47 +50,8 @@ Step = Generator[Any, Any, Any]
 """Yields each `Request`, or a pipeline's `Transfer`, and is sent the reply."""
 
 
-class Memory:
-    """Counts the bytes that are live, as a runtime would that updates state in place."""
-
-    def __init__(self, state: Iterable[np.ndarray]) -> None:
-        self._state = {id(array): array for array in state}
-        self._holders: dict[int, int] = {}
-        self.live = self.peak = sum(array.nbytes for array in self._state.values())
-
-    def update_in_place(self, operands: Sequence[np.ndarray], results: Sequence[np.ndarray | None]) -> None:
-        """An update's results take the place of the state that it reads."""
-        spare = [(x.shape, x.dtype) for x in operands if id(x) in self._state]
-        for result in results:
-            if result is not None and (result.shape, result.dtype) in spare and id(result) not in self._holders:
-                spare.remove((result.shape, result.dtype))
-                self._state[id(result)] = result
-
-    def hold(self, array: np.ndarray) -> None:
-        if id(array) not in self._state and getattr(array, "base", None) is not _ZEROS:
-            holders = self._holders[id(array)] = self._holders.get(id(array), 0) + 1
-            if holders == 1:
-                self.live += array.nbytes
-                self.peak = max(self.peak, self.live)
-
-    def release(self, array: np.ndarray) -> None:
-        if id(array) in self._holders:
-            self._holders[id(array)] -= 1
-            if not self._holders[id(array)]:
-                del self._holders[id(array)]
-                self.live -= array.nbytes
-
-
-def outline(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """The shape and dtype without the data, for ops that read no more."""
-    return np.ndarray(shape, dtype, _ZEROS, strides=(0,) * len(shape))
-
-
-_ZEROS = bytes(16)
-
-
 class Interpreter:
-    """One step of one rank. `tensors` are its pieces of the inputs and the state."""
+    """One step of one rank, on its shards of the inputs and the state."""
 
     def __init__(
         self,
@@ -97,7 +60,8 @@ class Interpreter:
         inputs: Mapping[str, np.ndarray],
         state: Mapping[str, np.ndarray],
     ) -> None:
-        self.lifetimes, self.context = lifetimes, context
+        self.lifetimes = lifetimes
+        self.context = context
         self.tensors = {**inputs, **state}
         self.values: dict[SSAValue, np.ndarray] = {}
         self.fetched: dict[str, np.ndarray] = {}
@@ -108,76 +72,80 @@ class Interpreter:
         """Ops whose results the rank gives, and may wait for."""
 
     def run(self, block: Block, arguments: Sequence[np.ndarray] = ()) -> Step:
+        """Returns what the block yields."""
         self.define(block.args, arguments)
         self.free(block)
         yielded: list[np.ndarray] = []
         for op in block.ops:
             position.op = op
-            if (ON in op.attributes or is_transfer(op)) and (yield from self.settle_elsewhere(op)):
-                self.free(op)
-                continue
-            operands = [self.values[value] for value in operands_of(op)]
-            if isinstance(op, DefinedOp):
-                if op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:
-                    results = [(yield Request(op, operands[0]))]
+            if ON in op.attributes and not sub_mesh_of(op).holds(self.context.coordinates):
+                pass  # other ranks run it
+            elif is_transfer(op):
+                yield from self.run_transfer(op)
+            elif isinstance(op, YieldOp | func.ReturnOp):
+                yielded = [self.values[value] for value in op.operands]
+            else:
+                operands = [self.values[value] for value in operands_of(op)]
+                if not isinstance(op, DefinedOp):
+                    results = yield from self.run_other(op, operands)
+                elif op.DEFINITION in COLLECTIVES or op.DEFINITION is dist.wait:
+                    reply = yield Request(op, operands[0])
+                    results = [reply]
                 elif op.DEFINITION in self.served:
                     results = yield from self.served[op.DEFINITION](op, operands)
                 else:
                     results = self.compute(op, operands)
-            elif isinstance(op, YieldOp | func.ReturnOp):
-                yielded, results = operands, []
-            elif isinstance(op, IfOp):
-                results = yield from self.run(op.regions[0 if _truth(op, operands[0]) else 1].block)
-            elif isinstance(op, GroupOp) or op.name == "ps.heter_listen_and_serv":
-                results = yield from self.run(op.regions[0].block)
-            elif isinstance(op, WhileOp):
-                results = yield from self.loop(op, operands)
-            elif isinstance(op, OpaqueOp) and op.paddle_name in HOST_KERNELS:
-                try:
-                    results = run_host_op(op, operands)
-                except (PirkitError, ValueError, IndexError, TypeError, AttributeError) as error:
-                    raise PirkitError(f"{describe(op)}: {error}") from error
-            else:
-                raise CannotRun(f"{describe(op)}: there is no kernel for this op; define it and pass it with --load")
-            self.check(op, results)
-            self.define(op.results, results)
+                self.check(op, results)
+                self.define(op.results, results)
             self.free(op)
         return yielded
 
-    def settle_elsewhere(self, op: Operation) -> Step:
-        """Skip an op of another sub-mesh, or take part in a transfer. False if the op is to run as any other."""
-        if not sub_mesh_of(op).holds(self.context.coordinates):
-            return True
-        if is_transfer(op):
-            result = yield from self.courier.transfer(op, self.values.get(op.operands[0]))
-            if result is not None:
-                self.check(op, [result])
-                self.define(op.results, [result])
-        return is_transfer(op)
+    def run_transfer(self, op: Operation) -> Step:
+        """Only a source has the operand, and only a target gets the result."""
+        result = yield from self.courier.transfer(op, self.values.get(op.operands[0]))
+        if result is not None:
+            self.check(op, [result])
+            self.define(op.results, [result])
 
-    def loop(self, op: WhileOp, operands: list[np.ndarray]) -> Step:
-        outer = self.context.moment
+    def run_other(self, op: Operation, operands: list[np.ndarray]) -> Step:
+        """An op with regions, or one that has no definition."""
+        if isinstance(op, IfOp):
+            branch = op.then_region if _truth(op, operands[0]) else op.else_region
+            return (yield from self.run(branch.block))
+        if isinstance(op, GroupOp) or op.name == "ps.heter_listen_and_serv":
+            return (yield from self.run(op.regions[0].block))
+        if isinstance(op, WhileOp):
+            return (yield from self.run_loop(op, operands))
+        if not isinstance(op, OpaqueOp) or op.paddle_name not in HOST_KERNELS:
+            raise CannotRun(f"{describe(op)}: there is no kernel for this op; define it and pass it with --load")
+        try:
+            return run_host_op(op, operands)
+        except (PirkitError, ValueError, IndexError, TypeError, AttributeError) as error:
+            raise PirkitError(f"{describe(op)}: {error}") from error
+
+    def run_loop(self, op: WhileOp, operands: list[np.ndarray]) -> Step:
+        condition, *carried = operands
+        outer_moment = self.context.moment
         for iteration in range(MAX_ITERATIONS):
-            if not _truth(op, operands[0]):
-                self.context.moment = outer
-                return operands[1:]
-            self.context.moment = (*outer, iteration)
-            operands = yield from self.run(op.block, operands[1:])
+            if not _truth(op, condition):
+                self.context.moment = outer_moment
+                return carried
+            self.context.moment = (*outer_moment, iteration)
+            condition, *carried = yield from self.run(op.block, carried)
         raise PirkitError(f"{describe(op)}: the loop has not ended after {MAX_ITERATIONS} iterations")
 
     def compute(self, op: DefinedOp, operands: list[np.ndarray]) -> Sequence[np.ndarray | None]:
+        """An op that needs no other rank."""
         definition, call = op.DEFINITION, op.call
         if definition is pd.data or definition is pd.parameter:
             return [self.tensors[op["name"]]]
         if definition is pd.fetch or definition is pd.write_back:
-            (self.fetched if definition is pd.fetch else self.written)[op["name"]] = operands[0]
+            outputs = self.fetched if definition is pd.fetch else self.written
+            outputs[op["name"]] = operands[0]
             self.memory.hold(operands[0])
             return []
         try:
-            attributes = dict(call.attributes)
-            for name, tensors in call.fed(operands).items():
-                kind, numbers = definition.attribute[name].kind, [n for x in tensors for n in x.reshape(-1).tolist()]
-                attributes[name] = checked(kind, name, numbers if isinstance(kind, ListKind) else numbers[0])
+            attributes = _attributes(call, operands)
             enter_context(self.context)
             results = list(flatten(definition.run(call.nest(operands), attributes)))
         except (PirkitError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError) as error:
@@ -208,7 +176,17 @@ class Interpreter:
             if (array := self.values.get(value)) is not None:
                 self.memory.release(array)
                 like = array if isinstance(array, np.ndarray) else np.zeros(0)
-                self.values[value] = outline(like.shape, like.dtype)
+                self.values[value] = placeholder(like.shape, like.dtype)
+
+
+def _attributes(call: Call, operands: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The op's attributes, with those that operands supply at run time."""
+    attributes = dict(call.attributes)
+    for name, tensors in call.fed(operands).items():
+        kind = call.op.attribute[name].kind
+        numbers = [number for tensor in tensors for number in tensor.reshape(-1).tolist()]
+        attributes[name] = checked(kind, name, numbers if isinstance(kind, ListKind) else numbers[0])
+    return attributes
 
 
 def _truth(op: Operation, condition: np.ndarray) -> bool:

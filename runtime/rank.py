@@ -1,4 +1,4 @@
-"""One rank: its piece of the state, and what its last step did."""
+"""One rank: its shard of the state, and what its last step did."""
 
 import os
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _RANK_SETTINGS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
 @dataclass
 class RankResult:
-    """A rank's pieces of the fetches at each step and of the final state, and the last step's statistics."""
+    """A rank's shards of the fetches at each step and of the final state, and the last step's statistics."""
 
     fetches: list[Tensors] = field(default_factory=list)
     written: Tensors = field(default_factory=dict)

@@ -23,7 +23,7 @@ from ..formats.limits import memory_bytes, show_bytes
 from ..formats.programs import AnyProgram, module_of, open_program, weights_of
 from .engines.sim import simulate
 from .rank import RankResult, Tensors
-from .shards import assemble, conformed, pieces_for
+from .shards import assemble, conformed, shards_for
 
 Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int, Sequence[str]], list[RankResult]]
 """Takes each rank's pieces of the inputs and the state, the number of steps, the seed and the files of ops."""
@@ -112,7 +112,7 @@ def run(
         return _result(*run_steps(module, inputs, params, steps or 1, seed, engine, load), steps)
     whole = conformed(ports.inputs, inputs, "input", "inputs") | conformed(ports.state, params, "parameter", "params")
     handed = [
-        [pieces_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
+        [shards_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
     ]
     with np.errstate(all="ignore"):
         ranks = ENGINES[engine](function, *handed, steps or 1, seed, load)  # pyright: ignore[reportCallIssue]

@@ -1,4 +1,4 @@
-"""Hand whole tensors out to the ranks, and put their pieces together again."""
+"""Hand whole tensors out to the ranks, and put their shards together again."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,22 +13,22 @@ from .comparison import ROUNDING, difference
 
 
 class ReplicasDiffer(PirkitError):
-    """Ranks that should hold the same piece of a result do not."""
+    """Ranks that should hold the same shard of a result do not."""
 
 
 def conformed(
-    ports: Mapping[str, Variable], given: Mapping[str, np.ndarray], what: str, source: str
+    variables: Mapping[str, Variable], given: Mapping[str, np.ndarray], what: str, source: str
 ) -> dict[str, np.ndarray]:
-    """The tensors that the ports name, checked against their types."""
+    """The tensors that the variables name, checked against their types."""
     tensors: dict[str, np.ndarray] = {}
-    for name, port in ports.items():
-        if (value := port.value_in(given)) is None:
-            near = suggest(name, set(given) - set(ports)).replace("did you mean", "is it")
-            raise PirkitError(f"{source}: {what} {name!r} ({port.meta}) is missing{near}")
-        tensor = _converted(np.asarray(value), port.meta.dtype)
-        if not port.meta.admits(tensor.shape, tensor.dtype):
+    for name, variable in variables.items():
+        if (value := variable.value_in(given)) is None:
+            near = suggest(name, set(given) - set(variables)).replace("did you mean", "is it")
+            raise PirkitError(f"{source}: {what} {name!r} ({variable.meta}) is missing{near}")
+        tensor = _converted(np.asarray(value), variable.meta.dtype)
+        if not variable.meta.admits(tensor.shape, tensor.dtype):
             found = f"{show_shape(tensor.shape)} {tensor.dtype}"
-            raise PirkitError(f"{source}: {what} {name!r} is {found}, but the program needs {port.meta}")
+            raise PirkitError(f"{source}: {what} {name!r} is {found}, but the program needs {variable.meta}")
         tensors[name] = tensor
     return tensors
 
@@ -44,32 +44,36 @@ def _converted(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return tensor
 
 
-def pieces_for(
-    rank: int, mesh: Mesh, ports: Mapping[str, Variable], whole: Mapping[str, np.ndarray]
+def shards_for(
+    rank: int, mesh: Mesh, variables: Mapping[str, Variable], whole: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    return {name: port.shard_of(whole[name], mesh, rank) for name, port in ports.items() if port.is_on(mesh, rank)}
+    return {
+        name: variable.shard_of(whole[name], mesh, rank)
+        for name, variable in variables.items()
+        if variable.is_on(mesh, rank)
+    }
 
 
-def assemble(name: str, port: Variable, mesh: Mesh, held: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
-    """The whole tensor, from what each rank holds. Every replica of each piece must agree."""
-    pieces = {rank: own[port.name] for rank, own in enumerate(held) if port.name in own}
-    if len(pieces) == 1:
-        return next(iter(pieces.values()))
-    dims, partial = port.placement
+def assemble(name: str, variable: Variable, mesh: Mesh, held: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
+    """The whole tensor, from what each rank holds. Every replica of each shard must agree."""
+    shards = {rank: own[variable.name] for rank, own in enumerate(held) if variable.name in own}
+    if len(shards) == 1:
+        return next(iter(shards.values()))
+    dims, partial = variable.placement
     if partial:
         over = mesh.along(axis for axis, _ in partial)
-        pieces = {rank: combine([pieces[r] for r in mesh.group(rank, over)], partial[0][1]) for rank in pieces}
-    lowest = min(pieces)
-    shape = [sum(pieces[r].shape[i] for r in mesh.group(lowest, mesh.along(axes))) for i, axes in enumerate(dims)]
-    whole, first = np.empty(shape, pieces[lowest].dtype), dict[str, int]()
-    for rank, piece in pieces.items():
-        key = (*port.placement.piece(shape, mesh, rank), ...)
-        if whole[key].shape != piece.shape:
+        shards = {rank: combine([shards[r] for r in mesh.group(rank, over)], partial[0][1]) for rank in shards}
+    lowest = min(shards)
+    shape = [sum(shards[r].shape[i] for r in mesh.group(lowest, mesh.along(axes))) for i, axes in enumerate(dims)]
+    whole, first = np.empty(shape, shards[lowest].dtype), dict[str, int]()
+    for rank, shard in shards.items():
+        key = (*variable.placement.piece(shape, mesh, rank), ...)
+        if whole[key].shape != shard.shape:
             wanted = show_shape(whole[key].shape)
-            raise ReplicasDiffer(f"{name}: rank {rank} holds {show_shape(piece.shape)}, but its piece is {wanted}")
+            raise ReplicasDiffer(f"{name}: rank {rank} holds {show_shape(shard.shape)}, but its piece is {wanted}")
         holder = first.setdefault(repr(key), rank)
         if holder == rank:
-            whole[key] = piece
-        elif difference(piece, pieces[holder], ROUNDING):
+            whole[key] = shard
+        elif difference(shard, shards[holder], ROUNDING):
             raise ReplicasDiffer(f"{name}: ranks {holder} and {rank} should hold the same values, but differ")
     return whole

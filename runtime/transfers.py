@@ -65,19 +65,19 @@ class Courier:
         sources, targets = (range(over.size) if op[end] == EVERY else [op[end]] for end in ("source", "target"))
         for target in targets if here in sources else ():
             assert x is not None
-            piece = part(x, dims[0], over, over.coordinates(target)) if dims and op["target"] == EVERY else x
+            shard = part(x, dims[0], over, over.coordinates(target)) if dims and op["target"] == EVERY else x
             if target == here:
-                own = piece.copy()
+                own = shard.copy()
             else:
-                yield self.message(op, target, piece)
+                yield self.message(op, target, shard)
         if here not in targets:
             return None
-        pieces: list[Any] = []
+        shards: list[Any] = []
         for source in sources:
-            pieces.append(own if source == here else (yield self.message(op, source)))
+            shards.append(own if source == here else (yield self.message(op, source)))
         try:
             if op["source"] != EVERY:
-                return pieces[0]
-            return np.concatenate(pieces, dims[0]) if dims else combine(pieces, op["kind"])
+                return shards[0]
+            return np.concatenate(shards, dims[0]) if dims else combine(shards, op["kind"])
         except ValueError as error:
             raise PirkitError(f"{describe(op)}: {error}") from None

@@ -43,14 +43,14 @@ def _through_body(call: Call) -> Mapping[int, int]:
         for result, index in aliases_of(op.call).items():
             source = (*op.operands, *op.results)[index]
             if source.type == op.results[result].type:
-                owner_of[op.results[result]] = owner_of.get(source, source)
+                owner_of[op.results[result]] = owner_of.get(source) or source
 
     index_of: dict[SSAValue, int] = {argument: index for index, argument in enumerate(body.block.args)}
     found: dict[int, int] = {}
     for result, value in enumerate(flatten(body.results)):
         if value is not None:
             own_index = len(body.block.args) + result
-            index = index_of.setdefault(owner_of.get(value, value), own_index)
+            index = index_of.setdefault(owner_of.get(value) or value, own_index)
             if index != own_index:
                 found[result] = index
     return found

@@ -1,4 +1,4 @@
-"""A global norm takes one scalar all-reduce, in which each piece of a gradient counts once."""
+"""A global norm takes one scalar all-reduce, in which each shard of a gradient counts once."""
 
 from dataclasses import dataclass, field
 
@@ -100,7 +100,7 @@ def _added(scalars: list[Symbol]) -> Symbol:
 
 @dataclass(frozen=True)
 class ClipGradByGlobalNormPass(CommunicationPass):
-    """Take a global norm from each rank's own pieces, with one scalar all-reduce before the root."""
+    """Take a global norm from each rank's own shards, with one scalar all-reduce before the root."""
 
     name = "auto-parallel-grad-clip"
     priority = 4

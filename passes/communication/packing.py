@@ -18,13 +18,13 @@ def _whole_shape(op: DefinedOp) -> tuple[int, ...]:
 
 
 def _cut(op: DefinedOp) -> list[int]:
-    """The size of each rank's piece."""
+    """The size of each rank's shard."""
     return [shard_size(_whole_shape(op)[op["dim"]], op["over"], rank) for rank in range(op["over"].size)]
 
 
-def _padded_shape(op: DefinedOp, pieces: int) -> tuple[int, ...]:
-    """Uneven pieces travel at the size of the largest."""
-    return replaced(_whole_shape(op), op["dim"], max(_cut(op)) * pieces)
+def _padded_shape(op: DefinedOp, shards: int) -> tuple[int, ...]:
+    """Uneven shards travel at the size of the largest."""
+    return replaced(_whole_shape(op), op["dim"], max(_cut(op)) * shards)
 
 
 def packed_type(op: DefinedOp) -> Meta | None:
@@ -56,9 +56,9 @@ def _padded(op: DefinedOp) -> Symbol:
         return _front(pd.concat([x, zeros(max(longest - min(sizes), 1))], axis=dim), dim, longest, _padded_shape(op, 1))
     if min(sizes) == longest:
         return x
-    pieces, parts = iter(pd.split(x, sections=[size for size in sizes if size], axis=dim)), list[Symbol]()
+    shards, parts = iter(pd.split(x, sections=[size for size in sizes if size], axis=dim)), list[Symbol]()
     for size in sizes:
-        parts += [next(pieces)] if size else []
+        parts += [next(shards)] if size else []
         parts += [zeros(longest - size)] if size < longest else []
     return pd.concat(parts, axis=dim)
 
@@ -98,8 +98,8 @@ def _packed(op: DefinedOp) -> Symbol:
 
 
 def pack(members: Sequence[DefinedOp]) -> Symbol:
-    pieces = [_packed(op) for op in members]
-    return pd.concat(pieces, axis=pieces[0].ndim - 1)
+    shards = [_packed(op) for op in members]
+    return pd.concat(shards, axis=shards[0].ndim - 1)
 
 
 def unpack(message: Symbol, members: Sequence[DefinedOp]) -> list[Symbol]:
@@ -108,8 +108,8 @@ def unpack(message: Symbol, members: Sequence[DefinedOp]) -> list[Symbol]:
         return list(map(_shaped, pd.split(message, sections=list(map(math.prod, shapes))), shapes))
     rows = message.shape[0]
     shapes = [_padded_shape(op, rows) for op in members]
-    pieces = pd.split(message, sections=[math.prod(shape) // rows for shape in shapes], axis=1)
+    shards = pd.split(message, sections=[math.prod(shape) // rows for shape in shapes], axis=1)
     return [
-        _trimmed(_exchanged(piece, rows, _outer(shape, op["dim"]), shape), op)
-        for piece, shape, op in zip(pieces, shapes, members)
+        _trimmed(_exchanged(shard, rows, _outer(shape, op["dim"]), shape), op)
+        for shard, shape, op in zip(shards, shapes, members)
     ]

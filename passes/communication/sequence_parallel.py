@@ -12,8 +12,8 @@ from .base import CollectiveRewrite, Replicas
 
 
 def _scattered(x: Symbol, over: Mesh, cut: Mesh, dim: int, kind: str) -> Symbol:
-    piece, rest = dist.reduce_scatter(x, over=cut, dim=dim, kind=kind), [a for a in over.names if a not in cut.names]
-    return dist.all_reduce(piece, over=over.along(rest), kind=kind) if rest else piece
+    shard, rest = dist.reduce_scatter(x, over=cut, dim=dim, kind=kind), [a for a in over.names if a not in cut.names]
+    return dist.all_reduce(shard, over=over.along(rest), kind=kind) if rest else shard
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class SequenceParallelOptimizationPass(CollectiveRewrite):
             kind: str = attribute(),
         ) -> dict[Value, Any]:
             total = src.op("dist.all_reduce")(x, over=over, kind=kind)
-            piece = src.op("dist.slice")(total, over=cut, dim=dim)
+            shard = src.op("dist.slice")(total, over=cut, dim=dim)
             src.require("a group of ranks that all run it", lambda total: replicas.may_change(total.value), total)
             src.require("a cut within that group", lambda over, cut: set(cut.names) <= set(over.names), over, cut)
-            return {piece: dst.compute(_scattered, x, over, cut, dim, kind), total: dst.same_shape(x)}
+            return {shard: dst.compute(_scattered, x, over, cut, dim, kind), total: dst.same_shape(x)}
 
         return [reduce_then_slice]

@@ -1,4 +1,4 @@
-"""Run one op on pieces instead of on gathered tensors, in the form that `spmd-lower` gives it."""
+"""Run one op on shards instead of on gathered tensors, in the form that `spmd-lower` gives it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -22,23 +22,23 @@ from ...spmd.propagation.rule import rule_for
 _LONGEST_SEARCH = 64
 
 
-def whole_size(piece: SSAValue, over: Mesh, dim: int) -> int:
-    """The size of which the group's pieces are the usual cut. It is dynamic if the program does not show that."""
-    dim %= meta_of(piece).ndim
-    if (size := meta_of(piece).shape[dim]) != DYNAMIC:
+def whole_size(shard: SSAValue, over: Mesh, dim: int) -> int:
+    """The size of which the group's shards are the usual cut. It is dynamic if the program does not show that."""
+    dim %= meta_of(shard).ndim
+    if (size := meta_of(shard).shape[dim]) != DYNAMIC:
         return size * over.size
     for _ in range(_LONGEST_SEARCH):
-        op = piece.owner
+        op = shard.owner
         if not isinstance(op, DefinedOp):
             break
         if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
             return sharded.data.shape[dim] if sharded.data.placement.dims[dim] == over.names else DYNAMIC
-        if is_op(op, dist.slice, dist.reduce_scatter) and op["dim"] % meta_of(piece).ndim == dim:
+        if is_op(op, dist.slice, dist.reduce_scatter) and op["dim"] % meta_of(shard).ndim == dim:
             return meta_of(op["x"]).shape[dim] if op["over"] == over else DYNAMIC
         if "over" in op.call.attributes and not set(over.names).isdisjoint(op["over"].names):
             break
         relation = op.call.relation
-        factors = relation and relation.results[op.results.index(piece)]
+        factors = relation and relation.results[op.results.index(shard)]
         if not relation or not factors or relation.factors[factors[dim]].divides:
             break
         sources = [
@@ -46,7 +46,7 @@ def whole_size(piece: SSAValue, over: Mesh, dim: int) -> int:
         ]
         if not sources:
             break
-        piece, dim = sources[0]
+        shard, dim = sources[0]
     return DYNAMIC
 
 
@@ -55,7 +55,7 @@ def on_pieces(
 ) -> list[Symbol]:
     """Add an op's local form. Each operand comes with the dimension, of whole size `size`, that is split, or None.
 
-    A result that has this dimension is a piece too. Any other is whole.
+    A result that has this dimension is a shard too. Any other is whole.
     """
     require(size != DYNAMIC and size > 1, "the whole size of the split dimension must be static, and above 1")
     block = Block()

@@ -13,11 +13,11 @@ from .base import CollectiveRewrite, Replicas
 from .split_form import on_pieces, whole_size
 
 
-def _gathered(src: Source, replicas: Replicas, piece: Value, over: Mesh, dim: int) -> tuple[Value, Any]:
+def _gathered(src: Source, replicas: Replicas, shard: Value, over: Mesh, dim: int) -> tuple[Value, Any]:
     """A gathered tensor, and its size along the gathered dimension."""
-    whole = src.op("dist.all_gather")(piece, over=over, dim=dim)
+    whole = src.op("dist.all_gather")(shard, over=over, dim=dim)
     src.require("a group of ranks that all run it", lambda whole: replicas.may_change(whole.value), whole)
-    return whole, src.compute(lambda piece, over, dim: whole_size(piece.value, over, dim), piece, over, dim)
+    return whole, src.compute(lambda shard, over, dim: whole_size(shard.value, over, dim), shard, over, dim)
 
 
 def _look_up(ids: Symbol, rows: Symbol, over: Mesh, size: int, padding: int) -> Symbol:

@@ -124,20 +124,25 @@ class BuildCINNPass(Pass):
         return found
 
     def _keep_wanted(self, function: func.FuncOp) -> None:
-        ports, block = interface(function), function.body.block
-        for option, names, known in (("feed", self.feed, ports.inputs), ("fetch_list", self.fetch_list, ports.fetches)):
+        variables, block = interface(function), function.body.block
+        for option, names, known in (
+            ("feed", self.feed, variables.inputs),
+            ("fetch_list", self.fetch_list, variables.fetches),
+        ):
             for name in (name for name in names if name not in known):
                 raise PirkitError(
                     f"{self.name}: {option} names {name!r}, which the program lacks{suggest(name, known)}"
                 )
         if not self.prune_program:
             return
-        for name, port in ports.fetches.items():
+        for name, variable in variables.fetches.items():
             if self.fetch_list and name not in self.fetch_list:
-                block.erase_op(port.op)
+                block.erase_op(variable.op)
         remove_dead_code(block)
-        for name, port in ports.inputs.items():
+        for name, variable in variables.inputs.items():
             if self.feed and name not in self.feed:
-                if port.value.first_use is not None:
-                    raise PirkitError(f"{describe(port.op)}: the results need input {name!r}, which feed leaves out")
-                block.erase_op(port.op)
+                if variable.value.first_use is not None:
+                    raise PirkitError(
+                        f"{describe(variable.op)}: the results need input {name!r}, which feed leaves out"
+                    )
+                block.erase_op(variable.op)

@@ -78,7 +78,9 @@ def forward_chunks(
     """With listed stages, an op goes to the latest chunk of the ops and parameters `above` it."""
     if not (stages := settings_of(function).get("stages")):
         return _balanced(ops, chunks)
-    parameters = {name: port.op for name, port in interface(function).state.items() if is_op(port.op, pd.parameter)}
+    parameters = {
+        name: variable.op for name, variable in interface(function).state.items() if is_op(variable.op, pd.parameter)
+    }
     found: dict[Operation, int] = {parameters[name]: n for name, n in _listed(stages, list(parameters), chunks).items()}
     for op in ops:
         found[op] = max((found.get(other, 0) for other in above(op)), default=0)

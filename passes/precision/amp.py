@@ -73,8 +73,8 @@ class AMPPass(Pass):
         return AMPLists(*given, self.dtype, name=self.name)
 
     def pinned(self, function: func.FuncOp) -> set[Operation]:
-        ports, names = interface(function), set[str]()
-        known = [*ports.inputs, *ports.state, *ports.fetches]
+        variables, names = interface(function), set[str]()
+        known = [*variables.inputs, *variables.state, *variables.fetches]
         for glob in self.custom_black_varnames:
             if not (found := matching(glob, known)):
                 raise PirkitError(
@@ -83,7 +83,7 @@ class AMPPass(Pass):
                 )
             names.update(found)
         readers = {op for op in function.walk() if any((s := source_of(v)) and s["name"] in names for v in op.operands)}
-        makers = (port.value.owner for name, port in ports.fetches.items() if name in names)
+        makers = (variable.value.owner for name, variable in variables.fetches.items() if name in names)
         return readers | {op for op in makers if isinstance(op, Operation)}
 
     def run(self, function: func.FuncOp, report: Report) -> None:
@@ -141,15 +141,15 @@ class FP16Pass(AMPPass):
         return super().pinned(function) | (set(ops) - guarded)
 
     def lower_parameters(self, function: func.FuncOp, step: TrainingStep, caster: Caster) -> None:
-        ports = interface(function)
-        for name, port in ports.state.items():
-            if port.op.DEFINITION is not pd.parameter or port.meta.dtype != SINGLE:
+        variables = interface(function)
+        for name, variable in variables.state.items():
+            if variable.op.DEFINITION is not pd.parameter or variable.meta.dtype != SINGLE:
                 continue
-            uses = [use for use in _uses(port.value) if step.roles.get(use.operation, Role.FORWARD) is Role.FORWARD]
+            uses = [use for use in _uses(variable.value) if step.roles.get(use.operation, Role.FORWARD) is Role.FORWARD]
             if uses and all(_takes_16_bits(use, caster.policy) for use in uses):
-                if name in ports.writes and self.level.lower() != "o3" and not self.use_optimizer_fp16:
-                    _add_master(function, step, port, ports.writes[name])
-                caster.lower_state(port.op)
+                if name in variables.writes and self.level.lower() != "o3" and not self.use_optimizer_fp16:
+                    _add_master(function, step, variable, variables.writes[name])
+                caster.lower_state(variable.op)
 
 
 def _takes_16_bits(use: Use, policy: Policy) -> bool:
@@ -164,10 +164,10 @@ def _add_master(function: func.FuncOp, step: TrainingStep, read: Variable, write
     """The update moves to the copy, whatever the optimizer; the parameter becomes the rounded result."""
     name = f"{read.name}@MASTER"
     master = add_state(function, name, read.value, initial_from=read.name)
-    pins = [use.operation for use in read.value.uses if is_op(use.operation, dist.shard_tensor)]
-    if pins and isinstance(pins[0], DefinedOp):
-        with Builder(pins[0]):
-            master = dist.shard_tensor(master, placement=pins[0]["placement"]).value
+    constraints = [use.operation for use in read.value.uses if is_op(use.operation, dist.shard_tensor)]
+    if constraints and isinstance(constraints[0], DefinedOp):
+        with Builder(constraints[0]):
+            master = dist.shard_tensor(master, placement=constraints[0]["placement"]).value
     for use in list(_uses(read.value)):
         if step.roles.get(use.operation) is Role.OPTIMIZE:
             use.operation.operands[use.index] = master

@@ -7,7 +7,8 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import values_read
-from ...analysis.training_step import Role, TrainingStep, is_grad_op, source_of
+from ...analysis.state import state_operands
+from ...analysis.training_step import Role, TrainingStep, is_grad_op, params_and_grads, source_of
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
 from ...dialects.interface import interface
@@ -17,7 +18,7 @@ from ...dialects.ir.places import describe, place
 from ...dialects.pd_op.common.bodies import as_dtype, widen
 from ...dialects.types import is_float, meta_of
 from ..state import add_state
-from .casting import dtype_of, operand_names
+from .casting import dtype_of
 
 SCALE, GOOD_STEPS, BAD_STEPS = "loss_scaling", "num_good_steps", "num_bad_steps"
 
@@ -41,8 +42,8 @@ def _scaled_gradients(function: func.FuncOp, step: TrainingStep) -> list[SSAValu
 
 def scale_loss(function: func.FuncOp, step: TrainingStep, initial: float, schedule: Mapping[str, Any] | None) -> int:
     """`schedule` holds the attributes of `update_loss_scaling`. Gives the number of gradients that are checked."""
-    block, gradients, ports = function.body.block, _scaled_gradients(function, step), interface(function)
-    if taken := next((ports.state[n] for n in (SCALE, GOOD_STEPS, BAD_STEPS) if n in ports.state), None):
+    block, gradients, variables = function.body.block, _scaled_gradients(function, step), interface(function)
+    if taken := next((variables.state[n] for n in (SCALE, GOOD_STEPS, BAD_STEPS) if n in variables.state), None):
         raise PirkitError(f"{describe(taken.op)}: the program already scales its loss")
     scale = add_state(function, SCALE, shape=[1], dtype="float32", initial=[initial])
     seed = step.seeds[0].results[0]
@@ -75,18 +76,18 @@ def _skip_updates(function: func.FuncOp, step: TrainingStep, found: Symbol, buil
     """An optimizer that can skip is told to. Any other state of the update keeps its old value by a `where`."""
     owned, skipping = set[str](), set[Operation]()
     for op in dict.fromkeys(update.op for update in step.updates):
-        sources = (source_of(v) for name, v in zip(operand_names(op), op.operands) if name != "learning_rate")
-        owned.update(source["name"] for source in sources if source)
+        for index in range(len(params_and_grads(op))):
+            owned.update(state_operands(op, index).values())
         named = op.call.named(op.operands)
         if named.get("skip_update", found) is None:
             skipping.add(_with_skip(op, named | {"skip_update": found}))
-    ports = interface(function)
-    for name, write in ports.writes.items():
+    variables = interface(function)
+    for name, write in variables.writes.items():
         is_update = name in owned or step.roles.get(write.op) is Role.OPTIMIZE
-        if is_update and name in ports.state and write.value.owner not in skipping:
+        if is_update and name in variables.state and write.value.owner not in skipping:
             # Paddle's `where` does not broadcast.
             skips = pd.expand(found, shape=write.meta.shape) if write.meta.ndim else pd.reshape(found, shape=[])
-            kept = pd.where(skips, ports.state[name].value, write.value)
+            kept = pd.where(skips, variables.state[name].value, write.value)
             write.op.operands = [kept.value]
             write.op.detach()
             builder.insert(write.op)

@@ -81,9 +81,9 @@ def _follow(ops: Sequence[Operation], wide: set[SSAValue]) -> None:
     for op in ops:
         if not any(value in wide for value in op.operands) or is_update(op):
             continue
-        is_port = not isinstance(op, DefinedOp) or op.DEFINITION.effect
+        has_effect = not isinstance(op, DefinedOp) or op.DEFINITION.effect
         narrow = [value for value in op.results if is_half(dtype_of(value))]
-        if is_port or is_op(op, pd.cast) or not narrow:
+        if has_effect or is_op(op, pd.cast) or not narrow:
             continue
         with Builder(op):
             op.operands = [pd.cast(v, dtype=SINGLE).value if is_half(dtype_of(v)) else v for v in op.operands]

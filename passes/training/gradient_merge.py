@@ -30,9 +30,9 @@ def _deferred(step: TrainingStep) -> list[Operation]:
     """The ops that run only on the updating step."""
     chosen: dict[Operation, None] = {}
     for op, role in step.roles.items():
-        is_port = isinstance(op, DefinedOp) and op.DEFINITION.effect
-        is_pin = is_op(op, dist.shard_tensor) and source_of(op.operands[0]) is not None
-        if (role is Role.OPTIMIZE and not is_port and not is_pin) or AFTER_ACCUMULATING in op.attributes:
+        has_effect = isinstance(op, DefinedOp) and op.DEFINITION.effect
+        is_constraint = is_op(op, dist.shard_tensor) and source_of(op.operands[0]) is not None
+        if (role is Role.OPTIMIZE and not has_effect and not is_constraint) or AFTER_ACCUMULATING in op.attributes:
             chosen[op] = None
         elif is_op(op, pd.fetch) and op.operands[0].owner in chosen:
             raise PirkitError(
@@ -58,7 +58,7 @@ class GradientMergePass(Pass):
     def run(self, function: func.FuncOp, report: Report) -> None:
         if self.k_steps < 1:
             raise PirkitError(f"{self.name}: k_steps is {self.k_steps}, but must be at least 1")
-        block, ports = function.body.block, interface(function)
+        block, variables = function.body.block, interface(function)
         if any(UPDATING in op.attributes for op in block.ops):
             raise PirkitError(f"{place(function)}: {self.name}: the program already merges its gradients")
         step = training_step(function, self.name)
@@ -73,7 +73,7 @@ class GradientMergePass(Pass):
             for update in step.updates
             if (source := source_of(update.param))
         }
-        writes = [port for port in ports.writes.values() if port.value.owner in inside]
+        writes = [variable for variable in variables.writes.values() if variable.value.owner in inside]
         first_inside: list[Operation] = []
         with Builder(block.last_op) as builder:
             count = Symbol(add_state(function, COUNTER, shape=[], dtype="int64", initial=[0])) + 1
@@ -88,11 +88,15 @@ class GradientMergePass(Pass):
                 merged = as_dtype(total / self.k_steps if self.avg else total, meta_of(gradient).dtype)
                 first_inside += builder.ops[mark:]
                 gradient.replace_uses_with_if(merged.value, lambda use: enclosing_op(use.operation, block) in inside)
-            unchanged = {port.value: ports.state[port.name].value for port in writes if port.name in ports.state}
+            unchanged = {
+                variable.value: variables.state[variable.name].value
+                for variable in writes
+                if variable.name in variables.state
+            }
             builder.insert(guarded([*first_inside, *ops], is_last.value, unchanged))
-            for port in writes:
-                port.op.detach()
-                builder.insert(port.op)
+            for variable in writes:
+                variable.op.detach()
+                builder.insert(variable.op)
         report.count("gradients merged", len(gradients))
 
 

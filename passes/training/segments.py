@@ -55,8 +55,8 @@ class Forward:
         self.ops: list[Operation] = []
         made: dict[SSAValue, int] = {}
         for op, role in roles.items():
-            is_port = isinstance(op, DefinedOp) and op.DEFINITION.effect
-            if role is Role.FORWARD and not is_port and not any(map(source_of, op.results)):
+            has_effect = isinstance(op, DefinedOp) and op.DEFINITION.effect
+            if role is Role.FORWARD and not has_effect and not any(map(source_of, op.results)):
                 if any(value in made or source_of(value) for value in values_read(op)):
                     made.update(dict.fromkeys(op.results, len(self.ops)))
                     self.ops.append(op)

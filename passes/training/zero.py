@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import enclosing_op
+from ...analysis.state import state_operands
 from ...analysis.training_step import Role, TrainingStep, Update, is_fused_update, source_of, training_step
 from ...dialects.define.definition import dist
 from ...dialects.dist.attributes import MeshAttr
@@ -71,7 +72,7 @@ class ShardingPass(Pass):
 
     def choose_axis(self, function: func.FuncOp) -> str:
         mesh, placements = mesh_of(function), {} if self.axis else solve(function)
-        inputs = (placements[port.op].results[0] for port in interface(function).inputs.values())
+        inputs = (placements[variable.op].results[0] for variable in interface(function).inputs.values())
         axis = self.axis or next((at.dims[0][0] for at in inputs if at and at.dims and at.dims[0]), "dp")
         if axis not in mesh.names:
             raise PirkitError(f"{self.name}: the mesh {mesh} has no axis {axis!r}{suggest(axis, mesh.names)}")
@@ -92,8 +93,8 @@ class ShardingPass(Pass):
         step = training_step(function, self.name)
         slicer = _Slicer(self.stage, axis, mesh_of(function), interface(function), step, solve(function))
         for name in self.exclude:
-            if name not in slicer.ports.state:
-                raise PirkitError(f"{self.name}: there is no parameter {name!r}{suggest(name, slicer.ports.state)}")
+            if name not in slicer.variables.state:
+                raise PirkitError(f"{self.name}: there is no parameter {name!r}{suggest(name, slicer.variables.state)}")
         for update in step.updates if slicer.mesh.ways([axis]) > 1 else ():
             source = source_of(update.param)
             if source is None:
@@ -101,7 +102,7 @@ class ShardingPass(Pass):
                     f"{place(update.op)}: {self.name}: {update.op.name} does not update a parameter directly"
                 )
             if source["name"] not in self.exclude:
-                report.count("parameters sliced", slicer.slice(update, slicer.ports.state[source["name"]]))
+                report.count("parameters sliced", slicer.slice(update, slicer.variables.state[source["name"]]))
 
 
 @dataclass
@@ -109,7 +110,7 @@ class _Slicer:
     stage: int
     axis: str
     mesh: Mesh
-    ports: Interface
+    variables: Interface
     step: TrainingStep
     placements: Placements
 
@@ -118,15 +119,15 @@ class _Slicer:
         if at is None or self.axis in at.axes or max(shape, default=1) == 1:
             return False
         sliced = _sliced(at, shape, self.mesh, self.axis)
-        for source in filter(None, map(source_of, update.op.operands)):
-            port = self.ports.state.get(source["name"])
-            if port and port is not param and port.meta.shape == shape and port.name in self.ports.writes:
-                constrain(port, sliced)
+        for name in state_operands(update.op).values():
+            state = self.variables.state[name]
+            if state is not param and state.meta.shape == shape and name in self.variables.writes:
+                constrain(state, sliced)
         self.scatter(update.raw_grad, sliced)
         value = constrain(param, sliced if self.stage == 3 else at)
         if self.stage == 3:
             self.gather_for_each_pass(value, at)
-        elif write := self.ports.writes.get(param.name):
+        elif write := self.variables.writes.get(param.name):
             with Builder(write.op):
                 write.op.operands = [dist.reshard(write.op.operands[0], placement=at).value]
         return True

@@ -12,7 +12,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.interface import Variable
 from ...dialects.types import DYNAMIC, meta, product
 from ..rank import Tensors
-from ..shards import conformed, pieces_for
+from ..shards import conformed, shards_for
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Reader:
             for number, batch in enumerate(self.feed.source):
                 if not isinstance(batch, Mapping):
                     raise PirkitError(f"batch {number} is a {type(batch).__name__}, not a dict of arrays by name")
-                yield pieces_for(
+                yield shards_for(
                     self.index, self.mesh, self.variables, conformed(self.variables, batch, "input", f"batch {number}")
                 )
             return

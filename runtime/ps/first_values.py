@@ -18,7 +18,8 @@ from ...dialects.pd_op.random.draws import _mix  # the rows must be those of the
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import ops_of
 from ...dialects.types import meta_of, show_shape
-from ..interpreter import Interpreter, Step, outline
+from ..interpreter import Interpreter, Step
+from ..memory import placeholder
 from ..rank import Tensors
 from .tables import IDS, GrowingTable, Layout, Maker, Table
 
@@ -51,7 +52,7 @@ def _recipe(op: DefinedOp, width: int, seed: int) -> Maker:
 def no_storage(op: DefinedOp, operands: Sequence[np.ndarray]) -> Step:
     """Serves `ps.fake_init`, and the ops that only describe."""
     yield from ()
-    return [outline(meta_of(value).shape, meta_of(value).dtype) for value in op.results]
+    return [placeholder(meta_of(value).shape, meta_of(value).dtype) for value in op.results]
 
 
 def made_by(startup: func.FuncOp | None) -> set[str]:

@@ -19,7 +19,7 @@ from ...dialects.types import is_float
 from ..engines.sim import take_turns
 from ..interpreter import Step
 from ..rank import Tensors
-from ..shards import assemble, conformed, pieces_for
+from ..shards import assemble, conformed, shards_for
 from .feeds import Feed
 from .first_values import made_by
 from .messages import Cast, Line, Role
@@ -108,7 +108,7 @@ class Run:
             feed = None if is_server or not reads_batches(self.job, role) else task.feed
             for index in range(len(role.ranks)):
                 own = own_rows(state, contents, index, len(role.ranks)) if is_server else {}
-                tasks.append(replace(task, feed=feed, state=own | pieces_for(index, _mesh(role), dense, state)))
+                tasks.append(replace(task, feed=feed, state=own | shards_for(index, _mesh(role), dense, state)))
         return tasks
 
     def go(

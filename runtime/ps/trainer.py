@@ -18,7 +18,8 @@ from ...dialects.ir.places import describe
 from ...dialects.ps import ops as ps
 from ...dialects.ps.job import STARTUP, PsJob, ops_of
 from ...dialects.types import DYNAMIC, show_shape, wide
-from ..interpreter import Interpreter, Request, Step, outline
+from ..interpreter import Interpreter, Request, Step
+from ..memory import placeholder
 from ..progress import position
 from ..rank import Tensors
 from ..transfers import Note
@@ -47,7 +48,7 @@ class Trainer:
         }
         first = FirstValues(task.state, job.function(STARTUP), self.mesh, line.index, task.seed)
         self.state = first.dense({name: variable for name, variable in variables.items() if name not in unheld})
-        self.state |= {name: outline(table.shape, table.dtype) for name, table in unheld.items()}
+        self.state |= {name: placeholder(table.shape, table.dtype) for name, table in unheld.items()}
         self.reader = task.feed and Reader(task.feed, job.interface().inputs, self.mesh, line.index)
         is_main = self.function is job.main
         self.followers = [x.ranks[line.index] for x in line.cast.clients if is_main and not reads_batches(job, x)]

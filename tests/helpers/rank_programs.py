@@ -20,7 +20,7 @@ from pirkit.formats import load, load_weights, save
 from pirkit.runtime import interpreter
 from pirkit.runtime.interpreter import Interpreter
 from pirkit.runtime.runner import ENGINES
-from pirkit.runtime.shards import pieces_for
+from pirkit.runtime.shards import shards_for
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Region
 
@@ -129,7 +129,7 @@ def handed_out(program, inputs, state={}):  # noqa: B006
     function = main_function(program)
     mesh, ports = mesh_of(function), interface(function)
     sides = [(ports.inputs, inputs), (ports.state, state)]
-    return [[pieces_for(rank, mesh, *side) for rank in range(mesh.size)] for side in sides]
+    return [[shards_for(rank, mesh, *side) for rank in range(mesh.size)] for side in sides]
 
 
 def on_each_rank(engine, program, inputs, state={}, steps=1):  # noqa: B006

@@ -24,7 +24,7 @@ from .names import Names, op_name
 
 PLAN, PROGRAM = "the plan", "the program"
 Authors = Mapping[object, str]
-"""Who asked for a placement: by the annotating op, or by a port's name and an axis."""
+"""Who asked for a placement: by the annotating op, or by a variable's name and an axis."""
 
 
 class _Node(NamedTuple):
@@ -63,7 +63,7 @@ class Lineage:
         self._text, self._axes = cache(str), cache(_axes_of)
         self.values: list[dict[str, Any]] = []
         self.ids: dict[SSAValue, int] = {}
-        self.ports: dict[str, int] = {}
+        self.variables: dict[str, int] = {}
         self.nodes: dict[Operation, _Node] = {}
         self._at: list[Placement] = []
         self._makers: list[list[_Node]] = []
@@ -80,8 +80,8 @@ class Lineage:
 
     def _add(self, op: Operation, needs: Sequence[Placement | None], made: Sequence[Placement | None]) -> None:
         operands, results = tuple(op.operands), list[SSAValue](op.results)
-        if (port := pinned_port(op)) and port.results[0] in self.ids:
-            self.ids[op.results[0]] = self.ids[port.results[0]]
+        if (variable := pinned_port(op)) and variable.results[0] in self.ids:
+            self.ids[op.results[0]] = self.ids[variable.results[0]]
             return
         for value, at in zip(op.results, made):
             if at is not None and (tensor := meta_of_type(value.type)):
@@ -97,9 +97,9 @@ class Lineage:
         if isinstance(op, YieldOp) and (parent := op.parent_op()):
             results = list(parent.results)
         elif isinstance(op, DefinedOp) and is_op(op, pd.data, pd.parameter) and op.results[0] in self.ids:
-            self.ports[op["name"]] = self.ids[op.results[0]]
-        elif isinstance(op, DefinedOp) and is_op(op, pd.write_back) and op["name"] in self.ports:
-            self._makers[self.ports[op["name"]]].append(_Node(op, operands, needs, ()))
+            self.variables[op["name"]] = self.ids[op.results[0]]
+        elif isinstance(op, DefinedOp) and is_op(op, pd.write_back) and op["name"] in self.variables:
+            self._makers[self.variables[op["name"]]].append(_Node(op, operands, needs, ()))
         node = self.nodes[op] = _Node(op, operands, needs, [value for value in results if value in self.ids])
         for value in node.results:
             self._makers[self.ids[value]].append(node)
@@ -110,7 +110,7 @@ class Lineage:
     def _roots(self, axis: str) -> tuple[dict[int, str], dict[int, str]]:
         """The values for which the axis was asked; and those that a pass pinned, perhaps where they were anyway."""
         asked, pinned = dict[int, str](), dict[int, str]()
-        for name, index in self.ports.items():
+        for name, index in self.variables.items():
             if author := self.authors.get((name, axis)):
                 (asked if author in (PLAN, PROGRAM) else pinned)[index] = author
         for op, node in self.nodes.items():
@@ -160,6 +160,6 @@ class Lineage:
 
     def _results_of(self, node: _Node) -> list[int]:
         """A write-back makes its state."""
-        if isinstance(node.op, DefinedOp) and is_op(node.op, pd.write_back) and node.op["name"] in self.ports:
-            return [self.ports[node.op["name"]]]
+        if isinstance(node.op, DefinedOp) and is_op(node.op, pd.write_back) and node.op["name"] in self.variables:
+            return [self.variables[node.op["name"]]]
         return [self.ids[value] for value in node.results]

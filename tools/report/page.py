@@ -85,8 +85,8 @@ def _details(data: Data) -> Iterator[Html]:
         ("parameters", "Parameters", "an entry for each dimension: the axes that split it, or _", True),
         ("state", "Inputs and other state", None, False),
     ):
-        if ports := [port for port in data["parameters"] if (port["role"] == "parameter") == is_wanted]:
-            yield _section(name, title, hint, tables.parameters_table(ports, has_stages))
+        if variables := [variable for variable in data["parameters"] if (variable["role"] == "parameter") == is_wanted]:
+            yield _section(name, title, hint, tables.parameters_table(variables, has_stages))
     if data["values"]:
         search = Html('<input type="search" aria-label="Find a value" placeholder="Name, op, layer or placement">')
         finder = tag("div.finder", tag("div", search, tag("div", id="found")), tag("div", id="chain"))

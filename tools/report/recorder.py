@@ -39,9 +39,9 @@ class Recorder:
         block = function.body.block
         for op in ops_in(block):
             if isinstance(op, DefinedOp) and op.name.startswith("dist."):
-                if port := pinned_port(op):
+                if variable := pinned_port(op):
                     for axis in op["placement"].axes:
-                        self.authors.setdefault((port["name"], axis), author)
+                        self.authors.setdefault((variable["name"], axis), author)
                 elif op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
                     self.authors.setdefault(op, author)
                 else:

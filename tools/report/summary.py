@@ -139,7 +139,7 @@ def _pipeline(pipeline: Pipeline, job_flops: Mapping[Operation, int]) -> dict[st
 
 
 def _variable(costs: ProgramCost, variable: Variable, lineage: Lineage | None) -> dict[str, Any]:
-    index, stages = lineage.ports.get(variable.name) if lineage else None, holders(variable.op)
+    index, stages = lineage.variables.get(variable.name) if lineage else None, holders(variable.op)
     shard, role = (
         costs.shapes.of(variable.value, {}).tensor,
         "parameter" if is_op(variable.op, pd.parameter) else "state",

@@ -164,7 +164,7 @@ def _stages(group: Sequence[Row]) -> str:
     return f"{stages[0]}\N{EN DASH}{stages[-1]}" if is_run else ", ".join(map(str, stages)) or "all"
 
 
-def parameters_table(ports: Sequence[Row], has_stages: bool) -> Html:
+def parameters_table(variables: Sequence[Row], has_stages: bool) -> Html:
     def key(row: Row) -> Hashable:
         return _pattern(row["name"]), row["role"], row["shape"], row["dtype"], row["placement"], str(row["set_by"])
 
@@ -176,7 +176,7 @@ def parameters_table(ports: Sequence[Row], has_stages: bool) -> Html:
         sizes = [f"{row['shape']} {row['dtype']}", tag("code", row["placement"]), origin, row["local_shape"]]
         return [shown, f"{len(group):,}", *sizes, size(row["bytes"]), *[_stages(group)] * has_stages]
 
-    groups = sorted(_grouped(ports, key), key=lambda group: -len(group) * (group[0]["bytes"] or 0))
+    groups = sorted(_grouped(variables, key), key=lambda group: -len(group) * (group[0]["bytes"] or 0))
     headings = ["Name", ">Count", "Whole", "Placement", "Set by", "Piece", ">Per rank", *[">Stage"] * has_stages]
     return table(headings, list(map(cells, groups)))
 

@@ -1,6 +1,6 @@
 """Spell `dist` collectives with Paddle's, for one rank.
 
-Paddle's take only pieces of one shape that are not empty, and join and cut only dimension 0. Its CPU build has just
+Paddle's take only shards of one shape that are not empty, and join and cut only dimension 0. Its CPU build has just
 all-reduce, all-gather and broadcast, and on one ring a process: it runs every collective on the first ring that it
 meets. So there a ring may hold several groups, which then send together.
 
@@ -98,8 +98,8 @@ def _window(x: Symbol, dim: int, start: Size, length: Size) -> Symbol:
     return typed(pd.slice, [x], replaced(x.shape, dim, length), x.dtype, **bounds)
 
 
-def _joined(pieces: Sequence[Symbol], dim: int) -> Symbol:
-    kept = [piece for piece in pieces if piece.shape[dim]] or pieces[:1]
+def _joined(shards: Sequence[Symbol], dim: int) -> Symbol:
+    kept = [shard for shard in shards if shard.shape[dim]] or shards[:1]
     return pd.concat(kept, axis=dim) if len(kept) > 1 else kept[0]
 
 
@@ -164,7 +164,7 @@ def _measured(x: Symbol, group: Group) -> tuple[list[list[Size]], list[Size], Si
     return sizes, [_element(counts, rank) for rank in range(len(sizes))], pd.max(counts) + 1
 
 
-def _pieces(x: Symbol, group: Group) -> list[Symbol]:
+def _shards(x: Symbol, group: Group) -> list[Symbol]:
     """Every member's tensor, whatever its shape."""
     sizes, counts, room = _measured(x, group)
     if room == 0:
@@ -177,7 +177,7 @@ def _pieces(x: Symbol, group: Group) -> list[Symbol]:
 def all_gather(x: Symbol, group: Group, dim: int) -> Symbol:
     if group.is_plain and group.is_ring:
         return _swapped(_stacked(_swapped(x, dim), group), dim)
-    return _joined(_pieces(x, group), dim)
+    return _joined(_shards(x, group), dim)
 
 
 def _reduced(x: Symbol, group: Group, kind: str) -> Symbol:
@@ -204,7 +204,7 @@ def all_reduce(x: Symbol, group: Group, kind: str) -> Symbol:
         kind, operand = "max" if kind in ("any", "sum", "max") else "min", as_dtype(x, "bool")
     if operand.dtype.kind == "c":
         require(kind in ("sum", "prod"), f"complex numbers have no {kind}")
-        return functools.reduce(pd.add if kind == "sum" else pd.multiply, _pieces(x, group))
+        return functools.reduce(pd.add if kind == "sum" else pd.multiply, _shards(x, group))
     return as_dtype(_sent(operand, group, lambda x: _reduced(x, group, kind), is_summed=True), x.dtype)
 
 
@@ -225,7 +225,7 @@ def all_to_all(x: Symbol, group: Group, split_dim: int, concat_dim: int) -> Symb
     if _cuts_evenly(group, split_dim):
         rows = _sent(_swapped(x, split_dim), group, lambda x: pd.all_to_all(x, ring_id=group.ring()))
         return _joined(pd.split_with_num(_swapped(rows, split_dim), num=group.over.size, axis=split_dim), concat_dim)
-    return _joined([part(piece, split_dim, group.over, group.position) for piece in _pieces(x, group)], concat_dim)
+    return _joined([part(shard, split_dim, group.over, group.position) for shard in _shards(x, group)], concat_dim)
 
 
 def _handed_over(x: Symbol, group: Group, source: int, ring: Callable[[], int], root: int) -> Symbol:
@@ -238,12 +238,12 @@ def _handed_over(x: Symbol, group: Group, source: int, ring: Callable[[], int], 
 def broadcast(x: Symbol, group: Group, root: int) -> Symbol:
     if group.is_static and len(group.groups) == 1:
         return _handed_over(x, group, root, group.ring, group.members[root])
-    return _pieces(x, group)[root]
+    return _shards(x, group)[root]
 
 
 def permute(x: Symbol, group: Group, to: Sequence[str]) -> Symbol:
     if not (group.on_gpu and group.is_static):
-        return _pieces(x, group)[permute_source(group.over, to, group.position)]
+        return _shards(x, group)[permute_source(group.over, to, group.position)]
     # A broadcast in each pair. All members take the pairs in one order, so none waits in a circle.
     received = x
     for target in range(group.over.size):

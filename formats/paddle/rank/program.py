@@ -38,7 +38,7 @@ TARGETS = ("cpu", "gpu")
 
 @dataclass(frozen=True)
 class Ring:
-    """A process group. A collective's `root`, and the order of gathered pieces, follow the order of `ranks`."""
+    """A process group. A collective's `root`, and the order of gathered shards, follow the order of `ranks`."""
 
     ring_id: int
     axes: tuple[str, ...]
@@ -71,9 +71,9 @@ def _pairs(op: Any) -> Any:
 def needs_resolving(op: Operation) -> bool:
     """Whether the op must be specialised even in a program for one rank."""
     attributes = op.call.attributes if isinstance(op, DefinedOp) else {}
-    is_piece = "key" in attributes and attributes.get("offset", ()) != ()
+    is_shard = "key" in attributes and attributes.get("offset", ()) != ()
     return (
-        op.name.startswith("dist.") or is_piece or (draws(op) and is_foreign(op)) or bool(attributes.get("allow_zero"))
+        op.name.startswith("dist.") or is_shard or (draws(op) and is_foreign(op)) or bool(attributes.get("allow_zero"))
     )
 
 
@@ -267,7 +267,7 @@ class _Emitter:
         return self.agreed(op, made.results) if draws(op) and definition is not pd.dropout else made.results
 
     def without_data(self, op: DefinedOp, call: Call) -> list[Symbol | None] | None:
-        """The results of an op on an empty piece, if they need no kernel: many of Paddle's fail on one."""
+        """The results of an op on an empty shard, if they need no kernel: many of Paddle's fail on one."""
         relation, fills = call.relation, list[tuple[Meta, Any] | None]()
         operands = zip(relation.operands, call.metas) if relation else ()
         uses = Counter(f for factors, tensor in operands for f, size in zip(factors, tensor.shape) if size == 0)

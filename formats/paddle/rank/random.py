@@ -1,6 +1,6 @@
-"""Random ops on Paddle's generators, which know neither of other ranks nor of a piece's place in the whole tensor.
+"""Random ops on Paddle's generators, which know neither of other ranks nor of a shard's place in the whole tensor.
 
-Dropout takes a seed, so replicas get the same one, and pieces each their own. Any other random op must be
+Dropout takes a seed, so replicas get the same one, and shards each their own. Any other random op must be
 replicated, and all ranks then take the first one's numbers.
 """
 
@@ -44,7 +44,7 @@ def _weight(*words: Any) -> int:
 
 
 def dropout_seed(op: DefinedOp, given: SSAValue | None, offset: Sequence[Any], entropy: Symbol | None) -> Symbol:
-    """Pieces that start at one place get one seed, and all others another. It is odd, because 0 means none."""
+    """Shards that start at one place get one seed, and all others another. It is odd, because 0 means none."""
     if given is not None:
         seed = pd.reshape(pd.cast(given, dtype="int64"), shape=[1])
     elif entropy is None or op["fix_seed"]:

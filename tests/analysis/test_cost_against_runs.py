@@ -1,4 +1,4 @@
-"""The report's figures, from shapes alone, against what a run measures."""
+"""The costs that are worked out from shapes alone, against what a run measures."""
 
 import json
 from collections import Counter
