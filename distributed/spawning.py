@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..dialects.errors import PirkitError, suggest
-from ..runtime.engines.processes import LOOPBACK, Job, local_launcher, require_module, serve
+from ..runtime.engines.processes import LOOPBACK, RankProcesses, local_launcher, require_module, serve
 from ..runtime.rank import launched_rank
 from .collectives import session
 from .errors import RankFailed
@@ -25,14 +25,14 @@ _OPTIONS = ("backend", "start_method", "print_config", "gpus", "xpus")
 class SpawnContext:
     """A job that `spawn` started. Once it has ended, `results` holds what the function returned on each rank."""
 
-    def __init__(self, job: Job, cleanup: contextlib.ExitStack, daemon: bool) -> None:
+    def __init__(self, job: RankProcesses, cleanup: contextlib.ExitStack, daemon: bool) -> None:
         self.results: list[Any] = []
         self.return_queues = [queue.SimpleQueue[Any]() for _ in range(job.count)]
         self._error: BaseException | None = None
         self._stop, self._ended = threading.Event(), threading.Event()
         threading.Thread(target=self._watch, args=[job, cleanup], name="pirkit spawn", daemon=daemon).start()
 
-    def _watch(self, job: Job, cleanup: contextlib.ExitStack) -> None:
+    def _watch(self, job: RankProcesses, cleanup: contextlib.ExitStack) -> None:
         try:
             with cleanup:
                 while (results := job.poll()) is None:
@@ -86,7 +86,7 @@ def spawn(
         raise PirkitError(f"spawn: {need}: {error}") from None
     require_module("mpi", "mpi4py")
     with contextlib.ExitStack() as cleanup:
-        job = cleanup.enter_context(Job(os.cpu_count() or 1 if nprocs == -1 else nprocs))
+        job = cleanup.enter_context(RankProcesses(os.cpu_count() or 1 if nprocs == -1 else nprocs))
         for rank in range(job.count):
             job.give(rank, task)
         command = [*local_launcher(job.count), *job.command(__name__)]

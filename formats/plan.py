@@ -62,10 +62,10 @@ class Plan:
             pipeline = _pipeline(sections["pipeline"], mesh) if "pipeline" in sections else {}
         except ShapeError as error:
             raise PirkitError(f"{file}: [pipeline]: {error}") from None
-        homes = _sub_meshes(sections.get("submesh", {}), mesh, file)
+        sub_meshes = _sub_meshes(sections.get("submesh", {}), mesh, file)
         shard, activations = placements.values()
         job = _job(sections, file) if "ps" in sections else None
-        return Plan(mesh, shard, sections.get("passes", {}), file, activations, pipeline, homes, job)
+        return Plan(mesh, shard, sections.get("passes", {}), file, activations, pipeline, sub_meshes, job)
 
 
 def _job(sections: Mapping[str, Any], file: str) -> "Settings":

@@ -26,7 +26,7 @@ from .rank import RankResult, Tensors
 from .shards import assemble, conformed, shards_for
 
 Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int, Sequence[str]], list[RankResult]]
-"""Takes each rank's pieces of the inputs and the state, the number of steps, the seed and the files of ops."""
+"""Takes each rank's shards of the inputs and the state, the number of steps, the seed and the files of ops."""
 
 
 def _imported(module: str, name: str) -> Engine:
@@ -92,36 +92,39 @@ def run(
     program = open_program(program)
     module, params = module_of(program), {**weights_of(program), **params}
     function = main_function(module)
-    if engine == "paddle":
-        expect_no_job(module, "the paddle engine")
-    if engine == "paddle" and has_sub_meshes(function):
-        function = on_whole_mesh(function)
-    ports, mesh = interface(function), mesh_of(function) if is_local(function) else Mesh()
     if engine not in ENGINES:
         raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")
     if steps is not None and steps < 1:
         raise PirkitError(f"cannot run {steps} steps")
+    if engine == "paddle":
+        expect_no_job(module, "the paddle engine")
+        if has_sub_meshes(function):
+            function = on_whole_mesh(function)
+    mesh = mesh_of(function) if is_local(function) else Mesh()
     if function.body.block.args:
         raise PirkitError(f"{describe(function)}: to be run, a program takes its inputs from pd_op.data ops")
     if mesh.size > MAX_RANKS:
         raise PirkitError(f"{describe(function)}: cannot run {mesh.size} ranks here; the limit is {MAX_RANKS}")
     expect_runnable(function)
+    step_count = steps or 1
     if is_job(module):
         from .ps.running import run_steps
 
-        return _result(*run_steps(module, inputs, params, steps or 1, seed, engine, load), steps)
-    whole = conformed(ports.inputs, inputs, "input", "inputs") | conformed(ports.state, params, "parameter", "params")
-    handed = [
-        [shards_for(rank, mesh, side, whole) for rank in range(mesh.size)] for side in (ports.inputs, ports.state)
-    ]
+        return _result(*run_steps(module, inputs, params, step_count, seed, engine, load), steps)
+
+    variables = interface(function)
+    whole = conformed(variables.inputs, inputs, "input", "inputs")
+    whole |= conformed(variables.state, params, "parameter", "params")
+    input_shards = [shards_for(rank, mesh, variables.inputs, whole) for rank in range(mesh.size)]
+    state_shards = [shards_for(rank, mesh, variables.state, whole) for rank in range(mesh.size)]
     with np.errstate(all="ignore"):
-        ranks = ENGINES[engine](function, *handed, steps or 1, seed, load)  # pyright: ignore[reportCallIssue]
+        ranks = ENGINES[engine](function, input_shards, state_shards, step_count, seed, load)
     fetches = {
-        name: [assemble(name, port, mesh, [rank.fetches[step] for rank in ranks]) for step in range(steps or 1)]
-        for name, port in ports.fetches.items()
+        name: [assemble(name, variable, mesh, [rank.fetches[step] for rank in ranks]) for step in range(step_count)]
+        for name, variable in variables.fetches.items()
     }
     written = [rank.written for rank in ranks]
-    state = {name: assemble(f"state/{name}", port, mesh, written) for name, port in ports.writes.items()}
+    state = {name: assemble(f"state/{name}", variable, mesh, written) for name, variable in variables.writes.items()}
     return _result(fetches, state, [rank.stats for rank in ranks], steps)
 
 

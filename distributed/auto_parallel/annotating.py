@@ -52,7 +52,7 @@ def shard_tensor(
     place: Any = None,
     stop_gradient: bool | None = None,
 ) -> Value:
-    """Place a value, for the ops that read it already too. An input or a parameter is then stored in these pieces.
+    """Place a value, for the ops that read it already too. An input or a parameter is then stored in these shards.
 
     An array becomes a constant, or with `stop_gradient=False` a parameter. Placements that are left out are replicated.
     """

@@ -36,9 +36,13 @@ _RECORD, _VERSION = "PirkitCheckpoint@@", 1
 
 def _model_state(function: func.FuncOp) -> set[str]:
     """The parameters, and the other state that a fetch depends on. The rest is the optimizer's."""
-    ports = interface(function)
-    needed = backward_slice(port.op for port in ports.fetches.values())
-    return {name for name, port in ports.state.items() if port.op.DEFINITION is pd.parameter or port.op in needed}
+    variables = interface(function)
+    needed = backward_slice(variable.op for variable in variables.fetches.values())
+    return {
+        name
+        for name, variable in variables.state.items()
+        if variable.op.DEFINITION is pd.parameter or variable.op in needed
+    }
 
 
 def _pickled(tensors: Mapping[str, np.ndarray]) -> bytes:
@@ -59,8 +63,10 @@ def save_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str], 
     model = as_program(model)
     function, folder = main_function(model.module), Path(output)
     own = _model_state(function)
-    ports = {name: port for name, port in interface(function).state.items() if optimizer is not None or name in own}
-    state = conformed(ports, model.weights, "state", "save_group_sharded_model: the program's weights")
+    variables = {
+        name: variable for name, variable in interface(function).state.items() if optimizer is not None or name in own
+    }
+    state = conformed(variables, model.weights, "state", "save_group_sharded_model: the program's weights")
     files, digest = dict[Path, bytes](), b""
     if optimizer is not None:
         data = _pickled({name: x for name, x in state.items() if name not in own})
@@ -108,18 +114,22 @@ def load_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str]) 
     """
     model = as_program(model)
     function, folder = main_function(model.module), Path(output)
-    ports, own = interface(function).state, _model_state(function)
+    variables, own = interface(function).state, _model_state(function)
     tensors, has_optimizer = _read(folder)
     # State that copies other state, such as a tied weight on a second stage, comes and goes with the mesh.
-    copies = {name for name, port in ports.items() if port.is_added and port.op["initial_from"]}
-    absent = {name for name in ports.keys() - tensors.keys() if name in copies or not (has_optimizer or name in own)}
-    if missing := sorted(ports.keys() - tensors.keys() - absent):
+    copies = {name for name, variable in variables.items() if variable.is_added and variable.op["initial_from"]}
+    absent = {
+        name for name in variables.keys() - tensors.keys() if name in copies or not (has_optimizer or name in own)
+    }
+    if missing := sorted(variables.keys() - tensors.keys() - absent):
         raise PirkitError(f"{folder}: the checkpoint has no {missing[0]!r}; is it another model's?")
-    state = conformed({name: ports[name] for name in ports if name not in absent}, tensors, "state", str(folder))
-    if unused := sorted(tensors.keys() - ports.keys()):
+    state = conformed(
+        {name: variables[name] for name in variables if name not in absent}, tensors, "state", str(folder)
+    )
+    if unused := sorted(tensors.keys() - variables.keys()):
         message = f"{folder}: the program has no state for {len(unused)} of the tensors, such as {unused[0]!r}"
         warnings.warn(message, PirkitWarning, stacklevel=2)
-    for name in (name for name in absent if ports[name].is_added):
+    for name in (name for name in absent if variables[name].is_added):
         model.weights.pop(name, None)
     model.weights.update(state)
     return model

@@ -51,7 +51,7 @@ def _parameter(attr: Any, name: str | None, shape: Sequence[int], dtype: Any, de
 
 
 def _batch_axes(program: Program) -> tuple[str, ...]:
-    annotations = filter(None, (annotation_of(port.value) for port in program._interface().inputs.values()))
+    annotations = filter(None, (annotation_of(variable.value) for variable in program._interface().inputs.values()))
     return next((op["placement"].dims[0] for op in annotations if any(op["placement"].dims[:1])), ())
 
 

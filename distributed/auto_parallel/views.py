@@ -68,7 +68,7 @@ def view_of(program: Program, grid: Grid) -> tuple[View, bool]:
     require(
         not is_local(function),
         "the program is lowered or calls collectives, so its values are each rank's own; "
-        "dtensor_to_local takes a rank's piece of one",
+        "dtensor_to_local takes a rank's shard of one",
     )
     whole, views = _known.get(program, (None, {}))
     if whole != grid_of(function) or grid not in views:
@@ -80,8 +80,8 @@ def view_of(program: Program, grid: Grid) -> tuple[View, bool]:
 def _admit(function: func.FuncOp, grid: Grid, known: dict[Grid, View]) -> dict[Grid, View]:
     before, ops = grid_of(function), list(ops_in(function.body.block))
     placed = [op for op in ops if ON in op.attributes or is_op(op, dist.shard_tensor, dist.reshard)]
-    homes = sorted({sub_mesh_of(op) for op in placed} or [EVERYWHERE], key=sorted)
-    parts = {on: _part(before, on) for on in homes} if before else {}
+    sub_meshes = sorted({sub_mesh_of(op) for op in placed} or [EVERYWHERE], key=sorted)
+    parts = {on: _part(before, on) for on in sub_meshes} if before else {}
     grids = [*parts.values(), grid]
     mesh, views = unify(grids)
     require(

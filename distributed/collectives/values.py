@@ -239,7 +239,7 @@ def _whole_group(mesh: Any) -> Group:
 
 
 def dtensor_to_local(dist_tensor: Value, mesh: ProcessMesh, placements: Sequence[Placement]) -> Value:
-    """Each rank's piece of a value that all ranks hold whole, such as an input. Nothing is sent."""
+    """Each rank's shard of a value that all ranks hold whole, such as an input. Nothing is sent."""
     with _calling("dtensor_to_local", _whole_group(mesh)) as call:
         x = call.read(dist_tensor)
         splits, partial = _along_mesh(call, x, mesh, placements)
@@ -251,7 +251,7 @@ def dtensor_to_local(dist_tensor: Value, mesh: ProcessMesh, placements: Sequence
 
 
 def dtensor_from_local(local_tensor: Value, mesh: ProcessMesh, placements: Sequence[Placement]) -> Value:
-    """On every rank, the whole tensor of which each rank's value is that piece. A fetch needs the same on all."""
+    """On every rank, the whole tensor of which each rank's value is that shard. A fetch needs the same on all."""
     with _calling("dtensor_from_local", _whole_group(mesh)) as call:
         x = call.read(local_tensor)
         splits, partial = _along_mesh(call, x, mesh, placements)

@@ -117,21 +117,21 @@ class Pipe:
 
     def read(self, size: int) -> bytes:
         """Up to `size` bytes, and fewer if the command pauses. Nothing means the end."""
-        pieces: list[bytes] = []
+        chunks: list[bytes] = []
         while size and not self._stop.is_set():
             if self._can_stall and not self._is_ready():
-                if pieces:
+                if chunks:
                     break
                 continue
             try:
-                piece = self._output.read(size)
+                chunk = self._output.read(size)
             except OSError as error:
                 raise _unreadable(self._path, error) from None
-            if not piece:
+            if not chunk:
                 break
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)
 
     def _is_ready(self) -> bool:
         poll = select.poll()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import IO
 
 from ...dialects.errors import PirkitError
-from ...runtime.engines.processes import LOOPBACK, Job, local_launcher, mpich_program
+from ...runtime.engines.processes import LOOPBACK, RankProcesses, local_launcher, mpich_program
 from ..errors import CollectiveTimeout, RankFailed
 from ..rendezvous import Line
 from . import supervisor
@@ -29,7 +29,7 @@ def run_job(options: argparse.Namespace) -> None:
         os.makedirs(options.log_dir, exist_ok=True)
     except OSError as error:
         raise PirkitError(f"{options.log_dir}: cannot make the folder for the logs: {error.strerror}") from None
-    with Job(options.nproc_per_node) as job:
+    with RankProcesses(options.nproc_per_node) as job:
         if options.hosts or options.nnodes == 1:
             _start_all(job, options)
         elif server := become_master(options):
@@ -40,7 +40,7 @@ def run_job(options: argparse.Namespace) -> None:
                 _follow(job, options, line)
 
 
-def _environment(job: Job, options: argparse.Namespace, hosts: Sequence[str]) -> dict[str, str]:
+def _environment(job: RankProcesses, options: argparse.Namespace, hosts: Sequence[str]) -> dict[str, str]:
     settings = {
         "command": options.command,
         "folder": os.getcwd(),
@@ -61,14 +61,14 @@ def _hydra(options: argparse.Namespace, hosts: Sequence[str], *settings: str) ->
     return [program, *settings, "-hosts", ",".join(hosts), *counts, *_RANK]
 
 
-def _start(job: Job, name: str, command: Sequence[str], environment: dict[str, str], **streams: int) -> None:
+def _start(job: RankProcesses, name: str, command: Sequence[str], environment: dict[str, str], **streams: int) -> None:
     try:
         job.start(name, command, environment, **streams)
     except OSError as error:
         raise PirkitError(f"{command[0]}: cannot run it: {error.strerror}") from None
 
 
-def _start_all(job: Job, options: argparse.Namespace) -> None:
+def _start_all(job: RankProcesses, options: argparse.Namespace) -> None:
     hosts = options.hosts or ["127.0.0.1"]
     is_here = all(map(is_loopback, hosts)) and not options.mpiexec
     launcher = [*local_launcher(job.count * len(hosts)), *_RANK] if is_here else _hydra(options, hosts)
@@ -76,7 +76,7 @@ def _start_all(job: Job, options: argparse.Namespace) -> None:
     _watch(job, options, [])
 
 
-def _lead(job: Job, options: argparse.Namespace, lines: Sequence[Line]) -> None:
+def _lead(job: RankProcesses, options: argparse.Namespace, lines: Sequence[Line]) -> None:
     """Told to launch by hand, Hydra prints the arguments of a proxy for each node, and waits for those."""
     hosts = [lines[0].connection.getsockname()[0], *(line.name for line in lines)]
     names = [f"node{number}" for number in range(len(hosts))]
@@ -104,7 +104,9 @@ def _relay(output: IO[bytes]) -> None:
             supervisor.show(text)
 
 
-def _start_proxy(job: Job, options: argparse.Namespace, arguments: Sequence[str], hosts: Sequence[str]) -> None:
+def _start_proxy(
+    job: RankProcesses, options: argparse.Namespace, arguments: Sequence[str], hosts: Sequence[str]
+) -> None:
     name = "hydra_pmi_proxy"
     program = os.path.join(os.path.dirname(options.mpiexec), name) if options.mpiexec else mpich_program(name)
     environment = _environment(job, options, hosts)
@@ -113,7 +115,7 @@ def _start_proxy(job: Job, options: argparse.Namespace, arguments: Sequence[str]
     _start(job, _PROXY, [program, *arguments], environment)
 
 
-def _follow(job: Job, options: argparse.Namespace, master: Line) -> None:
+def _follow(job: RankProcesses, options: argparse.Namespace, master: Line) -> None:
     if (orders := master.hear(options.elastic_timeout + 30)) is None:
         raise CollectiveTimeout(f"timed out after {options.elastic_timeout} s: {master.name} has not begun the job")
     _start_proxy(job, options, orders["proxy"], orders["hosts"])
@@ -123,7 +125,7 @@ def _follow(job: Job, options: argparse.Namespace, master: Line) -> None:
             raise RankFailed(f"this node's MPI proxy failed: {job.log(_PROXY).strip()}")
 
 
-def _watch(job: Job, options: argparse.Namespace, lines: Sequence[Line]) -> None:
+def _watch(job: RankProcesses, options: argparse.Namespace, lines: Sequence[Line]) -> None:
     """The first rank that fails, or node that leaves, ends the wait."""
     launcher = job.process(_LAUNCHER)
     try:

@@ -123,7 +123,7 @@ def train_from_dataset(
     if left_out:
         note = f"{left_out} samples did not fill the program's static batch, and were left out"
         warnings.warn(note, PirkitWarning, stacklevel=2)
-    series = run.fetches(lambda port: product(port.meta.shape) == 1 and port.placement.is_replicated)
+    series = run.fetches(lambda variable: product(variable.meta.shape) == 1 and variable.placement.is_replicated)
     history = {name: np.stack(values).reshape(-1) for name, values in series.items()}
     return Training(history, run.state(), task.first_step + steps, left_out, [own.stats for own in run.outcomes])
 

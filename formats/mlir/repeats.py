@@ -38,14 +38,14 @@ class Repeats:
         line = _LINE.match(source.content, parser.pos)
         if line is None:
             return parse_anew()
-        pieces, names = _VALUE.split(line["call"]), _VALUE.findall(line["results"] or "")
-        operands = [values[0] for name in pieces[1::2] if (values := parser.ssa_values.get(name))]
-        key = (*pieces[::2], *[meta_of_type(value.type) for value in operands], line["types"], len(names))
+        fragments, names = _VALUE.split(line["call"]), _VALUE.findall(line["results"] or "")
+        operands = [values[0] for name in fragments[1::2] if (values := parser.ssa_values.get(name))]
+        key = (*fragments[::2], *[meta_of_type(value.type) for value in operands], line["types"], len(names))
         first = self.first.get(key)
         if first is None or not self.is_known(line):
             op = parse_anew()
             is_as_matched = parser.pos == line.end() and list(op.operands) == operands and len(op.results) == len(names)
-            if isinstance(op, DefinedOp) and is_as_matched and len(operands) == len(pieces) // 2:
+            if isinstance(op, DefinedOp) and is_as_matched and len(operands) == len(fragments) // 2:
                 self.first[key] = op
             return op
         attributes = self.dictionaries[line["dictionary"]]

@@ -32,20 +32,20 @@ class Export(NamedTuple):
     notes: list[ExportNote]
 
 
-def _cut(port: Variable, mesh: Mesh, rank: int) -> dict[str, Any]:
-    shape, parts = port.meta.shape, port.placement.piece(port.meta.shape, mesh, rank)
+def _cut(variable: Variable, mesh: Mesh, rank: int) -> dict[str, Any]:
+    shape, parts = variable.meta.shape, variable.placement.piece(variable.meta.shape, mesh, rank)
     return {
         "shape": shape,
-        "dtype": port.meta.dtype.name,
-        "split": port.placement.dims,
+        "dtype": variable.meta.dtype.name,
+        "split": variable.placement.dims,
         "piece": [None if size == DYNAMIC else [part.start, part.stop] for size, part in zip(shape, parts)],
     }
 
 
 def _groups(program: ModuleOp, rank: int, target: str, rings: list[Ring]) -> bytes:
     function = main_function(program)
-    mesh, ports = mesh_of(function), interface(function)
-    sides = {"inputs": ports.inputs, "state": ports.writes | ports.state, "fetches": ports.fetches}
+    mesh, variables = mesh_of(function), interface(function)
+    sides = {"inputs": variables.inputs, "state": variables.writes | variables.state, "fetches": variables.fetches}
     description = {
         "version": GROUPS_VERSION,
         "target": target,
@@ -54,7 +54,7 @@ def _groups(program: ModuleOp, rank: int, target: str, rings: list[Ring]) -> byt
         "mesh": dict(zip(mesh.names, mesh.sizes)),
         "coordinates": mesh.coordinates(rank),
         "groups": [asdict(ring) for ring in rings],
-        **{key: {name: _cut(port, mesh, rank) for name, port in side.items()} for key, side in sides.items()},
+        **{key: {name: _cut(variable, mesh, rank) for name, variable in side.items()} for key, side in sides.items()},
     }
     return json.dumps(description, ensure_ascii=False).encode()
 
@@ -92,16 +92,18 @@ def paddle_files(
     elif repeated_keys(block) or any(map(needs_resolving, ops_in(block))):
         written = Exporter(program, target, unfuse=False).for_rank(0).program
     files[path] = write_paddle(written).encode()
-    state, pieces = interface(function).state, dict[str, np.ndarray]()
+    state, shards = interface(function).state, dict[str, np.ndarray]()
     if weights is not None and state:
-        for name, port in state.items():
-            whole = port.value_in(weights)
-            if whole is not None and whole.dtype == np.float32 and is_half(port.meta.dtype):
-                whole = whole.astype(port.meta.dtype)
-            if whole is None or not port.meta.admits(whole.shape, whole.dtype):
-                raise PirkitError(f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {port.meta}")
-            pieces[name] = port.shard_of(whole, mesh_of(function), rank or 0)
-        files[path.with_suffix(".pdiparams")] = write_pdiparams(pieces)
+        for name, variable in state.items():
+            whole = variable.value_in(weights)
+            if whole is not None and whole.dtype == np.float32 and is_half(variable.meta.dtype):
+                whole = whole.astype(variable.meta.dtype)
+            if whole is None or not variable.meta.admits(whole.shape, whole.dtype):
+                raise PirkitError(
+                    f"{path.with_suffix('.pdiparams')}: the weights have no {name!r} of type {variable.meta}"
+                )
+            shards[name] = variable.shard_of(whole, mesh_of(function), rank or 0)
+        files[path.with_suffix(".pdiparams")] = write_pdiparams(shards)
     notes = dropped_effects(function)
     for note in notes:
         warnings.warn(f"{path}: {note}", PirkitWarning, stacklevel=3)

@@ -75,7 +75,7 @@ def _fetch(path: Path) -> Any:
         return pickle.load(stream)
 
 
-class Job:
+class RankProcesses:
     """The parent's side. Leaving the `with` block, in any way, ends every process that it started."""
 
     def __init__(self, count: int) -> None:

@@ -251,7 +251,7 @@ def test_a_checkpoint_that_paddle_saved(tmp_path):
     model = Model("mlp_adam")
     program, state = model.load(), dict(np.load(model.weights))
     parameters = {
-        name for name, port in interface(main_function(program)).state.items() if port.op.name != "pd_op.data"
+        name for name, variable in interface(main_function(program)).state.items() if variable.op.name != "pd_op.data"
     }
     paddle.disable_static()
     for suffix, names in ((".pdparams", parameters), (".pdopt", state.keys() - parameters)):

@@ -66,8 +66,12 @@ def test_gemm_epilogue_takes_the_grad_ops_too():
 
 
 def random_plan(program, draw):
-    ports = interface(main_function(program))
-    shapes = {name: port.meta.shape for name, port in (ports.inputs | ports.state).items() if port.meta.shape}
+    variables = interface(main_function(program))
+    shapes = {
+        name: variable.meta.shape
+        for name, variable in (variables.inputs | variables.state).items()
+        if variable.meta.shape
+    }
     mesh, shard = dict(zip("ab", draw.choice([(2,), (3,), (2, 2), (2, 3)]))), {}
     for name in [next(iter(shapes)), *draw.sample(sorted(shapes), 4)]:
         shard[name] = [[] for _ in shapes[name]]

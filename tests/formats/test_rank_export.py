@@ -36,7 +36,7 @@ def test_every_collective_keeps_its_meaning(tmp_path, target):
     [
         ("mlp_uneven", {"mesh": {"a": 2, "b": 3}, "shard": {"x": ["a", "b"]}}),
         ("control_flow", {"mesh": GRID, "shard": {"x": ["a", "b"]}}),
-        # Unfused, batch norm has an empty placeholder, which is no empty piece.
+        # Unfused, batch norm has an empty placeholder, which is no empty shard.
         ("resnet_momentum", {"mesh": {"a": 2}, "shard": {"layers.0.a.bn.bias": ["a"]}, "passes": {"fuse": {}}}),
     ],
 )
@@ -74,12 +74,12 @@ def test_the_command_writes_program_weights_and_groups(tmp_path):
     assert {op["ring_id"] for op in own.walk() if op.name == "pd_op.all_reduce"} == {groups["groups"][0]["ring_id"]}
     cut = {"shape": [8, 16], "dtype": "int64", "split": [["dp"], []], "piece": [[4, 8], [0, 16]]}
     assert groups["inputs"] == {"input_ids": cut}
-    whole, pieces = load_weights(model.weights, model.load()), load_weights(tmp_path / "r.pdiparams", own)
+    whole, shards = load_weights(model.weights, model.load()), load_weights(tmp_path / "r.pdiparams", own)
     for name, cut in groups["state"].items():
-        np.testing.assert_array_equal(pieces[name], whole[name][tuple(slice(*span) for span in cut["piece"])])
-    assert pieces["layers.0.q.weight"].shape == (32, 16)
+        np.testing.assert_array_equal(shards[name], whole[name][tuple(slice(*span) for span in cut["piece"])])
+    assert shards["layers.0.q.weight"].shape == (32, 16)
     with pytest.raises(PirkitError, match="one rank's program"):
-        run(own, {"input_ids": model.inputs()["input_ids"][4:]}, pieces)
+        run(own, {"input_ids": model.inputs()["input_ids"][4:]}, shards)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pirkit.dialects.define.definition import dist
 from pirkit.formats import save
 from pirkit.runtime import run
 from pirkit.runtime.engines.mpi.meetings import Standing, is_stuck
-from pirkit.runtime.engines.processes import Job
+from pirkit.runtime.engines.processes import RankProcesses
 from processes import LOOPBACK, eventually, is_running, ranks_of, reads_processes, socket_addresses
 from rank_programs import AB, A, B, Local, every_collective, on_each_rank
 from support import ENV, Model, apply, assert_close, assert_same, build, command, floats
@@ -116,8 +116,8 @@ def test_paddles_error_names_the_rank_and_all_stay_on_loopback(monkeypatch):
         leave(job, *exception)
 
     # A rank that has failed stays until the job ends, with its sockets open.
-    addresses, leave = set(), Job.__exit__
-    monkeypatch.setattr(Job, "__exit__", end)
+    addresses, leave = set(), RankProcesses.__exit__
+    monkeypatch.setattr(RankProcesses, "__exit__", end)
     ids, table = np.array([[0], [9]]), floats(4, 2)
     lowered = apply(build(lambda x, w: pd.sum(pd.embedding(x, w)), x=ids, w=table), plan=HALVES)
     with pytest.raises(PirkitError, match=r"rank 1: .*Paddle fails: .*\b9\b"):

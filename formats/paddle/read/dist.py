@@ -66,11 +66,13 @@ def read_annotation(scope: Scope, name: str, raw: Json) -> None:
     (source,), (result,) = ids_of(raw, "I"), raw["O"]
     before, is_reshard = scope.values.required(source), name == "dist_op.reshard"
     value = placed(scope, before, result["TT"], is_reshard)
-    port = next((key for key, entry in scope.ports.items() if entry == (scope.values.buffer(source), before)), None)
-    if port is None or is_reshard or scope.depth:
+    variable = next(
+        (key for key, entry in scope.variables.items() if entry == (scope.values.buffer(source), before)), None
+    )
+    if variable is None or is_reshard or scope.depth:
         scope.values.current[result["%"]] = value
         return
     # Paddle takes the annotated parameter for the parameter itself: an update of one is an update of the other.
-    scope.ports[port] = (scope.values.buffer(source), value)
+    scope.variables[variable] = (scope.values.buffer(source), value)
     scope.values.overwrite(source, value)
     scope.values.alias(result["%"], source)

@@ -35,7 +35,7 @@ _SCRATCH = "dropout_state__non_persistable"
 
 def _read_program(scope: Scope) -> ModuleOp:
     _read_ops(scope, scope.ops)
-    for name, (id, original) in scope.ports.items():
+    for name, (id, original) in scope.variables.items():
         if name in scope.state and (final := scope.values.required(id)) is not original:
             scope.stores[name] = (final, False)
     for name, (value, is_parameter) in scope.stores.items():
@@ -97,8 +97,8 @@ def _read_port(scope: Scope, name: str, raw: Json) -> None:
         given = {key: read_value(attributes[key]) for key in ("name", "place") if key in attributes}
         given["persistable"] = "persistable" in attributes and any(read_value(attributes["persistable"]))
         extras = scope.extras(name, {k: v for k, v in attributes.items() if k not in (*definition.attribute, "col")})
-    if given["name"] in scope.ports:
-        scope.values.alias(result["%"], scope.ports[given["name"]][0])
+    if given["name"] in scope.variables:
+        scope.values.alias(result["%"], scope.variables[given["name"]][0])
         return
     tensor = meta_of_type(read_type(result["TT"]))
     if tensor is None:
@@ -107,7 +107,7 @@ def _read_port(scope: Scope, name: str, raw: Json) -> None:
     op = definition.cls.from_call(call, [], [tensor.type], attributes=extras, location=scope.location)
     append(scope.top, op)
     value = op.results[0] if scope.depth else placed(scope, op.results[0], result["TT"])
-    scope.ports[given["name"]] = (result["%"], value)
+    scope.variables[given["name"]] = (result["%"], value)
     scope.values.current[result["%"]] = scope.stores.pop(given["name"], [value])[0]
     if given.get("persistable", True):
         scope.state.add(given["name"])
@@ -126,7 +126,7 @@ def _read_store(scope: Scope, name: str, raw: Json) -> None:
     target = read_value(attributes_of(raw)["parameter_name" if is_parameter else "output_name"])
     value = scope.values.required(raw["I"][0]["%"])
     if target in scope.state:
-        scope.values.overwrite(scope.ports[target][0], value)
+        scope.values.overwrite(scope.variables[target][0], value)
     elif scope.depth:
         raise ShapeError("state cannot be created inside a region")
     else:

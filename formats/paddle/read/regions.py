@@ -58,7 +58,7 @@ def _overwritten_within(scope: Scope, raw: Json, lists: dict[Id, list[Id]]) -> I
             lists[inner["O"][0]["%"]] = ids_of(inner, "I")
         elif inner["#"] in ("0.set_parameter", "0.shadow_output"):
             names = (read_value(attribute) for attribute in attributes_of(inner).values())
-            yield from (scope.ports[name][0] for name in names if isinstance(name, str) and name in scope.state)
+            yield from (scope.variables[name][0] for name in names if isinstance(name, str) and name in scope.state)
         elif works_in_place(full_name(inner["#"])) and read_value(attributes_of(inner).get("is_test", _NO)) != 1:
             yield from (member for id in ids_of(inner, "I") for member in lists.get(id) or scope.values.members(id))
         yield from _overwritten_within(scope, inner, lists)

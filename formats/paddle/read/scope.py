@@ -40,7 +40,7 @@ class Scope:
         self.top = self.block = Block()
         self.depth = self.count = self.keys = 0
         self.location = location(file, 0, 0)
-        self.ports: dict[str, tuple[Id, SSAValue]] = {}
+        self.variables: dict[str, tuple[Id, SSAValue]] = {}
         self.state: set[str] = set()
         self.stores: dict[str, tuple[SSAValue, bool]] = {}
         self.mesh: Mesh | None = None

@@ -32,17 +32,19 @@ _FLAGS = ("persistable", "stop_gradient", "trainable")
 
 class _Writer:
     def __init__(self, function: func.FuncOp) -> None:
-        self.ports = interface(function)
+        self.variables = interface(function)
         self.ops: list[str] = []
         self.ids: dict[SSAValue, int] = {}
         self.last_id = self.last_argument = self.regions = 0
-        self.homes = {port.value: name for name, port in (self.ports.inputs | self.ports.state).items()}
+        self.stored_in = {
+            variable.value: name for name, variable in (self.variables.inputs | self.variables.state).items()
+        }
         """The named buffer in which a value lives."""
-        fetches = sorted(self.ports.fetches.values(), key=lambda port: port.op["col"])
-        self.columns = {port.name: column for column, port in enumerate(fetches)}
+        fetches = sorted(self.variables.fetches.values(), key=lambda variable: variable.op["col"])
+        self.columns = {variable.name: column for column, variable in enumerate(fetches)}
         """Paddle returns results by column, so none may be skipped or repeated."""
         self.last_readers: dict[Block | None, dict[SSAValue, Operation]] = {}
-        self.written_back = {write.value for write in self.ports.writes.values()}
+        self.written_back = {write.value for write in self.variables.writes.values()}
 
     def is_spent(self, operand: SSAValue, op: Operation) -> bool:
         """Whether nothing needs the operand once the op begins. In Paddle, to read a shape needs the buffer too."""
@@ -103,11 +105,11 @@ class _Writer:
         """For an op that overwrites operands with results: copies of the operands that must survive it."""
         copies: dict[SSAValue, int] = {}
         for operand, result in pairs:
-            home = self.homes.get(operand)
-            if not self.is_spent(operand, op) or (home is not None and home not in self.ports.writes):
+            stored_as = self.stored_in.get(operand)
+            if not self.is_spent(operand, op) or (stored_as is not None and stored_as not in self.variables.writes):
                 copies[operand] = self.copy(operand)
-            elif home is not None:
-                self.homes[result] = home
+            elif stored_as is not None:
+                self.stored_in[result] = stored_as
         return copies
 
     def write_defined(self, op: DefinedOp) -> None:
@@ -140,15 +142,19 @@ class _Writer:
 
     def write_state(self) -> None:
         """Last of all, since every op reads state as it was when the step began."""
-        moving = {name: port for name, port in self.ports.writes.items() if self.homes.get(port.value) != name}
-        sources = {n: self.copy(p.value) if p.value in self.homes else self.ids[p.value] for n, p in moving.items()}
+        moving = {
+            name: variable
+            for name, variable in self.variables.writes.items()
+            if self.stored_in.get(variable.value) != name
+        }
+        sources = {n: self.copy(p.value) if p.value in self.stored_in else self.ids[p.value] for n, p in moving.items()}
         # Paddle orders ops by value, not by buffer. Through the newest value, a write waits for all readers.
-        newest = {home: value for value, home in self.homes.items() if not is_absent(value)}
-        for name, port in moving.items():
-            if read := self.ports.state.get(name):
+        newest = {stored_as: value for value, stored_as in self.stored_in.items() if not is_absent(value)}
+        for name, variable in moving.items():
+            if read := self.variables.state.get(name):
                 target = self.ids[newest[name]]
                 self.emit("pd_op.assign_out_", [sources[name], target], [type_text(read.value)])
-            elif port.op["is_parameter"]:
+            elif variable.op["is_parameter"]:
                 self.emit(
                     "builtin.set_parameter", [sources[name]], [], [entry_text("parameter_name", kinds.TEXT, name)]
                 )
@@ -204,7 +210,7 @@ class _Writer:
         elif isinstance(op, IfOp | WhileOp):
             # Paddle's loop takes over its operands' buffers, so each must be the loop's alone.
             shared = {
-                v for v in op.operands if not v.has_one_use() or v in self.homes or v.owner.parent is not op.parent
+                v for v in op.operands if not v.has_one_use() or v in self.stored_in or v.owner.parent is not op.parent
             }
             ids = [self.copy(v) if v in shared and isinstance(op, WhileOp) else self.ids[v] for v in op.operands]
             self.emit_op(op, op.name, ids, op.results)

@@ -1,6 +1,6 @@
-"""The collectives on MPI. Tensors travel as bytes, so any dtype and any size of piece will do.
+"""The collectives on MPI. Tensors travel as bytes, so any dtype and any size of shard will do.
 
-A reduction scatters the pieces and combines them in the group's order. That sends what a ring would, and gives the
+A reduction scatters the shards and combines them in the group's order. That sends what a ring would, and gives the
 simulator's result to the bit.
 """
 
@@ -30,8 +30,8 @@ def _room(shapes: Sequence[Shape], dtype: np.dtype) -> tuple[list[Any], list[np.
     """A message to receive, and the tensors that it will hold."""
     counts = [math.prod(shape) for shape in shapes]
     flat = np.empty(sum(counts), dtype)
-    pieces = [piece.reshape(shape) for piece, shape in zip(np.split(flat, np.cumsum(counts)[:-1]), shapes)]
-    return [raw(flat), [count * dtype.itemsize for count in counts]], pieces
+    shards = [shard.reshape(shape) for shard, shape in zip(np.split(flat, np.cumsum(counts)[:-1]), shapes)]
+    return [raw(flat), [count * dtype.itemsize for count in counts]], shards
 
 
 class Group(NamedTuple):
@@ -43,16 +43,16 @@ class Group(NamedTuple):
     wait: Callable[[Callable[[], Any]], None] = wait_until
 
     def gather(self, x: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
-        (message, pieces), outgoing = _room(shapes, x.dtype), raw(x)
+        (message, shards), outgoing = _room(shapes, x.dtype), raw(x)
         self.wait(self.comm.Iallgatherv(outgoing, message).Test)
-        return pieces
+        return shards
 
     def exchange(self, outgoing: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
         """Send each member a tensor, and get one of the given shape from each."""
-        message, pieces = _room(shapes, outgoing[0].dtype)
+        message, shards = _room(shapes, outgoing[0].dtype)
         packed = np.concatenate([raw(x) for x in outgoing])
         self.wait(self.comm.Ialltoallv([packed, [x.nbytes for x in outgoing]], message).Test)
-        return pieces
+        return shards
 
     def swap(self, outgoing: Sequence[np.ndarray], rooms: Sequence[np.ndarray]) -> None:
         """Send each other member its flat tensor, and fill its flat room with what it sends."""
@@ -142,7 +142,7 @@ SERVICES: dict[Op, Callable[..., np.ndarray]] = {
 
 
 def serve(op: Op, x: np.ndarray, group: Group, attributes: dict[str, Any]) -> np.ndarray:
-    """A collective that the table lacks gets all pieces, and is computed by its kernel."""
+    """A collective that the table lacks gets all shards, and is computed by its kernel."""
     if op not in SERVICES:
         return np.array(COLLECTIVES[op](group.gather(x, group.shapes), **attributes))
     return SERVICES[op](x, group, **{name: value for name, value in attributes.items() if name != "over"})

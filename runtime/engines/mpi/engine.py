@@ -26,7 +26,7 @@ from ...overlap import Stream
 from ...rank import RankResult, Tensors, launched_rank, run_rank
 from ...transfers import Mail, Note, Transfer
 from ...user_files import import_file
-from ..processes import LOOPBACK, Job, local_launcher, mpi_world, require_module, serve
+from ..processes import LOOPBACK, RankProcesses, local_launcher, mpi_world, require_module, serve
 from ..sim import blame, group_of, signature, waiting_at
 from . import collectives as mpi_collectives
 from .meetings import Meetings
@@ -176,7 +176,7 @@ def run_ranks(
     if launched_rank() is not None:
         return _join_ranks(module, start, tasks, on_note)
     launcher, portable = local_launcher(len(tasks)), _Portable.of(module, load)
-    with Job(len(tasks)) as job:
+    with RankProcesses(len(tasks)) as job:
         for rank, task in enumerate(tasks):
             try:
                 job.give(rank, (portable, start, task))

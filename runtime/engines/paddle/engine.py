@@ -20,7 +20,7 @@ from ....dialects.types import is_bfloat16, meta_of, product
 from ....formats.paddle.rank.program import Exporter, RankProgram, Ring, is_collective
 from ....formats.paddle.write.writer import write_paddle
 from ...rank import RankResult, Tensors
-from ..processes import Job, require_module, serve
+from ..processes import RankProcesses, require_module, serve
 from ..sim import Deadlock, simulate
 from .store import HOST, serving_store
 
@@ -118,10 +118,12 @@ def _collectives(own: RankProgram) -> list[dict[str, Any]] | None:
 def _run_exported(
     function: func.FuncOp, inputs: Sequence[Tensors], state: Sequence[Tensors], steps: int, seed: int
 ) -> list[RankResult]:
-    with Job(len(inputs)) as job, serving_store() as port:
-        exporter, ports = Exporter(function), interface(function)
+    with RankProcesses(len(inputs)) as job, serving_store() as port:
+        exporter, variables = Exporter(function), interface(function)
         programs = [exporter.for_rank(rank) for rank in range(job.count)]
-        dtypes, writes = ({name: p.meta.dtype for name, p in side.items()} for side in (ports.fetches, ports.writes))
+        dtypes, writes = (
+            {name: p.meta.dtype for name, p in side.items()} for side in (variables.fetches, variables.writes)
+        )
         for rank, own in enumerate(programs):
             label, text = f"rank {rank}: " * (job.count > 1) + place(function), write_paddle(own.program)
             task = _Task(label, rank, text, own.rings, port, inputs[rank], state[rank], dtypes, writes, steps, seed)
