@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -103,10 +102,13 @@ class StoredProgram:
         self.module = load(path)
         beside = weights_beside(path)
         self._weights_file = beside and beside.absolute()
+        self._weights: Tensors | None = None
 
-    @cached_property
+    @property
     def weights(self) -> Tensors:
-        return read_weights(self._weights_file, self.module) if self._weights_file else {}
+        if self._weights is None:
+            self._weights = read_weights(self._weights_file, self.module) if self._weights_file else {}
+        return self._weights
 
 
 def open_program(program: AnyProgram) -> OpenProgram:
