@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from pirkit import dialects, distributed, formats, passes, pir, runtime, tools
+from pirkit import dialects, distributed, drr, formats, passes, pir, runtime, tools
 from pirkit.dialects import PirkitError
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.formats.programs import module_of
@@ -100,6 +100,7 @@ FUNCTIONS = {
     "dialects.verify": lambda call: dialects.verify(call.program()),
     "formats.load_weights": lambda call: values(formats.load_weights(call.folder / "step.pdiparams", call.program())),
     "formats.save": save,
+    "drr.apply_patterns": lambda call: text(drr.apply_patterns(call.program(), passes.new_pass(FUSE).patterns).program),
     "runtime.run": lambda call: values(runtime.run(call.program(), BATCH, call.params).outputs),
     "runtime.Checker": checker,
     "passes.Pass.apply": lambda call: text(passes.new_pass(FUSE).apply(call.program(), None).program),
