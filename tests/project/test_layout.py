@@ -8,6 +8,12 @@ import tomllib
 from support import ROOT
 
 LAYERS = "dialects analysis formats drr spmd runtime verify passes pir distributed tools".split()  # noqa: SIM905
+RE_EXPORTS = {
+    ("dialects/__init__.py", "formats.programs"),
+    ("runtime/__init__.py", "verify.checker"),
+    ("runtime/__init__.py", "verify.patterns"),
+}
+"""Released names whose code lies in a later layer. They are imported on first use."""
 
 
 def test_imports_point_up_the_list_only():
@@ -17,6 +23,8 @@ def test_imports_point_up_the_list_only():
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.level == depth:
                     for module in [node.module] if node.module else [alias.name for alias in node.names]:
+                        if (path.relative_to(ROOT).as_posix(), module) in RE_EXPORTS:
+                            continue
                         assert module.split(".")[0] in LAYERS[: index + 1], f"{path} imports {module}"
 
 
