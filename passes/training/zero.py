@@ -143,7 +143,7 @@ class _Slicer:
 
     def gather_for_each_pass(self, value: SSAValue, at: Placement) -> None:
         """Backward gathers again, so that no whole parameter outlives its forward use."""
-        block, order, roles = value.owner.parent, self.order, self.step.roles
+        block, order, roles = self.step.block, self.order, self.step.roles
         readers: dict[Role, list[tuple[int, Operation, Operation]]] = {}
         for use in value.uses:
             top = enclosing_op(use.operation, block)
