@@ -5,7 +5,7 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from .define.definition import pd
+from .define.definition import Op, pd
 from .define.dims import flatten
 from .define.signature import call_by_name, parameter_names
 from .errors import PirkitError
@@ -24,7 +24,8 @@ class NoGradient(PirkitError):
 
 def gradient_inputs(op: DefinedOp, incoming: Sequence[Symbol | None]) -> dict[str, Any]:
     """All that an op's gradient can name: operands, attributes, results, and `<result>_grad`."""
-    values, start = named_symbols(op), 0
+    values = named_symbols(op)
+    start = 0
     for spec, entry, size in zip(op.DEFINITION.results, symbols(op.nested_results()), op.result_sizes):
         values.setdefault(spec.name, entry)
         values[f"{spec.name}_grad"] = list(incoming[start : start + size]) if spec.is_list else incoming[start]
@@ -34,32 +35,44 @@ def gradient_inputs(op: DefinedOp, incoming: Sequence[Symbol | None]) -> dict[st
 
 def emit_gradient(op: DefinedOp, incoming: Sequence[Symbol | None]) -> list[Symbol | None]:
     """Add the ops of one op's gradient to the active builder. Gives a gradient or None for each flat operand."""
-    definition, values = op.DEFINITION, gradient_inputs(op, incoming)
-    function, backward = definition.vjp_function, definition.backward
-    if function is None and backward is None:
-        raise NoGradient(f"{op.name} has no gradient")
-    wanted = parameter_names(function or backward.kernel)  # pyright: ignore[reportOptionalMemberAccess]
-    for spec in definition.results:
-        key = f"{spec.name}_grad"
-        if key in wanted:
-            filled = [_or_zeros(*pair) for pair in zip(flatten([values[key]]), flatten([values[spec.name]]))]
-            values[key] = filled if spec.is_list else filled[0]
-        elif any(gradient is not None for gradient in flatten([values[key]])):
-            raise NoGradient(f"{op.name} has no gradient through its result {spec.name}")
-    if function is not None:
-        made = call_by_name(function, values)
+    definition = op.DEFINITION
+    values = gradient_inputs(op, incoming)
+    if definition.vjp_function is not None:
+        _fill_incoming(definition, values, parameter_names(definition.vjp_function))
+        made = call_by_name(definition.vjp_function, values)
         entries = list(made) if isinstance(made, tuple) else [made]
-    else:
-        assert backward is not None
-        names = [spec.name for spec in (*backward.operands, *backward.attributes)]
-        made = backward(**{name: values[name] for name in names if name in values})
-        by_name = dict(zip((spec.name for spec in backward.results), made if len(backward.results) > 1 else [made]))
+    elif definition.backward is not None:
+        _fill_incoming(definition, values, parameter_names(definition.backward.kernel))
+        by_name = _call_grad_op(definition.backward, values)
         entries = [by_name.get(f"{spec.name}_grad") for spec in definition.operands]
+    else:
+        raise NoGradient(f"{op.name} has no gradient")
     flat: list[Symbol | None] = []
     for index, size in enumerate(op.call.sizes):
         entry = entries[index] if index < len(entries) else None
         flat += entry if isinstance(entry, list) else [entry] * size
     return flat
+
+
+def _fill_incoming(definition: Op, values: dict[str, Any], taken: Sequence[str]) -> None:
+    """A missing gradient that is `taken` becomes zeros. One that is there and not taken would be lost."""
+    for spec in definition.results:
+        name = f"{spec.name}_grad"
+        gradients = list(flatten([values[name]]))
+        if name in taken:
+            results = flatten([values[spec.name]])
+            filled = [_or_zeros(gradient, result) for gradient, result in zip(gradients, results)]
+            values[name] = filled if spec.is_list else filled[0]
+        elif any(gradient is not None for gradient in gradients):
+            raise NoGradient(f"{definition.name} has no gradient through its result {spec.name}")
+
+
+def _call_grad_op(backward: Op, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives its results by name."""
+    names = [spec.name for spec in (*backward.operands, *backward.attributes)]
+    made = backward(**{name: values[name] for name in names if name in values})
+    results = made if len(backward.results) > 1 else [made]
+    return {spec.name: result for spec, result in zip(backward.results, results)}
 
 
 def _or_zeros(gradient: Symbol | None, result: Symbol | None) -> Symbol | None:
@@ -92,7 +105,7 @@ def backpropagate(
     """
     active = set(sources)
     for op in ops:
-        if any(value in active for value in data_read(op)):
+        if not active.isdisjoint(data_read(op)):
             active.update(r for r in op.results if _can_carry_gradient(r) and not is_stopped(r))
     terms = {value: [Symbol(seed)] for value, seed in seeds.items() if value in active}
 
@@ -102,8 +115,12 @@ def backpropagate(
         return terms[value][0] if value in terms else None
 
     for op in reversed(ops):
-        if any(result in terms for result in op.results) and any(value in active for value in data_read(op)):
-            for value, gradient in rule(op, [total(result) for result in op.results], active):
-                if gradient is not None and value in active:
-                    terms.setdefault(value, []).append(gradient)
-    return [None if (found := total(source)) is None else found.value for source in sources]
+        has_incoming = any(result in terms for result in op.results)
+        if not has_incoming or active.isdisjoint(data_read(op)):
+            continue
+        incoming = [total(result) for result in op.results]
+        for value, gradient in rule(op, incoming, active):
+            if gradient is not None and value in active:
+                terms.setdefault(value, []).append(gradient)
+    totals = [total(source) for source in sources]
+    return [None if gradient is None else gradient.value for gradient in totals]

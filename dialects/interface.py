@@ -38,16 +38,25 @@ class Variable(NamedTuple):
 
     def is_on(self, mesh: Mesh, rank: int) -> bool:
         """A tensor may belong to a sub-mesh, or in a pipeline, to some of the stages."""
-        if not sub_mesh_of(self.op).holds(mesh.coordinates(rank)):
+        coordinates = mesh.coordinates(rank)
+        if not sub_mesh_of(self.op).holds(coordinates):
             return False
-        stages, function = holders(self.op), self.op.parent_op()
-        return stages is None or function is None or mesh.coordinates(rank)[settings_of(function)["axis"]] in stages
+        stages = holders(self.op)
+        function = self.op.parent_op()
+        if stages is None or function is None:
+            return True
+        pipeline_axis = settings_of(function)["axis"]
+        return coordinates[pipeline_axis] in stages
 
     def shard_of(self, whole: np.ndarray, mesh: Mesh, rank: int) -> np.ndarray:
         """Of a partial value, the first rank holds all."""
-        piece, here = whole[(*self.placement.piece(whole.shape, mesh, rank), ...)], mesh.coordinates(rank)
-        others = [kind for axis, kind in self.placement.partial if here[axis]]
-        return np.full_like(piece, identity_of(others[0], piece.dtype)) if others else piece
+        slices = self.placement.piece(whole.shape, mesh, rank)
+        shard = whole[(*slices, ...)]
+        coordinates = mesh.coordinates(rank)
+        for axis, kind in self.placement.partial:
+            if coordinates[axis] != 0:
+                return np.full_like(shard, identity_of(kind, shard.dtype))
+        return shard
 
     @property
     def is_added(self) -> bool:
@@ -65,16 +74,19 @@ class Variable(NamedTuple):
 
 def is_state(op: object) -> bool:
     """Whether the op reads a parameter or another persistable."""
-    return isinstance(op, DefinedOp) and (
-        op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["persistable"])
-    )
+    if not isinstance(op, DefinedOp):
+        return False
+    return op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["persistable"])
 
 
-def _port(op: DefinedOp, value: SSAValue) -> Variable:
-    name, own, sharded = op.call.attributes["name"], meta_of(value), op.attributes.get(SHARDED)
+def _variable_of(op: DefinedOp) -> Variable:
+    name = op.call.attributes["name"]
+    value = next(iter(op.results or operands_of(op)))
+    local = meta_of(value)
+    sharded = op.attributes.get(SHARDED)
     if sharded is None or not isinstance(sharded, ShardedAttr):
-        return Variable(name, op, value, own, Placement.replicated(len(own.shape)))
-    return Variable(name, op, value, meta(sharded.data.shape, own.dtype), sharded.data.placement)
+        return Variable(name, op, value, local, Placement.replicated(local.ndim))
+    return Variable(name, op, value, meta(sharded.data.shape, local.dtype), sharded.data.placement)
 
 
 @dataclass(frozen=True)
@@ -90,19 +102,25 @@ def interface(function: func.FuncOp) -> Interface:
     found = Interface({}, {}, {}, {})
     tables = {pd.data: found.inputs, pd.parameter: found.state, pd.fetch: found.fetches, pd.write_back: found.writes}
     for op in ops_of_block(function.body.block):
-        if isinstance(op, DefinedOp) and (table := tables.get(op.DEFINITION)) is not None:
-            if table is found.inputs and op["persistable"]:
-                table = found.state
-            port = _port(op, next(iter(op.results or operands_of(op))))
-            others = found.inputs if table is found.state else found.state if table is found.inputs else ()
-            if port.name in table or port.name in others:
-                raise PirkitError(f"{describe(op)}: the name {port.name!r} is used twice")
-            table[port.name] = port
+        if not isinstance(op, DefinedOp) or op.DEFINITION not in tables:
+            continue
+        table = found.state if is_state(op) else tables[op.DEFINITION]
+        variable = _variable_of(op)
+        if op.results:  # inputs and state share their names
+            is_taken = variable.name in found.inputs or variable.name in found.state
+        else:
+            is_taken = variable.name in table
+        if is_taken:
+            raise PirkitError(f"{describe(op)}: the name {variable.name!r} is used twice")
+        table[variable.name] = variable
     return found
 
 
 def saved_state(function: func.FuncOp) -> Sequence[str]:
     """The names of the tensors in the program's `.pdiparams`, in the file's order."""
-    recorded = function.attributes.get(SAVED_STATE)
-    own = (name for name, port in interface(function).state.items() if not port.is_added)
-    return sorted(own if recorded is None else python_value(recorded), key=str.encode)
+    state = interface(function).state
+    if SAVED_STATE in function.attributes:
+        names = python_value(function.attributes[SAVED_STATE])
+    else:
+        names = [name for name, variable in state.items() if not variable.is_added]
+    return sorted(names, key=str.encode)

@@ -36,19 +36,23 @@ def verify(module: builtin.ModuleOp) -> None:
 
 
 def _verify_interface(function: func.FuncOp) -> None:
-    ports = interface(function)
-    for name, write in ports.writes.items():
-        read = ports.state.get(name)
-        if read and not (read.meta.admits(write.meta.shape, write.meta.dtype) and read.placement == write.placement):
+    variables = interface(function)
+    for name, write in variables.writes.items():
+        read = variables.state.get(name)
+        if read is None:
+            continue
+        if not read.meta.admits(write.meta.shape, write.meta.dtype) or read.placement != write.placement:
             raise PirkitError(f"{describe(write.op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
 
 
 def _verify_sub_meshes(function: func.FuncOp) -> None:
     if not has_sub_meshes(function):
         return
-    ports = interface(function)
-    stored: dict[Operation, Operation]
-    stored = {write.op: ports.state[name].op for name, write in ports.writes.items() if name in ports.state}
+    variables = interface(function)
+    state_written_by: dict[Operation, Operation] = {}
+    for name, write in variables.writes.items():
+        if name in variables.state:
+            state_written_by[write.op] = variables.state[name].op
     for op in ops_in(function.body.block):
         try:
             require(not is_pipelined(function), "a pipeline assigns its own stages, so it cannot have sub-meshes")
@@ -57,8 +61,8 @@ def _verify_sub_meshes(function: func.FuncOp) -> None:
             sub_mesh_of(op).check(mesh_of(function))
             if is_local(function):
                 check_reads(op)
-                home = sub_mesh_of(stored.get(op, op))
-                require(home == sub_mesh_of(op), f"the state is on {home}, so it must be written there")
+                sub_mesh = sub_mesh_of(state_written_by.get(op, op))
+                require(sub_mesh == sub_mesh_of(op), f"the state is on {sub_mesh}, so it must be written there")
             else:
                 require(not is_transfer(op), "transfers belong in a function that is marked local")
         except ShapeError as error:
@@ -74,17 +78,9 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
                 index = next(i for i, operand in enumerate(op.operands) if operand not in defined)
                 raise ShapeError(f"operand {index} is used before it is defined, or outside its region")
             if isinstance(op, DefinedOp):
-                op.check()
-                if op.name.startswith("dist.") or SHARDED in op.attributes:
-                    _verify_axes(op, mesh)
-                if op.DEFINITION.effect and "name" in op.DEFINITION.attribute and _is_nested(block):
-                    raise ShapeError("inputs, state and fetches belong in the function's own block")
+                _verify_defined_op(op, block, mesh)
             else:
-                for region in op.regions:
-                    if len(region.blocks) == 1:
-                        _verify_block(region.block, defined, _axes_within(op) if MESH in op.attributes else mesh)
-                    else:
-                        region.verify()
+                _verify_regions(op, defined, mesh)
                 op.verify_()
         except (ShapeError, DiagnosticException) as error:
             raise PirkitError(f"{describe(op)}: {str(error).splitlines()[0]}") from None
@@ -93,8 +89,28 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
     defined.difference_update(own)
 
 
+def _verify_defined_op(op: DefinedOp, block: Block, mesh: Mesh) -> None:
+    op.check()
+    if op.name.startswith("dist.") or SHARDED in op.attributes:
+        _verify_axes(op, mesh)
+    is_variable = op.DEFINITION.effect and "name" in op.DEFINITION.attribute
+    if is_variable and _is_nested(block):
+        raise ShapeError("inputs, state and fetches belong in the function's own block")
+
+
+def _verify_regions(op: Operation, defined: set[SSAValue], mesh: Mesh) -> None:
+    if MESH in op.attributes:
+        mesh = _axes_within(op)
+    for region in op.regions:
+        if len(region.blocks) == 1:
+            _verify_block(region.block, defined, mesh)
+        else:
+            region.verify()
+
+
 def _axes_within(function: Operation) -> Mesh:
-    mesh, count = mesh_of(function), python_value(function.attributes.get(MICRO_BATCHES))
+    mesh = mesh_of(function)
+    count = python_value(function.attributes.get(MICRO_BATCHES))
     return Mesh((*mesh.names, MICRO), (*mesh.sizes, count)) if isinstance(count, int) else mesh
 
 
@@ -111,7 +127,8 @@ def _verify_axes(op: DefinedOp, mesh: Mesh) -> None:
             if mesh.along(value.names) != value:
                 raise ShapeError(f"the group {value} does not fit the mesh {mesh}")
     if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
-        own, (shape, placement) = meta_of(op.results[0] if op.results else op.operands[0]), sharded.data
+        local = meta_of(op.results[0] if op.results else op.operands[0])
+        shape, placement = sharded.data
         placement.check(mesh, len(shape))
-        if not own.admits(placement.local_shape(shape, mesh), own.dtype):
-            raise ShapeError(f"{own} is not a piece of {sharded.data}")
+        if not local.admits(placement.local_shape(shape, mesh), local.dtype):
+            raise ShapeError(f"{local} is not a shard of {sharded.data}")

@@ -1,7 +1,7 @@
 """A pipelined program: jobs on stages, and a schedule.
 
-The function's block holds only ports, jobs, and collectives over the axis `micro`, which add up or join a job's
-results over the micro-batches. A value that another stage reads is sent there; no op says so.
+The function's block holds only inputs, state, results, jobs, and collectives over the axis `micro`, which add up or
+join a job's results over the micro-batches. A value that another stage reads is sent there; no op says so.
 """
 
 import re
@@ -23,8 +23,13 @@ from ..ir.control_flow import yielded
 from ..ir.dataflow import outer_reads
 from ..ir.syntax import parse_dictionary, parse_results, show_dictionary, show_results
 
-PIPELINE, SCHEDULE, MICRO_BATCHES, STAGES = "pipeline", "schedule", "micro_batches", "stages"
-"""The function's settings, its actions for each stage, and its count; the stages that hold a state or a fetch."""
+PIPELINE = "pipeline"
+"""On a function: the plan's settings."""
+SCHEDULE = "schedule"
+"""On a function: the actions of each stage."""
+MICRO_BATCHES = "micro_batches"
+STAGES = "stages"
+"""On a state or a fetch: the stages that hold it."""
 SCHEDULED = "FBW"
 """Forward, backward, and the weights' part of backward. P prepares each micro-batch in turn, and O runs once."""
 
@@ -71,14 +76,16 @@ class JobOp(irdl.IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        kind, numbers = parser.parse_identifier(), list[int]()
+        kind = parser.parse_identifier()
+        numbers: list[int] = []
         for opening, name in zip("(,", ("stage", "chunk")):
             parser.parse_characters(opening)
             parser.parse_keyword(name)
             parser.parse_punctuation("=")
             numbers.append(parser.parse_integer(allow_boolean=False, allow_negative=False))
         parser.parse_punctuation(")")
-        regions, attributes = [parser.parse_region()], parse_dictionary(parser)
+        regions = [parser.parse_region()]
+        attributes = parse_dictionary(parser)
         return cls.of(kind, *numbers, regions=regions, attributes=attributes, result_types=parse_results(parser))
 
 
@@ -97,7 +104,8 @@ class Action(NamedTuple):
         return Action(found[1], int(found[2]), int(found[3] or 0))
 
     def __str__(self) -> str:
-        return f"{self.kind}{self.micro_batch}" + f".{self.chunk}" * bool(self.chunk)
+        chunk = f".{self.chunk}" if self.chunk else ""
+        return f"{self.kind}{self.micro_batch}{chunk}"
 
 
 Key = tuple[int, str, int]
@@ -139,13 +147,15 @@ class Schedule:
                     ready = [ends.get((other, action.micro_batch)) for other in needs[key]]
                     if None in ready:
                         break
-                    start = max([own[-1][1] if own else 0, *filter(None, ready)])
-                    ends[key, action.micro_batch] = start + costs[key if key in costs else action.kind]
-                    own.append((action, ends[key, action.micro_batch]))
+                    stage_free = own[-1][1] if own else 0
+                    start = max([stage_free, *filter(None, ready)])
+                    end = start + costs[key if key in costs else action.kind]
+                    ends[key, action.micro_batch] = end
+                    own.append((action, end))
                     is_moving = True
         stuck = [
-            f"stage {s} waits at {actions[len(own)]}"
-            for s, (actions, own) in enumerate(zip(self.stages, done))
+            f"stage {stage} waits at {actions[len(own)]}"
+            for stage, (actions, own) in enumerate(zip(self.stages, done))
             if len(own) < len(actions)
         ]
         if stuck:
@@ -167,13 +177,17 @@ def _plain(attribute: Any) -> Any:
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
-def holders(port: Operation) -> tuple[int, ...] | None:
-    """The stages that hold a port's tensor; None means all."""
-    return python_value(port.attributes[STAGES]) if STAGES in port.attributes else None
+def holders(op: Operation) -> tuple[int, ...] | None:
+    """The stages that hold the tensor of an input, a state or a result; None means all."""
+    return python_value(op.attributes[STAGES]) if STAGES in op.attributes else None
 
 
 def job_needs(jobs: Iterable[JobOp]) -> dict[Key, list[Key]]:
     """For each scheduled job, those whose results for the same micro-batch it reads."""
-    keys: dict[object, Key] = {job: (job.stage, job.kind, job.chunk) for job in jobs if job.kind in SCHEDULED}
-    reads = {key: outer_reads(job) for job, key in keys.items() if isinstance(job, JobOp)}
-    return {key: list(dict.fromkeys(keys[v.owner] for v in values if v.owner in keys)) for key, values in reads.items()}
+    scheduled = [job for job in jobs if job.kind in SCHEDULED]
+    keys: dict[object, Key] = {job: (job.stage, job.kind, job.chunk) for job in scheduled}
+    needs: dict[Key, list[Key]] = {}
+    for job in scheduled:
+        producers = [keys[value.owner] for value in outer_reads(job) if value.owner in keys]
+        needs[keys[job]] = list(dict.fromkeys(producers))
+    return needs

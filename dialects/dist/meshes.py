@@ -11,7 +11,7 @@ the mesh and every view.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import require
@@ -38,33 +38,79 @@ class View(NamedTuple):
         return Placement(tuple(tuple(axis for dim in dims for axis in self.axes[dim]) for dims in mapping))
 
 
-Run = tuple[int, int]
-"""The stride and the count of evenly spaced ranks."""
+class Run(NamedTuple):
+    """Evenly spaced ranks."""
+
+    stride: int
+    length: int
+
+    @property
+    def extent(self) -> int:
+        return self.stride * self.length
+
+
+Layout = list[list[Run]]
+"""The runs of each dimension of a process mesh."""
 
 
 def _runs(offsets: Sequence[int]) -> list[Run] | None:
     """Nested runs, the slowest first, that start at 0 and give these offsets."""
     found: list[Run] = []
     while len(offsets) > 1:
-        count = next((i for i, offset in enumerate(offsets) if offset != i * offsets[1]), len(offsets))
-        if offsets[1] < 1 or len(offsets) % count:
+        stride = offsets[1]
+        length = next((i for i, offset in enumerate(offsets) if offset != i * stride), len(offsets))
+        if stride < 1 or len(offsets) % length:
             return None
-        found.insert(0, (offsets[1], count))
-        offsets = offsets[::count]
+        found.insert(0, Run(stride, length))
+        offsets = offsets[::length]
     return found
 
 
-def _layout(sizes: Sequence[int], ranks: Sequence[int]) -> list[list[Run]] | None:
-    """The runs of each dimension, if they explain every rank."""
-    layout: list[list[Run]] = []
+def _layout(sizes: Sequence[int], ranks: Sequence[int]) -> Layout | None:
+    """None unless runs explain every rank."""
+    first = ranks[0]
+    layout: Layout = []
     for dim, size in enumerate(sizes):
-        if (runs := _runs([rank - ranks[0] for rank in ranks[:: math.prod(sizes[dim + 1 :])][:size]])) is None:
+        along_dim = ranks[:: math.prod(sizes[dim + 1 :])][:size]
+        runs = _runs([rank - first for rank in along_dim])
+        if runs is None:
             return None
         layout.append(runs)
     flat = [run for runs in layout for run in runs]
-    steps = itertools.product(*(range(0, stride * count, stride) for stride, count in flat))
-    is_aligned = all(ranks[0] // stride % count == 0 for stride, count in flat)
-    return layout if is_aligned and [ranks[0] + sum(step) for step in steps] == list(ranks) else None
+    if any(first // run.stride % run.length for run in flat):
+        return None
+    steps = itertools.product(*(range(0, run.extent, run.stride) for run in flat))
+    explained = [first + sum(step) for step in steps]
+    return layout if explained == list(ranks) else None
+
+
+def _common_axes(grids: Sequence[Grid], rank_of: Mapping[int, int]) -> tuple[list[Run], dict[Grid, Layout]]:
+    """The axes, slowest first, of which the process meshes are made, and the layouts of those that fit them."""
+    strides = {1, len(rank_of)}
+    layouts: dict[Grid, Layout] = {}
+    for grid in grids:
+        layout = _layout(grid.mesh.sizes, [rank_of[process] for process in grid.processes])
+        if layout is None:
+            continue
+        finer = strides | {edge for runs in layout for run in runs for edge in (run.stride, run.extent)}
+        is_nested = all(high % low == 0 for low, high in itertools.pairwise(sorted(finer)))
+        if is_nested and max(finer) == len(rank_of):
+            strides = finer
+            layouts[grid] = layout
+    axes = [Run(low, high // low) for low, high in itertools.pairwise(sorted(strides))]
+    return axes[::-1], layouts
+
+
+def _name_axes(axes: Sequence[Run], layouts: Mapping[Grid, Layout]) -> dict[Run, str]:
+    """An axis that is a whole dimension of a process mesh takes that dimension's name."""
+    names: dict[Run, str] = {}
+    for grid, layout in layouts.items():
+        for name, runs in zip(grid.mesh.names, layout):
+            if len(runs) == 1 and runs[0] in axes and name not in names.values():
+                names.setdefault(runs[0], name)
+    numbered = (f"d{number}" for number in itertools.count())
+    spare = (name for name in numbered if name not in names.values())
+    return {axis: names.get(axis) or next(spare) for axis in axes}
 
 
 def unify(grids: Sequence[Grid]) -> tuple[Mesh, dict[Grid, View]]:
@@ -78,30 +124,16 @@ def unify(grids: Sequence[Grid]) -> tuple[Mesh, dict[Grid, View]]:
     everyone = sorted({process for grid in grids for process in grid.processes})
     order = next((grid.processes for grid in grids if len(grid.processes) == len(everyone)), everyone)
     rank_of = {process: rank for rank, process in enumerate(order)}
-    cuts, layouts = {1, len(order)}, dict[Grid, list[list[Run]]]()
-    for grid in grids:
-        layout = _layout(grid.mesh.sizes, [rank_of[process] for process in grid.processes])
-        more = cuts.union(*({stride, stride * count} for runs in layout or () for stride, count in runs))
-        if (
-            layout is not None
-            and max(more) == len(order)
-            and all(b % a == 0 for a, b in itertools.pairwise(sorted(more)))
-        ):
-            cuts, layouts[grid] = more, layout
-    axes = [(low, high // low) for low, high in itertools.pairwise(sorted(cuts))][::-1]
-    names: dict[Run, str] = {}
+    axes, layouts = _common_axes(grids, rank_of)
+    names = _name_axes(axes, layouts)
+    mesh = Mesh.of({names[axis]: axis.length for axis in axes})
+
+    def axes_within(runs: Sequence[Run]) -> Axes:
+        return tuple(names[axis] for run in runs for axis in axes if run.stride <= axis.stride < run.extent)
+
+    views: dict[Grid, View] = {}
     for grid, layout in layouts.items():
-        for name, runs in zip(grid.mesh.names, layout):
-            if len(runs) == 1 and runs[0] in axes and name not in names.values():
-                names.setdefault(runs[0], name)
-    spare = (name for i in itertools.count() if (name := f"d{i}") not in names.values())
-    names = {axis: names.get(axis) or next(spare) for axis in axes}
-    mesh, views = Mesh.of({names[axis]: axis[1] for axis in axes}), dict[Grid, View]()
-    for grid, layout in layouts.items():
-        own = tuple(
-            tuple(names[axis] for stride, count in runs for axis in axes if stride <= axis[0] < stride * count)
-            for runs in layout
-        )
-        first = SubMesh(mesh.coordinates(rank_of[grid.processes[0]]).items())
-        views[grid] = View(own, first.without(axis for entry in own for axis in entry))
+        dims = tuple(map(axes_within, layout))
+        first_process = SubMesh(mesh.coordinates(rank_of[grid.processes[0]]).items())
+        views[grid] = View(dims, first_process.without(axis for dim in dims for axis in dim))
     return mesh, views

@@ -9,24 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from ..define.context import current_context
 from ..define.definition import Op, op
 from ..define.dims import REDUCTIONS, Dims, Shaped, axis_of, replaced, shaped
-from ..errors import PirkitError, require
 from ..define.kinds import Ints, Like, Long, Tensor, Texts
-from ..define.context import current_context
-from ..types import DYNAMIC, is_float, wide
+from ..errors import PirkitError, require
+from ..types import is_float, wide
 from .attributes import Group, Placed
-from .placement import Mesh, Placement
+from .placement import Mesh, Placement, gathered_size, shard_size
 
 COLLECTIVES: dict[Op, Callable[..., np.ndarray]] = {}
 _COMBINE = dict[str, Any](zip(REDUCTIONS, (np.add, np.maximum, np.minimum, np.multiply, np.logical_or, np.logical_and)))
 
 
-def combine(pieces: Sequence[np.ndarray], kind: str) -> np.ndarray:
-    if len({piece.shape for piece in pieces}) > 1:
-        raise ValueError(f"the ranks hand in different shapes: {[piece.shape for piece in pieces]}")
-    dtype = pieces[0].dtype
-    return np.asarray(reduce(_COMBINE[kind], (piece.astype(wide(dtype), copy=False) for piece in pieces)), dtype)
+def combine(operands: Sequence[np.ndarray], kind: str) -> np.ndarray:
+    """Reduce the ranks' operands. 16-bit floats are widened, and rounded once."""
+    shapes = [x.shape for x in operands]
+    if len(set(shapes)) > 1:
+        raise ValueError(f"the ranks hand in different shapes: {shapes}")
+    dtype = operands[0].dtype
+    widened = (x.astype(wide(dtype), copy=False) for x in operands)
+    return np.asarray(reduce(_COMBINE[kind], widened), dtype)
 
 
 def identity_of(kind: str, dtype: np.dtype) -> Any:
@@ -40,7 +43,10 @@ def identity_of(kind: str, dtype: np.dtype) -> Any:
 
 
 def part(x: np.ndarray, dim: int, over: Mesh, coordinates: Mapping[str, int]) -> np.ndarray:
-    return x[(slice(None),) * axis_of(dim, x.ndim) + (slice(*over.span(x.shape[dim], coordinates)),)]
+    """The shard of `x` along one dimension that the rank at these coordinates holds."""
+    leading = (slice(None),) * axis_of(dim, x.ndim)
+    start, stop = over.span(x.shape[dim], coordinates)
+    return x[(*leading, slice(start, stop))]
 
 
 def _unchanged(x: Shaped, placement: Placement) -> Dims:
@@ -66,7 +72,7 @@ for annotation in (shard_tensor, reshard):
 
 
 def _collective(signature: Callable[..., Any]) -> Op:
-    """The function takes the group's pieces in place of `x`; the site is the rank that receives the result."""
+    """The function takes the whole group's operands as `x`. The kernel context is that of the receiving rank."""
     defined = Op(signature, name=f"dist.{signature.__name__}", exact=True)
     COLLECTIVES[defined] = signature
 
@@ -78,13 +84,11 @@ def _collective(signature: Callable[..., Any]) -> Op:
 
 
 def _gathered(x: Shaped, dim: int, over: Mesh) -> Shaped:
-    size = x.shape[dim]
-    return x.like(replaced(x.dims, dim, DYNAMIC if size == DYNAMIC else size * over.size))
+    return x.like(replaced(x.dims, dim, gathered_size(x.shape[dim], over.size)))
 
 
 def _scattered(x: Shaped, dim: int, over: Mesh) -> Shaped:
-    size = x.shape[dim]
-    return x.like(replaced(x.dims, dim, DYNAMIC if size == DYNAMIC or size % over.size else size // over.size))
+    return x.like(replaced(x.dims, dim, shard_size(x.shape[dim], over.size)))
 
 
 def _reduced(x: Shaped, kind: str) -> Shaped:
@@ -104,12 +108,14 @@ def all_gather(x: Tensor, *, over: Group, dim: int) -> Tensor:
 
 @_collective
 def reduce_scatter(x: Tensor, *, over: Group, dim: int, kind: str = "sum") -> Tensor:
-    return combine([part(piece, dim, over, current_context().coordinates) for piece in x], kind)
+    here = current_context().coordinates
+    return combine([part(operand, dim, over, here) for operand in x], kind)
 
 
 @_collective
 def all_to_all(x: Tensor, *, over: Group, split_dim: int, concat_dim: int) -> Tensor:
-    return np.concatenate([part(piece, split_dim, over, current_context().coordinates) for piece in x], concat_dim)
+    here = current_context().coordinates
+    return np.concatenate([part(operand, split_dim, over, here) for operand in x], concat_dim)
 
 
 @_collective
@@ -174,7 +180,9 @@ def slice_(x: Tensor, *, over: Group, dim: int) -> Tensor:
 @op(name="dist.to_partial", exact=True)
 def to_partial(x: Tensor, *, over: Group, kind: str = "sum") -> Tensor:
     """Turn a replicated value into a partial one: the group's first rank keeps it. Nothing is sent."""
-    return np.full_like(x, identity_of(kind, x.dtype)) if over.rank(current_context().coordinates) else x
+    if over.rank(current_context().coordinates) == 0:
+        return x
+    return np.full_like(x, identity_of(kind, x.dtype))
 
 
 @op(name="dist.axis_index")

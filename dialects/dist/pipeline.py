@@ -1,6 +1,5 @@
 """Check a pipelined program before it runs: its form, and that its schedule is complete and cannot deadlock."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from xdsl.dialects import func
@@ -11,7 +10,7 @@ from ..define.kinds import INT64, TEXT, ListKind, checked, python_value
 from ..errors import ShapeError
 from ..ir.dataflow import outer_reads
 from ..ir.operation import DefinedOp, is_op
-from .jobs import MICRO_BATCHES, SCHEDULE, SCHEDULED, JobOp, Schedule, holders, job_needs, settings_of
+from .jobs import MICRO_BATCHES, SCHEDULE, SCHEDULED, Action, JobOp, Schedule, holders, job_needs, settings_of
 from .placement import MICRO, Mesh
 
 
@@ -30,27 +29,34 @@ class Pipeline:
         return Pipeline(settings_of(function).get("axis", ""), count, Schedule.parse(lines), jobs)
 
     def check(self, function: func.FuncOp, mesh: Mesh) -> None:
-        if self.axis not in mesh.names or mesh.ways([self.axis]) != len(self.schedule.stages):
-            raise ShapeError(
-                f"the schedule has {len(self.schedule.stages)} stages, which axis {self.axis!r} of {mesh} lacks"
-            )
-        stages = range(len(self.schedule.stages))
-        wanted = Counter((job.stage, job.kind, job.chunk) for job in self.jobs if job.kind in SCHEDULED)
-        listed = Counter((s, a.kind, a.chunk, a.micro_batch) for s in stages for a in self.schedule.stages[s])
-        is_complete = (
-            len(listed) == len(wanted) * self.micro_batches
-            and max((*wanted.values(), *listed.values()), default=0) == 1
-        )
-        if not is_complete or any(key[:3] not in wanted or key[3] >= self.micro_batches for key in listed):
+        stage_count = len(self.schedule.stages)
+        if self.axis not in mesh.names or mesh.ways([self.axis]) != stage_count:
+            raise ShapeError(f"the schedule has {stage_count} stages, which axis {self.axis!r} of {mesh} lacks")
+        if not self._is_complete():
             raise ShapeError("the schedule must run each F, B and W job once for each micro-batch")
-        self.schedule.timeline(job_needs(self.jobs), dict.fromkeys(SCHEDULED, 1))
+        self.schedule.timeline(job_needs(self.jobs), dict.fromkeys(SCHEDULED, 1))  # it raises on a deadlock
         scheduled = [index for index, job in enumerate(self.jobs) if job.kind in SCHEDULED]
         if scheduled[-1] - scheduled[0] >= len(scheduled):
             raise ShapeError("P and O jobs must come before or after all the scheduled ones")
         for op in list(function.body.block.ops)[:-1]:
-            if any(stage not in stages for stage in ([op.stage] if isinstance(op, JobOp) else holders(op) or ())):
+            stages = [op.stage] if isinstance(op, JobOp) else holders(op) or ()
+            if any(stage not in range(stage_count) for stage in stages):
                 raise ShapeError(f"a {op.name} names a stage that does not exist")
             _check_reads(op)
+
+    def _is_complete(self) -> bool:
+        jobs = [(job.stage, job.kind, job.chunk) for job in self.jobs if job.kind in SCHEDULED]
+        known = set(jobs)
+        if not jobs or len(known) != len(jobs):
+            return False
+        runs: set[tuple[int, Action]] = set()
+        for stage, actions in enumerate(self.schedule.stages):
+            for action in actions:
+                exists = (stage, action.kind, action.chunk) in known and action.micro_batch < self.micro_batches
+                if not exists or (stage, action) in runs:
+                    return False
+                runs.add((stage, action))
+        return len(runs) == len(jobs) * self.micro_batches
 
 
 def is_accumulation(op: object) -> bool:
@@ -62,14 +68,23 @@ def is_per_micro_batch(op: object) -> bool:
 
 
 def _check_reads(op: Operation) -> None:
-    if not (isinstance(op, JobOp) or is_accumulation(op) or is_op(op, pd.data, pd.parameter, pd.fetch, pd.write_back)):
+    is_variable = is_op(op, pd.data, pd.parameter, pd.fetch, pd.write_back)
+    if not (isinstance(op, JobOp) or is_accumulation(op) or is_variable):
         raise ShapeError(f"{op.name} must be inside a job")
-    for owner in (value.owner for value in outer_reads(op)):
-        is_scheduled = isinstance(op, JobOp) and op.kind in SCHEDULED
-        if is_accumulation(op) != is_per_micro_batch(owner) and not is_scheduled:
+    is_scheduled = isinstance(op, JobOp) and op.kind in SCHEDULED
+    for value in outer_reads(op):
+        if is_scheduled:
+            if not _is_ready_for_schedule(value.owner):
+                raise ShapeError("a scheduled job reads a result that is not ready while the schedule runs")
+        elif is_accumulation(op) != is_per_micro_batch(value.owner):
             raise ShapeError(f"a {op.name} mixes values of one micro-batch with values of the whole batch")
-        source = owner.operands[0].owner if isinstance(owner, DefinedOp) and is_accumulation(owner) else None
-        if is_scheduled and (
-            (isinstance(source, JobOp) and source.kind != "P") or (isinstance(owner, JobOp) and owner.kind == "P")
-        ):
-            raise ShapeError("a scheduled job reads a result that is not ready while the schedule runs")
+
+
+def _is_ready_for_schedule(producer: object) -> bool:
+    """A P job's results are ready once accumulated, and they are the only accumulated ones that are."""
+    if isinstance(producer, JobOp):
+        return producer.kind != "P"
+    if isinstance(producer, DefinedOp) and is_accumulation(producer):
+        source = producer.operands[0].owner
+        return not isinstance(source, JobOp) or source.kind == "P"
+    return True

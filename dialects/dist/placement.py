@@ -16,6 +16,19 @@ MICRO = "micro"
 """The axis along which micro-batches run in sequence. It has no ranks."""
 
 
+def shard_size(size: int, ways: int) -> int:
+    """Dynamic if it differs between the ranks."""
+    return DYNAMIC if size == DYNAMIC or size % ways else size // ways
+
+
+def gathered_size(size: int, ways: int) -> int:
+    return DYNAMIC if size == DYNAMIC else size * ways
+
+
+def _divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Mesh(NamedTuple):
     """Named axes of ranks, the first the slowest. A collective's group is a mesh too."""
 
@@ -66,12 +79,16 @@ class Mesh(NamedTuple):
         """
         start = 0
         for name, ways in zip(self.names, self.sizes):
-            low, high = (-(-size * i // ways) for i in (coordinates[name], coordinates[name] + 1))
-            start, size = start + low, high - low
+            position = coordinates[name]
+            low = _divide_up(size * position, ways)
+            high = _divide_up(size * (position + 1), ways)
+            start += low
+            size = high - low
         return start, start + size
 
     def __str__(self) -> str:
-        return f"<{', '.join(f'{show_name(name)} = {size}' for name, size in zip(self.names, self.sizes))}>"
+        axes = [f"{show_name(name)} = {size}" for name, size in zip(self.names, self.sizes)]
+        return f"<{', '.join(axes)}>"
 
 
 class Placement(NamedTuple):
@@ -87,7 +104,9 @@ class Placement(NamedTuple):
 
     @property
     def axes(self) -> Axes:
-        return (*(axis for axes in self.dims for axis in axes), *(axis for axis, _ in self.partial))
+        splitting = [axis for axes in self.dims for axis in axes]
+        partial = [axis for axis, _ in self.partial]
+        return (*splitting, *partial)
 
     @property
     def is_replicated(self) -> bool:
@@ -119,16 +138,17 @@ class Placement(NamedTuple):
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh) -> tuple[int, ...]:
         """The shape on every rank; a size that differs between ranks is dynamic."""
-        parts = (mesh.ways(axes) for axes in self.dims)
-        return tuple(n // ways if n != DYNAMIC and n % ways == 0 else DYNAMIC for n, ways in zip(shape, parts))
+        return tuple(shard_size(size, mesh.ways(axes)) for size, axes in zip(shape, self.dims))
 
     def piece(self, shape: Sequence[int], mesh: Mesh, rank: int) -> tuple[slice, ...]:
+        """Where a rank's shard lies in the whole tensor."""
         here = mesh.coordinates(rank)
         return tuple(slice(*mesh.along(axes).span(size, here)) for size, axes in zip(shape, self.dims))
 
     def __str__(self) -> str:
         def show(axes: Axes) -> str:
-            return f"[{', '.join(map(show_name, axes))}]" if len(axes) > 1 else show_name(axes[0]) if axes else "_"
+            names = ", ".join(map(show_name, axes))
+            return f"[{names}]" if len(axes) > 1 else names or "_"
 
         partial = "".join(f" {kind}({show_name(axis)})" for axis, kind in self.partial)
         return f"[{', '.join(map(show, self.dims))}]{partial}"
@@ -146,7 +166,7 @@ class OpPlacement(NamedTuple):
 
 
 class Sharded(NamedTuple):
-    """How a rank's piece of an input, a state or a result relates to the whole tensor."""
+    """How a rank's shard of an input, a state or a result relates to the whole tensor."""
 
     shape: tuple[int, ...]
     placement: Placement

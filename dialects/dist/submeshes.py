@@ -14,16 +14,15 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from ..ir.builder import ON
 from ..define.definition import dist, op
 from ..define.dims import REDUCTIONS, Dims, Shaped, axis_of, replaced
-from ..errors import PirkitError, ShapeError, require
 from ..define.kinds import Ints, Tensor
-from ..literals import parse_name, show_name
+from ..errors import PirkitError, ShapeError, require
+from ..ir.builder import ON
 from ..ir.operation import DefinedOp
-from ..types import DYNAMIC
+from ..literals import parse_name, show_name
 from .attributes import Group
-from .placement import MICRO, Axes, Mesh, Placement
+from .placement import MICRO, Axes, Mesh, Placement, gathered_size, shard_size
 
 EVERY = -1
 """As the source or the target of a transfer: each rank of the group."""
@@ -44,7 +43,8 @@ class SubMesh(frozenset[tuple[str, int]]):
         return SubMesh(entry for entry in self if entry[0] not in freed)
 
     def at(self, axis: str, position: int) -> SubMesh:
-        return SubMesh([*self.without([axis]), *[(axis, position)] * (position != EVERY)])
+        others = self.without([axis])
+        return others if position == EVERY else SubMesh([*others, (axis, position)])
 
     def check(self, mesh: Mesh) -> None:
         Placement((self.axes,)).check(mesh, 1)
@@ -53,7 +53,8 @@ class SubMesh(frozenset[tuple[str, int]]):
             require(is_position, f"axis {axis!r} of the mesh {mesh} has no position {position!r}")
 
     def __str__(self) -> str:
-        return f"<{', '.join(f'{show_name(axis)} = {position}' for axis, position in sorted(self))}>"
+        entries = [f"{show_name(axis)} = {position}" for axis, position in sorted(self)]
+        return f"<{', '.join(entries)}>"
 
 
 EVERYWHERE = SubMesh()
@@ -96,11 +97,12 @@ def _(x: Shaped, *, over: Mesh, source: int, target: int, dim: Ints, kind: str) 
     if source == EVERY:
         require(len(dim) + bool(kind) == 1, "from every position, it needs one dim to gather or a kind to reduce by")
     else:
-        require(not kind and len(dim) <= (target == EVERY), "from one position, it can only scatter one dim to all")
+        most_dims = 1 if target == EVERY else 0
+        require(not kind and len(dim) <= most_dims, "from one position, it can only scatter one dim to all")
     if not dim:
         return Dims(x.like())
-    size, n = x.shape[axis_of(dim[0], x.ndim)], over.size
-    size = DYNAMIC if size == DYNAMIC else size * n if source == EVERY else DYNAMIC if size % n else size // n
+    size = x.shape[axis_of(dim[0], x.ndim)]
+    size = gathered_size(size, over.size) if source == EVERY else shard_size(size, over.size)
     return Dims(x.like(replaced(x.dims, dim[0], size)))
 
 
@@ -127,7 +129,9 @@ def holders_of(value: SSAValue) -> SubMesh:
     """The ranks of a lowered program that hold a value."""
     maker: Any = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
     runners = sub_mesh_of(maker)
-    return runners.at(maker["over"].names[0], maker["target"]) if is_transfer(maker) else runners
+    if is_transfer(maker):
+        return runners.at(maker["over"].names[0], maker["target"])
+    return runners
 
 
 def check_reads(op: Operation) -> None:
@@ -135,7 +139,8 @@ def check_reads(op: Operation) -> None:
     readers = sub_mesh_of(op)
     if isinstance(op, DefinedOp) and isinstance(over := op.call.attributes.get("over"), Mesh):
         require(not set(over.names) & set(readers.axes), f"it runs on {readers}, which is only a part of {over}")
-        readers = readers.at(over.names[0], op["source"]) if is_transfer(op) else readers
+        if is_transfer(op):
+            readers = readers.at(over.names[0], op["source"])
     for index, value in enumerate(op.operands):
         if not holders_of(value) <= readers:
             where = f"on {readers}" if readers else "on every rank"

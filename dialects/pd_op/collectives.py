@@ -26,7 +26,7 @@ def all_reduce(x: Tensor, *, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
 
 @op(effect=True)
 def all_gather(x: Tensor, *, ring_id: int = 0, nranks: int = 0) -> Tensor:
-    """Joins pieces of one shape along dimension 0."""
+    """Joins shards of one shape along dimension 0."""
     _needs_peers()
 
 

@@ -80,11 +80,11 @@ class PsJob:
         return self.server is not None and not is_local(self.main)
 
     def interface(self) -> Interface:
-        """The ports of the whole job. What its functions hand to each other is left out."""
+        """The inputs, state and results of the whole job. What its functions hand to each other is left out."""
         whole = Interface({}, {}, {}, {})
         for function in self.clients:
-            for name, ports in vars(interface(function)).items():
-                getattr(whole, name).update(ports)
+            for name, variables in vars(interface(function)).items():
+                getattr(whole, name).update(variables)
         if self.server is not None:
             served = interface(self.server)
             for name in served.inputs:

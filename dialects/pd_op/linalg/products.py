@@ -122,7 +122,7 @@ def cross(x: Tensor, y: Tensor, *, axis: int = _ANY_AXIS) -> Tensor:
 @cross.dims
 def _(x: Shaped, y: Shaped, *, axis: int) -> Dims:
     dims = same_dims(x, y)
-    # A piece of an earlier dimension could have size 3 too.
+    # A shard of an earlier dimension could have size 3 too.
     whole = dims[: x.shape.index(3) + 1] if axis == _ANY_AXIS else [same(dims[axis], Dim(3))]
     return Dims(x.like(dtype=same_dtype(x, y)), whole=whole, linear=[[x], [y]])
 

@@ -19,7 +19,7 @@ from ..tensor.creation import sized
 
 Key = Own[Long]
 Offset = Own[Fed[Longs]]
-"""Where this rank's piece starts in the whole tensor; empty for the origin."""
+"""Where this rank's shard starts in the whole tensor; empty for the origin."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 

@@ -112,7 +112,7 @@ def squeeze(x: Tensor, *, axis: Fed[Longs] = ()) -> Tensor:
 def _(x: Shaped, *, axis: Sequence[int]) -> Dims:
     gone = squeezed_axes(x.shape, axis)
     kept = [dim for i, dim in enumerate(x.dims) if i not in gone]
-    # A rank's piece may have size 1 where the whole has not.
+    # A rank's shard may have size 1 where the whole has not.
     named = [dim for i, dim in enumerate(x.dims) if not axis or i in axis or i - x.ndim in axis]
     return Dims(x.like(kept), aware=named, whole=[x.dims[i] for i in gone], linear=[[x]], commutes=REDUCTIONS)
 

@@ -1,0 +1,102 @@
+"""Each shortcut past xDSL's interface, against xDSL's own way. These fail when xDSL changes its private fields."""
+
+import pytest
+from pirkit.dialects import pd
+from pirkit.dialects.ir import xdsl_internals as internals
+from xdsl.context import Context
+from xdsl.dialects import test
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr, f32, i32
+from xdsl.ir import Block, OpResult, Region
+from xdsl.parser import Parser
+from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Span
+
+
+def arguments(count):
+    return Block(arg_types=[i32] * count).args
+
+
+def uses(value):
+    return [(use.operation, use.index) for use in value.uses]
+
+
+def test_a_fast_op_has_every_field_that_xdsl_gives_one():
+    x, y = arguments(2)
+    cls = pd.add.cls
+    given = {"properties": {"p": i32}, "attributes": {"a": f32}}
+    public = cls.create(operands=[x, y, x], result_types=[i32, f32], **given)
+    fast = internals.create_op(cls, [x, y, x], [i32, f32], given["properties"], given["attributes"])
+
+    for name in vars(public).keys() - {"_known", "results", "_operand_uses"}:
+        assert getattr(fast, name) == getattr(public, name), name
+    assert vars(fast).keys() <= vars(public).keys() | set(dir(cls)), "a field that xDSL no longer has"
+    assert uses(x) == [(fast, 2), (fast, 0), (public, 2), (public, 0)]
+    for ours, theirs in zip(fast.results, public.results, strict=True):
+        assert isinstance(ours, OpResult) and vars(ours).keys() == vars(theirs).keys()
+        assert (ours.type, ours.index, ours.owner) == (theirs.type, theirs.index, fast)
+    fast.erase()
+    assert uses(x) == [(public, 2), (public, 0)] and uses(y) == [(public, 1)]
+
+
+def test_the_operands_are_one_tuple_until_they_are_edited():
+    x, y = arguments(2)
+    op = test.TestOp([x, y])
+    before = internals.operands_of(op)
+    assert before == tuple(op.operands) and internals.operands_of(op) is before
+    op.operands[0] = y
+    assert before == (x, y) and internals.operands_of(op) == (y, y)
+
+
+def test_replacing_operands_keeps_the_uses_right():
+    x, y, z = arguments(3)
+    op = test.TestOp([x, y, x])
+    internals.replace_operands(op, {x: z})
+    assert list(op.operands) == [z, y, z]
+    assert not x.uses and sorted(index for _, index in uses(z)) == [0, 2]
+    op.erase()
+    assert not y.uses and not z.uses
+
+
+def test_inserted_ops_are_linked_as_xdsl_links_them():
+    a, b, c, d = (internals.create_op(pd.add.cls, [], [], {}, {}) for _ in range(4))
+    block = Block()
+    internals.append(block, a)
+    internals.append(block, c)
+    internals.insert_after(block, b, a)
+    internals.insert_after(block, d, c)
+    assert list(block.ops) == [a, b, c, d] == list(reversed(block.ops))[::-1]
+    assert (block.first_op, block.last_op, b.parent) == (a, d, block)
+    assert [op.next_op for op in (a, b, c, d)] == [b, c, d, None]
+    with pytest.raises(ValueError, match="already attached"):
+        internals.append(block, a)
+    with pytest.raises(ValueError, match="contained in"):
+        internals.append(block, test.TestOp(regions=[Region(block)]))
+
+
+def test_a_type_is_set_in_place():
+    values = [*arguments(1), *test.TestOp(result_types=[i32]).results]
+    values += internals.create_op(pd.add.cls, [], [i32], {}, {}).results
+    for value in values:
+        internals.set_type(value, f32)
+        assert value.type == f32
+
+
+def test_a_location_equals_a_checked_one_with_or_without_notes():
+    public = FileLineColLoc(StringAttr("a.mlir"), IntAttr(3), IntAttr(7))
+    fast = internals.location("a.mlir", 3, 7)
+    assert vars(fast) == vars(public) and vars(fast.line) == vars(public.line)
+    noted = internals.with_notes(fast, reason="why")
+    assert noted.reason == "why" and not hasattr(fast, "reason")
+    for made in (fast, noted):
+        assert made == public and hash(made) == hash(public) and str(made) == str(public)
+
+
+def test_the_parser_skips_text_and_learns_of_a_value():
+    parser = Parser(Context(), "skipped text %x")
+    (x,) = arguments(1)
+    span = Span(0, 1, parser.lexer.input)
+    internals.define_value(parser, "x", x, span)
+    internals.resume_from(parser, len("skipped text"))
+    assert parser.parse_operand(i32) is x and x.name_hint == "x"
+    with pytest.raises(ParseError, match="already defined"):
+        internals.define_value(parser, "x", x, span)
