@@ -70,7 +70,7 @@ def assemble(name: str, variable: Variable, mesh: Mesh, held: Sequence[Mapping[s
         key = (*variable.placement.piece(shape, mesh, rank), ...)
         if whole[key].shape != shard.shape:
             wanted = show_shape(whole[key].shape)
-            raise ReplicasDiffer(f"{name}: rank {rank} holds {show_shape(shard.shape)}, but its piece is {wanted}")
+            raise ReplicasDiffer(f"{name}: rank {rank} holds {show_shape(shard.shape)}, but its shard is {wanted}")
         holder = first.setdefault(repr(key), rank)
         if holder == rank:
             whole[key] = shard

@@ -107,7 +107,7 @@ class _Pass:
             with builder:
                 values = [own[index] or pd.full_like(sources[index], value=0).value for index in reached]
             builder.insert(YieldOp.create(operands=values))
-            _prune(builder.ops[:-1], set())
+            _drop_unread(builder.ops[:-1], set())
         made = IfOp.create(
             operands=op.operands,
             result_types=[sources[index].type for index in reached],
@@ -126,7 +126,7 @@ def _has_only_a_body(op: Operation) -> bool:
     return op.call.body is not None
 
 
-def _prune(ops: Sequence[Operation], wanted: Set[SSAValue | None]) -> None:
+def _drop_unread(ops: Sequence[Operation], wanted: Set[SSAValue | None]) -> None:
     """Remove the ops and the gradients that nothing reads."""
     erase_unused(ops, lambda op: wanted.isdisjoint(op.results))
     for op in ops:
@@ -155,5 +155,5 @@ def differentiate(
         except Exception:
             builder.discard()
             raise
-    _prune(builder.ops, set(found))
+    _drop_unread(builder.ops, set(found))
     return found

@@ -34,7 +34,7 @@ class _Node(NamedTuple):
     results: Sequence[SSAValue]
 
 
-def pinned_port(op: Operation) -> DefinedOp | None:
+def constrained_port(op: Operation) -> DefinedOp | None:
     """The input or the state whose placement an annotation fixes."""
     owner = op.operands[0].owner if is_op(op, dist.shard_tensor) else None
     return owner if isinstance(owner, DefinedOp) and is_op(owner, pd.data, pd.parameter) else None
@@ -80,7 +80,7 @@ class Lineage:
 
     def _add(self, op: Operation, needs: Sequence[Placement | None], made: Sequence[Placement | None]) -> None:
         operands, results = tuple(op.operands), list[SSAValue](op.results)
-        if (variable := pinned_port(op)) and variable.results[0] in self.ids:
+        if (variable := constrained_port(op)) and variable.results[0] in self.ids:
             self.ids[op.results[0]] = self.ids[variable.results[0]]
             return
         for value, at in zip(op.results, made):
@@ -108,30 +108,30 @@ class Lineage:
                 self._readers[self.ids[value]].append((node, need))
 
     def _roots(self, axis: str) -> tuple[dict[int, str], dict[int, str]]:
-        """The values for which the axis was asked; and those that a pass pinned, perhaps where they were anyway."""
-        asked, pinned = dict[int, str](), dict[int, str]()
+        """The values for which the axis was asked; and those that a pass constrained, perhaps to no effect."""
+        asked, constrained = dict[int, str](), dict[int, str]()
         for name, index in self.variables.items():
             if author := self.authors.get((name, axis)):
-                (asked if author in (PLAN, PROGRAM) else pinned)[index] = author
+                (asked if author in (PLAN, PROGRAM) else constrained)[index] = author
         for op, node in self.nodes.items():
             if (author := self.authors.get(op)) and node.results:
                 index, source = self.ids[node.results[0]], self.ids.get(node.operands[0])
                 if is_op(op, dist.shard_tensor):
-                    (asked if author in (PLAN, PROGRAM) else pinned)[index] = author
+                    (asked if author in (PLAN, PROGRAM) else constrained)[index] = author
                 elif source is None or _role(self._at[source], axis) != _role(self._at[index], axis):
                     asked[index] = author
-        return asked, pinned
+        return asked, constrained
 
     def _search(self, axis: str) -> None:
         ahead, behind = deque[int](), deque[tuple[int, int, str]]()
         passed, asked_back, authors = set[Operation](), set[Operation](), dict[int, str]()
-        asked, pinned = self._roots(axis)
+        asked, constrained = self._roots(axis)
 
         def reach(index: int, origin: dict[str, Any]) -> None:
             if index not in authors and axis in self._axes(self._at[index]):
                 author = authors[index] = origin.get("by") or authors[origin["value"]]
-                # A pass's pin is its own choice if the chain starts with that pass too.
-                self.values[index]["from"][axis] = {"by": author} if pinned.get(index) == author else origin
+                # A pass's constraint is its own choice if the chain starts with that pass too.
+                self.values[index]["from"][axis] = {"by": author} if constrained.get(index) == author else origin
                 ahead.append(index)
 
         def step_back(node: _Node, index: int, how: str) -> None:
@@ -140,7 +140,7 @@ class Lineage:
                 wanted = (v for v, need in zip(node.operands, node.needs) if axis in self._axes(need))
                 behind.extend((self.ids[value], index, how) for value in wanted if value in self.ids)
 
-        for roots in (asked, pinned):
+        for roots in (asked, constrained):
             for index, author in roots.items():
                 reach(index, {"by": author})
             while ahead or behind:

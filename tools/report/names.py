@@ -96,10 +96,10 @@ class Names:
             return
         forward = definition and definition.forward
         twins = (self._forward.get((forward, value)) for value in (operands[::-1] if forward else ()))
-        homes = (self._weight_layers.get(name) or name.rpartition(".")[0] for name in weights)
+        owners = (self._weight_layers.get(name) or name.rpartition(".")[0] for name in weights)
         above = [self._spreading[value] for value in operands if value in self._spreading]
         latest = max(above)[1] if 0 < len({layer for _, layer in above}) <= _MOST_JOINED else ""
-        layer = next(filter(None, twins), None) or next(homes, None) or latest
+        layer = next(filter(None, twins), None) or next(owners, None) or latest
         if layer:
             self.layers[op] = layer
             self._spreading.update(dict.fromkeys(op.results, (turn, layer)))

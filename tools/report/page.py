@@ -77,7 +77,7 @@ def _details(data: Data) -> Iterator[Html]:
         hint = "bytes are what a rank hands to one run; sent is the row's total on its busiest rank"
         yield _section("collectives", "Collectives", hint, tables.collectives_table(rows, mesh))
     if len(ranks) > 1:
-        hint = "the rank of each that holds the largest pieces"
+        hint = "the rank of each that holds the largest shards"
         yield _section("ranks", "Stages" if has_stages else "Sub-meshes", hint, tables.ranks_table(ranks, mesh))
     if loops := [[r["rank"], x["place"], size(x["sent"]), flops(x["flops"])] for r in ranks for x in r["loops"]]:
         yield _section("loops", "Loops", "for each iteration", tables.table(["Rank", "Loop", ">Sent", ">FLOPs"], loops))

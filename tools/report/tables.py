@@ -177,7 +177,7 @@ def parameters_table(variables: Sequence[Row], has_stages: bool) -> Html:
         return [shown, f"{len(group):,}", *sizes, size(row["bytes"]), *[_stages(group)] * has_stages]
 
     groups = sorted(_grouped(variables, key), key=lambda group: -len(group) * (group[0]["bytes"] or 0))
-    headings = ["Name", ">Count", "Whole", "Placement", "Set by", "Piece", ">Per rank", *[">Stage"] * has_stages]
+    headings = ["Name", ">Count", "Whole", "Placement", "Set by", "Shard", ">Per rank", *[">Stage"] * has_stages]
     return table(headings, list(map(cells, groups)))
 
 

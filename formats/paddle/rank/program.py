@@ -310,7 +310,7 @@ class _Emitter:
         if self.mesh.size == 1:
             return results
         is_split = any(self.exporter.varying.get(v) for v in op.operands) or op.call.attributes.get("offset", ()) != ()
-        require(not is_split, "Paddle cannot draw one piece of this op's numbers; keep its operands replicated")
+        require(not is_split, "Paddle cannot draw one shard of this op's numbers; keep its operands replicated")
         return [
             None if is_absent(new) else spelled.broadcast(Symbol(new), self.group(self.mesh, old), 0)
             for old, new in zip(op.results, results)
