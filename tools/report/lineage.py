@@ -34,7 +34,7 @@ class _Node(NamedTuple):
     results: Sequence[SSAValue]
 
 
-def constrained_port(op: Operation) -> DefinedOp | None:
+def constrained_variable(op: Operation) -> DefinedOp | None:
     """The input or the state whose placement an annotation fixes."""
     owner = op.operands[0].owner if is_op(op, dist.shard_tensor) else None
     return owner if isinstance(owner, DefinedOp) and is_op(owner, pd.data, pd.parameter) else None
@@ -80,7 +80,7 @@ class Lineage:
 
     def _add(self, op: Operation, needs: Sequence[Placement | None], made: Sequence[Placement | None]) -> None:
         operands, results = tuple(op.operands), list[SSAValue](op.results)
-        if (variable := constrained_port(op)) and variable.results[0] in self.ids:
+        if (variable := constrained_variable(op)) and variable.results[0] in self.ids:
             self.ids[op.results[0]] = self.ids[variable.results[0]]
             return
         for value, at in zip(op.results, made):

@@ -10,7 +10,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import main_function, ops_in
 from ...spmd.lowering.reasons import set_reasons
-from .lineage import PLAN, PROGRAM, Lineage, has_placements, pinned_port
+from .lineage import PLAN, PROGRAM, Lineage, constrained_variable, has_placements
 
 
 def main_of(module: ModuleOp) -> func.FuncOp | None:
@@ -39,7 +39,7 @@ class Recorder:
         block = function.body.block
         for op in ops_in(block):
             if isinstance(op, DefinedOp) and op.name.startswith("dist."):
-                if variable := pinned_port(op):
+                if variable := constrained_variable(op):
                     for axis in op["placement"].axes:
                         self.authors.setdefault((variable["name"], axis), author)
                 elif op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
