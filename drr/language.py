@@ -34,6 +34,7 @@ from .shapes import ShapeSpec
 
 # Attributes that change no result, so a pattern need not mention them.
 _INERT = {"place", "infer_flags", "sparse", "min_row_size_to_use_multithread"}
+EDGE_CASES = ("zero", "tied", "tiny", "large", "infinite", "empty", "dynamic")
 
 
 def tensor(
@@ -104,6 +105,7 @@ class Source:
         self.observers: list[Computed] = []
         self.group_key: list[Any] | None = None
         self.size_names: set[str] = set()
+        self.differences: dict[str, str] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return self.op(name)
@@ -191,6 +193,12 @@ class Source:
     def require(self, condition: str, test: Callable[..., Any], *arguments: Any) -> None:
         """Match only if the test holds. `condition` says what it asks, for `--explain`."""
         self.conditions.append((condition, Computed(test, arguments)))
+
+    def differs_on(self, case: str, reason: str) -> None:
+        """Say that the rewrite changes results in an edge case, on purpose. The pattern's check then leaves it out."""
+        if case not in EDGE_CASES:
+            refuse(f"there is no edge case {case!r}; there are {', '.join(EDGE_CASES)}")
+        self.differences[case] = reason
 
     def on_rewrite(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Call a function for each match that is rewritten, while the matched ops are still there."""
