@@ -15,6 +15,11 @@ from ..dialects.ir.places import place
 from ..dialects.types import meta_of
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
 
+UPDATING = "updating_step"
+"""Marks the `if` in which gradient merge updates."""
+LOSS_SCALE, GOOD_STEPS, BAD_STEPS = "loss_scaling", "num_good_steps", "num_bad_steps"
+"""The state of dynamic loss scaling."""
+
 
 class Role(IntEnum):
     """Paddle's `op_role` numbers."""

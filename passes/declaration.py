@@ -52,6 +52,8 @@ class Declaration:
     type: ClassVar[PassType] = PassType.UNKNOWN
     tolerance: ClassVar[float] = ROUNDING
     """How far results may move, in units of rounding. 0 promises the same bits."""
+    only_rounds: ClassVar[bool] = False
+    """Whether a higher tolerance is only for lower precision, so that results in float64 stay the same."""
 
     cuts_jobs: ClassVar[bool] = False
     """Whether it is a pipeline scheduler, of which a plan has at most one."""

@@ -18,3 +18,7 @@ def opt() -> int:
 
 def run() -> int:
     return _run("run")
+
+
+def verify() -> int:
+    return _run("verify")

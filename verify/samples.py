@@ -11,7 +11,9 @@ from ..dialects.interface import Variable
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.types import DYNAMIC, is_float, meta_of, product
 
-DYNAMIC_SIZE = 6
+DYNAMIC_SIZES = ((6, 6), (2, 64), (1, 224))
+"""For a dynamic first dimension, and for the others. An image model may refuse small ones."""
+LEARNING_RATE = 0.01
 _SEE_THROUGH = {"reshape", "unsqueeze", "squeeze", "flatten", "cast", "assign", "slice", "transpose", "shard_tensor"}
 _MOST_READERS = 64
 _FRACTIONS = ("_pow", "moment2", "var", "label")
@@ -55,21 +57,28 @@ def _fan_in(shape: list[int]) -> int:
     return max(product(shape[1:]) if is_filter else shape[-2], 1)
 
 
-def sampled_shape(variable: Variable) -> list[int]:
-    return [DYNAMIC_SIZE if size == DYNAMIC else size for size in variable.meta.shape]
+def is_learning_rate(variable: Variable) -> bool:
+    return any(reader.operand == "learning_rate" for reader in readers_of(variable.value))
 
 
-def sample(variable: Variable, is_state: bool, seed: int) -> np.ndarray:
+def is_fraction(variable: Variable) -> bool:
+    return any(word in reader.operand for reader in readers_of(variable.value) for word in _FRACTIONS)
+
+
+def sampled_shape(variable: Variable, sizes: tuple[int, int] = DYNAMIC_SIZES[0]) -> list[int]:
+    return [sizes[axis > 0] if size == DYNAMIC else size for axis, size in enumerate(variable.meta.shape)]
+
+
+def sample(variable: Variable, is_state: bool, seed: int, sizes: tuple[int, int] = DYNAMIC_SIZES[0]) -> np.ndarray:
     rng = np.random.default_rng([seed, zlib.crc32(variable.name.encode())])
-    shape, dtype = sampled_shape(variable), variable.meta.dtype
-    readers = readers_of(variable.value)
-    operands = " ".join(reader.operand for reader in readers)
+    shape, dtype = sampled_shape(variable, sizes), variable.meta.dtype
     if not is_float(dtype):
         # A lone integer is more often a count or a size than an index.
-        values = rng.integers(_index_limit(readers), size=shape) if product(shape) > 1 else np.ones(shape)
-    elif "learning_rate" in operands:
-        values = np.full(shape, 0.01)
-    elif any(word in operands for word in _FRACTIONS):
+        limit = _index_limit(readers_of(variable.value))
+        values = rng.integers(limit, size=shape) if product(shape) > 1 else np.ones(shape)
+    elif is_learning_rate(variable):
+        values = np.full(shape, LEARNING_RATE)
+    elif is_fraction(variable):
         values = rng.uniform(0.2, 0.9, shape)
     elif not is_state:
         values = rng.standard_normal(shape, np.float32)

@@ -18,14 +18,12 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.types import to_dtype
 from ...spmd.annotation.plan import matching
+from ...verify.precision import HALF_TOLERANCES
 from ..base import Form, Pass, PassType, Report
 from ..state import add_state
 from .casting import SINGLE, Caster, Policy, operand_names
 from .loss_scaling import scale_loss
 from .op_lists import AMPLists
-
-_TOLERANCES = {"float16": 200.0, "bfloat16": 800.0}
-"""2% and 8% of a tensor's largest value."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class AMPPass(Pass):
 
     name = "auto-parallel-amp"
     priority, needs, type = -30, Form.WHOLE, PassType.CALC_OPT
+    only_rounds = True
     is_pure: ClassVar[bool] = False
 
     dtype: str = "float16"
@@ -50,10 +49,10 @@ class AMPPass(Pass):
 
     @property
     def tolerance(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return _TOLERANCES[self.dtype]
+        return HALF_TOLERANCES[self.dtype]
 
     def requirements(self) -> Iterator[tuple[str, bool, str]]:
-        yield "dtype", self.dtype in _TOLERANCES, "float16 or bfloat16"
+        yield "dtype", self.dtype in HALF_TOLERANCES, "float16 or bfloat16"
         yield "init_loss_scaling", 0 < self.init_loss_scaling < math.ldexp(1, 127), "a positive float32"
         yield "incr_every_n_steps", 0 < self.incr_every_n_steps < 2**31, "a positive int32"
         yield "decr_every_n_nan_or_inf", 0 < self.decr_every_n_nan_or_inf < 2**31, "a positive int32"

@@ -8,7 +8,16 @@ from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import values_read
 from ...analysis.state import state_operands
-from ...analysis.training_step import Role, TrainingStep, is_grad_op, params_and_grads, source_of
+from ...analysis.training_step import (
+    BAD_STEPS,
+    GOOD_STEPS,
+    LOSS_SCALE,
+    Role,
+    TrainingStep,
+    is_grad_op,
+    params_and_grads,
+    source_of,
+)
 from ...dialects.define.definition import pd
 from ...dialects.errors import PirkitError
 from ...dialects.interface import interface
@@ -19,8 +28,6 @@ from ...dialects.pd_op.common.bodies import as_dtype, widen
 from ...dialects.types import is_float, meta_of
 from ..state import add_state
 from .casting import dtype_of
-
-SCALE, GOOD_STEPS, BAD_STEPS = "loss_scaling", "num_good_steps", "num_bad_steps"
 
 
 def _scaled_gradients(function: func.FuncOp, step: TrainingStep) -> list[SSAValue]:
@@ -43,9 +50,9 @@ def _scaled_gradients(function: func.FuncOp, step: TrainingStep) -> list[SSAValu
 def scale_loss(function: func.FuncOp, step: TrainingStep, initial: float, schedule: Mapping[str, Any] | None) -> int:
     """`schedule` holds the attributes of `update_loss_scaling`. Gives the number of gradients that are checked."""
     block, gradients, variables = function.body.block, _scaled_gradients(function, step), interface(function)
-    if taken := next((variables.state[n] for n in (SCALE, GOOD_STEPS, BAD_STEPS) if n in variables.state), None):
+    if taken := next((variables.state[n] for n in (LOSS_SCALE, GOOD_STEPS, BAD_STEPS) if n in variables.state), None):
         raise PirkitError(f"{describe(taken.op)}: the program already scales its loss")
-    scale = add_state(function, SCALE, shape=[1], dtype="float32", initial=[initial])
+    scale = add_state(function, LOSS_SCALE, shape=[1], dtype="float32", initial=[initial])
     seed = step.seeds[0].results[0]
     with Builder(step.seeds[0].next_op):
         scaled = pd.multiply(seed, as_dtype(pd.reshape(scale, shape=[]), meta_of(seed).dtype))
@@ -67,7 +74,7 @@ def scale_loss(function: func.FuncOp, step: TrainingStep, initial: float, schedu
         if schedule is not None:
             counters = [add_state(function, n, shape=[1], dtype="int32", initial=[0]) for n in (GOOD_STEPS, BAD_STEPS)]
             _, *new = pd.update_loss_scaling([pd.full(shape=[1], value=0)], found, scale, *counters, **schedule)
-            for name, value in zip((SCALE, GOOD_STEPS, BAD_STEPS), new):
+            for name, value in zip((LOSS_SCALE, GOOD_STEPS, BAD_STEPS), new):
                 pd.write_back(value, name=name)
     return len(gradients)
 

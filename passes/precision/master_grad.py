@@ -15,7 +15,7 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.types import is_half, meta, meta_of
-from ...verify.coarse import COARSE
+from ...verify.precision import COARSE
 from ..base import Pass, PassType, Phase, Report
 from .casting import SINGLE, dtype_of
 
@@ -49,6 +49,7 @@ class MasterGradPass(Pass):
 
     name = "auto-parallel-master-grad-pass"
     priority, type, tolerance = -20, PassType.CALC_OPT, COARSE
+    only_rounds = True
 
     def parts(self) -> Sequence[Pass]:
         return [self, _AfterLowering()]

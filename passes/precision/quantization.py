@@ -14,7 +14,7 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.pd_op.optim.precision import MOVING_RATE
 from ...dialects.types import meta_of
-from ...verify.coarse import COARSE
+from ...verify.precision import COARSE
 from ..base import Form, Pass, PassType, Report
 from ..state import add_state
 from .casting import SINGLE, dtype_of, forward_of

@@ -7,14 +7,13 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ...analysis.dataflow import backward_slice
+from ...analysis.training_step import UPDATING
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.control_flow import IfOp, YieldOp, yielded
 from ...dialects.ir.operation import is_op
 from ...dialects.types import meta_of
 from ..outlining import enclose
-
-UPDATING = "updating_step"
 
 
 def guarded(ops: Sequence[Operation], condition: SSAValue, otherwise: Mapping[SSAValue, SSAValue]) -> IfOp:

@@ -1,0 +1,67 @@
+"""`pirkit-verify`: do two programs compute the same?"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from enum import IntEnum
+from pathlib import Path
+
+from ..dialects.ps.job import interface_of
+from ..formats.programs import StoredProgram
+from ..formats.weights.tensors import read_tensors, read_weights
+from ..runtime.shards import conformed
+from ..verify.checker import CheckFailed, NotChecked, check_programs
+from .collector import collector_running
+from .command import load_definitions, run_command
+from .progress import showing_progress
+
+
+class Status(IntEnum):
+    EQUAL = 0
+    DIFFER = 1
+    BAD_INPUT = 2
+    NOT_DECIDED = 3
+
+
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    statuses = "Exit status: 0 equal, 1 they differ, 2 bad input, 3 not decided."
+    parser = argparse.ArgumentParser(prog="pirkit-verify", description="Compare two programs.", epilog=statuses)
+    add = parser.add_argument
+    add("before", metavar="BEFORE", help="a program in any format, or a model's folder")
+    add("after", metavar="AFTER", help="what a rewrite made of it")
+    add("--method", choices=["run"], required=True, help="run both programs, as pirkit-opt --check does")
+    add("--inputs", metavar="IN.npz", help="whole input tensors (default: seeded)")
+    add("--params", metavar="FILE", help="weights for both programs (default: those beside each, or seeded)")
+    add("--load", metavar="FILE.py", action="append", default=[], help="import ops")
+    return parser.parse_args(argv)
+
+
+def _by_running(args: argparse.Namespace) -> Status:
+    before, after = StoredProgram(args.before), StoredProgram(args.after)
+    interface = interface_of(before.module)
+    inputs = params = None
+    if args.inputs:
+        inputs = conformed(interface.inputs, read_tensors(Path(args.inputs)), "input", args.inputs)
+    if args.params:
+        params = conformed(interface.state, read_weights(Path(args.params), before.module), "parameter", args.params)
+    try:
+        with collector_running(), showing_progress("running"):
+            count = check_programs(before, after, inputs, params, name=args.after)
+    except (CheckFailed, NotChecked) as error:
+        print(f"pirkit-verify: {error}", file=sys.stderr)
+        return Status.DIFFER if isinstance(error, CheckFailed) else Status.NOT_DECIDED
+    print(f"check passed: {count} results are equal")
+    return Status.EQUAL
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _arguments(argv)
+    status = Status.BAD_INPUT
+
+    def body() -> None:
+        nonlocal status
+        load_definitions(args.load)
+        status = _by_running(args)
+
+    code = run_command("pirkit-verify", body)
+    return {0: status, 1: Status.BAD_INPUT}.get(code, code)
