@@ -114,6 +114,20 @@ def families(function: func.FuncOp) -> dict[str, Family]:
     return found
 
 
+def copies(function: func.FuncOp) -> dict[str, str]:
+    """Each master or tied copy that an optimizer keeps equal to other state, with the name of that state."""
+    if not interface(function).writes:
+        return {}
+    found: dict[str, str] = {}
+    for parameter, family in families(function).items():
+        for name, (variable, kind, operand) in family.members.items():
+            if operand and kind in (Kind.MASTER, Kind.TIED_COPY):
+                found[name] = parameter
+            elif kind is Kind.OPTIMIZER_STATE and variable.is_added and variable.op["initial_from"] in family.members:
+                found[name] = variable.op["initial_from"]
+    return found
+
+
 def _updates(block: Block) -> Iterator[tuple[dict[str, str], SSAValue]]:
     """For each parameter of each optimizer op, at any depth: its state operands and its gradient."""
     for op in ops_in(block):

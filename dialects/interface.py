@@ -9,7 +9,8 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from .define.definition import pd
-from .define.kinds import python_value
+from .define.kinds import TEXT, ListKind, python_value
+from .derivation import Derivation, parse_derivation
 from .dist.attributes import ShardedAttr
 from .dist.jobs import holders, settings_of
 from .dist.ops import identity_of
@@ -17,11 +18,11 @@ from .dist.placement import Mesh, Placement
 from .dist.program import SHARDED
 from .dist.submeshes import sub_mesh_of
 from .errors import PirkitError
-from .ir.operation import DefinedOp
+from .ir.operation import DefinedOp, is_op
 from .ir.places import describe
 from .ir.program import ops_of_block
 from .ir.xdsl_internals import operands_of
-from .types import Meta, meta, meta_of
+from .types import Meta, as_stored, meta, meta_of, show_shape
 
 SAVED_STATE = "saved_state"
 """The names in the program's weights file, recorded once they differ from the program's own state."""
@@ -61,15 +62,49 @@ class Variable(NamedTuple):
     @property
     def is_added(self) -> bool:
         """Whether it is state that carries its own first value."""
-        return self.op.DEFINITION is pd.data and bool(self.op["initial"] or self.op["initial_from"])
+        return is_op(self.op, pd.data) and bool(self.op["initial"] or self.op["initial_from"] or self.op["derivation"])
 
-    def value_in(self, given: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        if self.name in given or not self.is_added:
+    @property
+    def derivation(self) -> Derivation | None:
+        """Of folded state, the program that computes it."""
+        return parse_derivation(self.op["derivation"]) if is_op(self.op, pd.data) and self.op["derivation"] else None
+
+    @property
+    def sources(self) -> list["Variable"]:
+        """The state that its derivation reads, which the program itself may no longer hold."""
+        derivation = self.derivation
+        return [_variable_of(op) for op in derivation.sources] if derivation else []
+
+    def value_in(self, given: Mapping[str, np.ndarray], within: tuple[str, ...] = ()) -> np.ndarray | None:
+        """The whole tensor: as it is given, or else as it is derived. None if something that it needs is missing."""
+        if self.name in given or not self.is_added or self.name in within:
             return given.get(self.name)
         if self.op["initial"]:
             return np.full(self.meta.shape, self.op["initial"][0]).astype(self.meta.dtype)
+        if derivation := self.derivation:
+            return self._folded(derivation, given)
         source = given.get(self.op["initial_from"])
-        return None if source is None else source.astype(self.meta.dtype)
+        if source is None and (original := self._state_named(self.op["initial_from"])):
+            source = original.value_in(given, (*within, self.name))
+        # A parameter given as uint16 is Paddle's bfloat16, whatever its copy is.
+        return None if source is None else as_stored(source, self.meta.dtype).astype(self.meta.dtype)
+
+    def _folded(self, derivation: Derivation, given: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        values: dict[str, np.ndarray] = {}
+        for source in self.sources:
+            value = source.value_in(given)
+            if value is None:
+                return None
+            if np.shape(value) != source.meta.shape:
+                found = show_shape(np.shape(value))
+                raise PirkitError(f"parameter {source.name!r} is {found}, but {self.name!r} needs {source.meta}")
+            values[source.name] = as_stored(value, source.meta.dtype).astype(source.meta.dtype, copy=False)
+        return derivation.evaluate(values)
+
+    def _state_named(self, name: str) -> "Variable | None":
+        ops = ops_of_block(self.op.parent) if self.op.parent else ()
+        reads = (op for op in ops if isinstance(op, DefinedOp) and is_state(op) and op["name"] == name)
+        return next(map(_variable_of, reads), None)
 
 
 def is_state(op: object) -> bool:
@@ -116,11 +151,53 @@ def interface(function: func.FuncOp) -> Interface:
     return found
 
 
+def stored_state(state: Mapping[str, Variable]) -> dict[str, Variable]:
+    """What weights must give: the state that carries no first value, and that which folded state is derived from."""
+    found: dict[str, Variable] = {}
+    for name, variable in state.items():
+        if not variable.is_added:
+            found[name] = variable
+        for source_name, source in stored_state({source.name: source for source in variable.sources}).items():
+            found.setdefault(source_name, source)
+    return found
+
+
 def saved_state(function: func.FuncOp) -> Sequence[str]:
     """The names of the tensors in the program's `.pdiparams`, in the file's order."""
-    state = interface(function).state
     if SAVED_STATE in function.attributes:
         names = python_value(function.attributes[SAVED_STATE])
     else:
-        names = [name for name, variable in state.items() if not variable.is_added]
+        names = stored_state(interface(function).state)
     return sorted(names, key=str.encode)
+
+
+def remember_saved_state(function: func.FuncOp) -> None:
+    """Call this before state leaves a program, since its weights file holds no names."""
+    function.attributes.setdefault(SAVED_STATE, ListKind(TEXT).encode(tuple(saved_state(function))))
+
+
+def unfold(function: func.FuncOp) -> None:
+    """Compute folded state in the step again, from the state that it was derived from."""
+    state = interface(function).state
+    held = {name: variable.value for name, variable in state.items()}
+    waiting = [variable for variable in state.values() if variable.derivation]
+    while waiting:
+        variable = waiting.pop()
+        derivation, block = variable.derivation, function.body.block
+        assert derivation is not None and block.first_op is not None
+        values: dict[SSAValue, SSAValue] = {}
+        for source in variable.sources:
+            # A source that is itself folded may be gone by now, so each reader gets its own.
+            if source.derivation or source.name not in held:
+                copy = source.op.clone()
+                block.insert_op_before(copy, block.first_op)
+                held[source.name] = copy.results[0]
+                waiting += [_variable_of(copy)] * bool(source.derivation)
+            elif isinstance(read := held[source.name].owner, DefinedOp) and variable.op.is_before_in_block(read):
+                read.detach()
+                block.insert_op_before(read, variable.op)
+            values[source.value] = held[source.name]
+        for op in derivation.steps:
+            block.insert_op_before(op.clone(values), variable.op)
+        variable.value.replace_all_uses_with(values[derivation.result])
+        block.erase_op(variable.op)

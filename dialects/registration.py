@@ -1,7 +1,8 @@
 """Tie definitions to the IR, and present both as the dialects that xDSL loads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from xdsl.context import Context
 from xdsl.ir import Attribute, Dialect, Operation
 
 from .define.call import infer_results
@@ -44,6 +45,13 @@ def op_class(name: str) -> type[Operation] | None:
         return PLAIN_OPS[name]
     definition = OPS.get(name)
     return None if definition is None else definition.cls
+
+
+class LazyContext(Context):
+    """Makes an op's class when the op is first seen, so that ops defined at any time are found."""
+
+    def get_optional_op(self, name: str, *, dialect_stack: Sequence[str] = ()) -> type[Operation] | None:
+        return op_class(name) or super().get_optional_op(name, dialect_stack=dialect_stack)
 
 
 def dialect(name: str) -> Dialect:

@@ -164,3 +164,9 @@ def meta_of(value: SSAValue) -> Meta:
 
 def is_absent(value: SSAValue) -> bool:
     return type(value.type) is builtin.NoneType
+
+
+def as_stored(tensor: np.ndarray, wanted: np.dtype) -> np.ndarray:
+    """Paddle hands out bfloat16 as uint16, so that is what uint16 means where a float is wanted."""
+    tensor = np.asarray(tensor)
+    return tensor.view(to_dtype("bfloat16")) if tensor.dtype == np.uint16 and is_float(wanted) else tensor

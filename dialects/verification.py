@@ -1,5 +1,7 @@
 """Check that a program is well formed."""
 
+from collections.abc import Container
+
 from xdsl.dialects import builtin, func
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
@@ -12,7 +14,7 @@ from .dist.placement import MICRO, Mesh, Placement
 from .dist.program import MESH, SHARDED, has_sub_meshes, is_local, mesh_of
 from .dist.submeshes import SubMeshAttr, check_reads, is_transfer, sub_mesh_of
 from .errors import PirkitError, ShapeError, require
-from .interface import interface
+from .interface import Variable, interface
 from .ir.builder import ON
 from .ir.operation import DefinedOp
 from .ir.places import describe
@@ -37,12 +39,28 @@ def verify(module: builtin.ModuleOp) -> None:
 
 def _verify_interface(function: func.FuncOp) -> None:
     variables = interface(function)
+    for variable in variables.state.values():
+        _verify_derivation(variable, variable.op, variables.writes)
     for name, write in variables.writes.items():
         read = variables.state.get(name)
         if read is None:
             continue
         if not read.meta.admits(write.meta.shape, write.meta.dtype) or read.placement != write.placement:
             raise PirkitError(f"{describe(write.op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
+
+
+def _verify_derivation(variable: Variable, holder: Operation, written: Container[str]) -> None:
+    try:
+        derivation = variable.derivation
+        if derivation is None:
+            return
+        made = meta_of(derivation.result)
+        require(made == variable.meta, f"{variable.name!r} is {variable.meta}, but its derivation gives {made}")
+        for source in variable.sources:
+            require(source.name not in written, f"it is folded from {source.name!r}, which the program changes")
+            _verify_derivation(source, holder, written)
+    except ShapeError as error:
+        raise PirkitError(f"{describe(holder)}: {error}") from None
 
 
 def _verify_sub_meshes(function: func.FuncOp) -> None:

@@ -19,6 +19,7 @@ from .locating import OP_LINE, find_program
 from .locating import weights_beside as weights_beside
 from .mlir.text import parse_mlir, print_mlir
 from .paddle.legacy import is_legacy, translate
+from .weights.layers import layered
 from .weights.tensors import Tensors, read_weights
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -136,6 +137,11 @@ def weights_of(program: OpenProgram) -> Mapping[str, np.ndarray]:
     return {} if isinstance(program, ModuleOp) else program.weights
 
 
+def weights_with(program: OpenProgram, params: Mapping[str, np.ndarray] | None) -> Tensors:
+    """The program's own weights under those that a caller gives, with no stale copy of either."""
+    return layered(module_of(program), weights_of(program), params or {})
+
+
 def verify(module: AnyProgram) -> None:
     """Check every op, and that each value is defined before it is used. Errors name one op, not the module."""
     verify_module(module_of(module))
@@ -164,8 +170,8 @@ def save(
     if path.suffix.lower() == ".json":
         from .paddle.files import paddle_files
 
-        if own := weights_of(program):
-            weights = {**own, **(weights or {})}
+        if weights or weights_of(program):
+            weights = weights_with(program, weights)
         write_files(paddle_files(module, path, weights, rank, target).files)
     elif rank is None:
         write_files({path: print_mlir(module).encode()})

@@ -9,6 +9,7 @@ from .context import PassContext
 from .manager import PassManager
 from .planning import apply_plan
 from .registry import BUILT_IN, new_pass, register_pass
+from .state import constant_values, derive_state
 
 if TYPE_CHECKING:
     from .pipeline.scheduler import PipelinePass, apply_pass
@@ -34,6 +35,8 @@ __all__ = [
     "Report",
     "apply_pass",
     "apply_plan",
+    "constant_values",
+    "derive_state",
     "new_pass",
     "register_pass",
 ]

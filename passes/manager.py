@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.interface import SAVED_STATE, interface
+from ..dialects.interface import SAVED_STATE, interface, saved_state
 from ..dialects.ir.program import functions
 from ..dialects.verification import verify
 from ..formats.mlir.text import new_context
@@ -44,10 +44,10 @@ def _listed(programs: Any) -> Sequence[Any]:
 @contextmanager
 def _remembering_state(module: ModuleOp) -> Iterator[None]:
     """A weights file holds no names, so a change of state must be recorded. A `Pass` does that itself."""
-    before = {function: list(interface(function).state) for function in functions(module)}
+    before = {function: (set(interface(function).state), saved_state(function)) for function in functions(module)}
     yield
-    for function, names in before.items():
-        if function.parent is not None and set(interface(function).state) != set(names):
+    for function, (held, names) in before.items():
+        if function.parent is not None and set(interface(function).state) != held:
             function.attributes.setdefault(SAVED_STATE, ArrayAttr(map(StringAttr, names)))
 
 

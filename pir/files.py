@@ -6,12 +6,12 @@ from pathlib import Path
 from .. import formats
 from ..dialects.define.kinds import TEXT, ListKind
 from ..dialects.errors import PirkitError
-from ..dialects.interface import SAVED_STATE, saved_state
+from ..dialects.interface import SAVED_STATE, saved_state, stored_state
 from ..dialects.ir.program import main_function
 from ..formats.files import write_files
 from ..formats.locating import weights_beside
 from ..formats.mlir.text import print_mlir
-from ..formats.programs import AnyProgram, module_of, open_program, weights_of
+from ..formats.programs import AnyProgram, module_of, open_program, weights_of, weights_with
 from ..formats.weights.tensors import write_pdiparams
 from .objects.graph import Program
 
@@ -41,7 +41,7 @@ def save(program: AnyProgram, path: PathLike, *, rank: int | None = None, target
     program.verify()
     path = Path(path)
     if path.suffix.lower() == ".json" or rank is not None or not program.weights:
-        has_weights = program.weights or all(variable.is_added for variable in program._interface().state.values())
+        has_weights = program.weights or not stored_state(program._interface().state)
         formats.save(program.module, path, program.weights if has_weights else None, rank=rank, target=target)
     else:
         write_files(_mlir_files(program, path))
@@ -52,7 +52,8 @@ def _mlir_files(program: Program, path: Path) -> dict[Path, bytes]:
     if beside == path:
         raise PirkitError(f"{path}: this is the name of the program's weights; end it in .mlir or .json")
     recorded = saved_state(main_function(module))
-    weights = {name: array for name, array in program.weights.items() if name in state or name in recorded}
+    wanted = {*state, *stored_state(state), *recorded}
+    weights = {name: array for name, array in weights_with(program, None).items() if name in wanted}
     for name, variable in state.items():
         if (array := variable.value_in(weights)) is None or not variable.meta.admits(array.shape, variable.meta.dtype):
             raise PirkitError(f"{beside}: the weights have no {name!r} of type {variable.meta}")

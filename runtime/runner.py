@@ -20,7 +20,7 @@ from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
 from ..dialects.ps.job import expect_no_job, is_job
 from ..dialects.types import Meta, meta_of_type
 from ..formats.limits import memory_bytes, show_bytes
-from ..formats.programs import AnyProgram, module_of, open_program, weights_of
+from ..formats.programs import AnyProgram, module_of, open_program, weights_with
 from .engines.sim import simulate
 from .rank import RankResult, Tensors
 from .shards import assemble, conformed, shards_for
@@ -90,7 +90,7 @@ def run(
     A `pir.Program` or a path brings its own weights, which `params` override. The run does not change them.
     """
     program = open_program(program)
-    module, params = module_of(program), {**weights_of(program), **params}
+    module, params = module_of(program), weights_with(program, params)
     function = main_function(module)
     if engine not in ENGINES:
         raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")

@@ -7,8 +7,8 @@ import numpy as np
 from ..dialects.dist.ops import combine
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
-from ..dialects.interface import Variable
-from ..dialects.types import is_bfloat16, is_float, show_shape
+from ..dialects.interface import Variable, stored_state
+from ..dialects.types import as_stored, is_float, show_shape
 from .comparison import ROUNDING, difference
 
 
@@ -23,8 +23,9 @@ def conformed(
     tensors: dict[str, np.ndarray] = {}
     for name, variable in variables.items():
         if (value := variable.value_in(given)) is None:
-            near = suggest(name, set(given) - set(variables)).replace("did you mean", "is it")
-            raise PirkitError(f"{source}: {what} {name!r} ({variable.meta}) is missing{near}")
+            lacking = next((x for x in stored_state({name: variable}).values() if x.name not in given), variable)
+            near = suggest(lacking.name, set(given) - set(variables)).replace("did you mean", "is it")
+            raise PirkitError(f"{source}: {what} {lacking.name!r} ({lacking.meta}) is missing{near}")
         tensor = _converted(np.asarray(value), variable.meta.dtype)
         if not variable.meta.admits(tensor.shape, tensor.dtype):
             found = f"{show_shape(tensor.shape)} {tensor.dtype}"
@@ -35,8 +36,7 @@ def conformed(
 
 def _converted(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Floats are rounded to the program's precision, and integers are resized if they fit."""
-    if is_bfloat16(dtype) and tensor.dtype == np.uint16:
-        return tensor.view(dtype)  # how Paddle hands out bfloat16
+    tensor = as_stored(tensor, dtype)
     if is_float(dtype) and is_float(tensor.dtype) and (dtype.kind == "c") == (tensor.dtype.kind == "c"):
         return tensor.astype(dtype, copy=False)
     if dtype.kind in "iu" and tensor.dtype.kind in "iu" and np.array_equal(tensor.astype(dtype), tensor):

@@ -17,6 +17,7 @@ from ..formats.mlir.text import new_context, print_mlir
 from ..formats.paddle.notes import ExportNote
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import parse, read_text, weights_beside
+from ..formats.weights.layers import layered
 from ..formats.weights.tensors import Tensors, read_tensors, read_weights
 from ..passes.registry import find_pass, new_pass, parse_passes
 from ..runtime.shards import conformed
@@ -123,7 +124,8 @@ class _Invocation:
         source = self.args.params or weights_beside(self.path)
         if not source:
             return None
-        return conformed(interface_of(module).state, read_weights(Path(source), module), "parameter", str(source))
+        weights = layered(module, read_weights(Path(source), module))
+        return conformed(interface_of(module).state, weights, "parameter", str(source))
 
     def _inputs(self, module: ModuleOp) -> Tensors | None:
         if self.inputs is None:

@@ -13,14 +13,14 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.dist.program import mesh_of
 from ..dialects.errors import PirkitError, PirkitWarning
-from ..dialects.interface import Interface
+from ..dialects.interface import Interface, stored_state
 from ..dialects.ir.places import place
 from ..dialects.ir.program import functions
 from ..dialects.ps.job import interface_of
 from ..dialects.types import finfo, is_float
 from ..formats.limits import memory_bytes, show_bytes
 from ..formats.mlir.text import print_mlir
-from ..formats.programs import AnyProgram, module_of, open_program, weights_of
+from ..formats.programs import AnyProgram, module_of, open_program, weights_of, weights_with
 from ..runtime.comparison import ROUNDING, unit_of
 from ..runtime.interpreter import CannotRun
 from ..runtime.rank import Tensors
@@ -99,17 +99,17 @@ class Checker:
         seed: int = 0,
     ) -> None:
         program = open_program(program)
-        module, weights = module_of(program), weights_of(program)
+        module, weights = module_of(program), weights_with(program, params)
         interface = interface_of(module)
         _expect_checkable(module, interface)
 
-        stored = {name: variable for name, variable in interface.state.items() if not variable.is_added}
+        stored = stored_state(interface.state)
         missing = {} if params is not None else {name: stored[name] for name in stored if name not in weights}
         is_seeded = inputs is None or bool(missing)
         if is_seeded and (size := _bytes_of(interface)) > MAX_SAMPLED_BYTES:
             raise NotChecked(f"{place(module)}: not checked: its inputs and state take {size >> 20} MiB")
         self.params = {name: sample(variable, True, seed) for name, variable in missing.items()}
-        self.params |= {**weights, **(params or {})}
+        self.params |= weights
         self.steps = 2 * merged_steps(module) if interface.writes else None
         if (self.steps or 0) > MAX_STEPS:
             raise NotChecked(f"{place(module)}: not checked: two updates take more than {MAX_STEPS} steps")

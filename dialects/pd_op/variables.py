@@ -10,6 +10,7 @@ from typing import NoReturn
 from ..define.definition import op
 from ..define.dims import Dims, Shaped, shaped
 from ..define.kinds import Doubles, DType, IntArray, Own, Place, Tensor
+from ..derivation import OpsText
 from ..errors import PirkitError
 
 
@@ -27,10 +28,12 @@ def data(
     persistable: Own[bool] = False,
     initial: Own[Doubles] = (),
     initial_from: Own[str] = "",
+    derivation: Own[OpsText] = "",
 ) -> Tensor:
     """An input, or, if persistable, state that is not a parameter.
 
-    State that a pass adds is in no weights file. It starts filled with `initial`, or as a copy of `initial_from`.
+    State that a pass adds is in no weights file. It starts filled with `initial`, as a copy of `initial_from`,
+    or as what the ops of `derivation` compute from other state.
     """
     _needs_engine()
 

@@ -1,7 +1,6 @@
 """The `.mlir` form."""
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 from xdsl.context import Context
@@ -14,20 +13,13 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.ir.xdsl_internals import location
-from ...dialects.registration import DIALECT_ATTRIBUTES, op_class, op_names
+from ...dialects.registration import DIALECT_ATTRIBUTES, LazyContext, op_names
 from ..limits import MAX_NESTING
 from .repeats import Repeats
 
 
-class _LazyContext(Context):
-    """Makes an op's class when the op is first seen, so that ops defined at any time are found."""
-
-    def get_optional_op(self, name: str, *, dialect_stack: Sequence[str] = ()) -> type[Operation] | None:
-        return op_class(name) or super().get_optional_op(name, dialect_stack=dialect_stack)
-
-
 def new_context(allow_unregistered: bool = False) -> Context:
-    context = _LazyContext(allow_unregistered=allow_unregistered)
+    context = LazyContext(allow_unregistered=allow_unregistered)
     for name, factory in get_all_dialects().items():
         context.register_dialect(name, factory)
     for name, attributes in DIALECT_ATTRIBUTES.items():

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ...dialects.dist.placement import Mesh
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, PirkitWarning
-from ...dialects.interface import Variable, interface
+from ...dialects.interface import Variable, interface, unfold
 from ...dialects.ir.places import place
 from ...dialects.ir.program import main_function, ops_in
 from ...dialects.ps.job import expect_no_job
@@ -74,6 +74,15 @@ def _check_rank(program: ModuleOp, rank: int | None) -> None:
         raise PirkitError(f"{place(program)}: there is no rank {rank}: the program has {ranks}")
 
 
+def _unfolded(program: ModuleOp) -> ModuleOp:
+    """With no weights to fold, the file must run from the original ones."""
+    if not any(variable.derivation for variable in interface(main_function(program)).state.values()):
+        return program
+    program = program.clone()
+    unfold(main_function(program))
+    return program
+
+
 def paddle_files(
     program: ModuleOp,
     path: Path,
@@ -84,6 +93,8 @@ def paddle_files(
     """`weights` are whole tensors, whatever the rank. Each note is also a warning."""
     expect_no_job(program, "Paddle's JSON")
     _check_rank(program, rank)
+    if weights is None and not is_local(main_function(program)):
+        program = _unfolded(program)
     function, files, written = main_function(program), dict[Path, bytes](), program
     block = function.body.block
     if rank is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.errors import PirkitError
-from ...dialects.interface import interface, saved_state
+from ...dialects.interface import interface, saved_state, stored_state
 from ...dialects.ir.program import main_function
 from ...dialects.ps.job import interface_of
 from ...dialects.types import is_half, show_shape, to_dtype
@@ -63,6 +63,7 @@ def read_pdiparams(data: bytes, file: str, module: ModuleOp) -> Tensors:
     """The file holds no names: its tensors are the program's saved state, in byte order of their names."""
     function = main_function(module)
     state, tensors, offset = interface(function).state, {}, 0
+    state = stored_state(state) | state
     for name in saved_state(function):
         if offset == len(data):
             raise PirkitError(f"{file}: it ends before parameter {name!r}; are these another model's weights?")

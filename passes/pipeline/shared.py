@@ -104,11 +104,7 @@ def _repeat_update(function: func.FuncOp, named: Interface, update: Update, pref
 
 def _copy_state(function: func.FuncOp, state: Variable, prefix: str) -> SSAValue:
     """New state with the same first value and the same constraint."""
-    if state.is_added:
-        first_value = {"initial": state.op["initial"], "initial_from": state.op["initial_from"]}
-    else:
-        first_value = {"initial_from": state.name}
-    copy = add_state(function, prefix + state.name, state.value, **first_value)
+    copy = add_state(function, prefix + state.name, state.value, initial_from=state.name)
     annotation = annotation_of(state.value)
     if annotation is None:
         return copy

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ...dialects.define.definition import pd
-from ...dialects.interface import SAVED_STATE, saved_state
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ps.job import PsJob
@@ -92,8 +90,3 @@ def copy_into(function: func.FuncOp, op: Operation, values: dict[SSAValue, SSAVa
 
 def unique(name: str, taken: Mapping[str, Any] | set[str]) -> str:
     return next(each for n in range(len(taken) + 1) if (each := f"{name}.{n}" if n else name) not in taken)
-
-
-def remember_saved_state(main: func.FuncOp) -> None:
-    """Before state leaves the function: a `.pdiparams` holds no names."""
-    main.attributes.setdefault(SAVED_STATE, ArrayAttr(map(StringAttr, saved_state(main))))

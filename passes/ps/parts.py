@@ -10,7 +10,7 @@ from ...analysis.dataflow import producers, values_read
 from ...dialects.define.definition import pd
 from ...dialects.dist.program import LOCAL, MESH
 from ...dialects.errors import PirkitError
-from ...dialects.interface import interface
+from ...dialects.interface import interface, remember_saved_state
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
@@ -18,7 +18,7 @@ from ...dialects.ps import ops as ps
 from ...dialects.ps.job import PsJob, ops_of
 from ...dialects.types import meta_of_type
 from .devices import is_sink, is_source
-from .editing import add_function, append, at_end, at_start, is_input, own_ops, remember_saved_state, reorder, replace
+from .editing import add_function, append, at_end, at_start, is_input, own_ops, reorder, replace
 
 
 def in_runs(function: func.FuncOp, assignment: Mapping[Operation, str]) -> list[tuple[str, list[Operation]]]:

@@ -13,7 +13,7 @@ from ...analysis.training_step import analyse, is_grad_op, is_update, source_of
 from ...dialects.define.definition import pd
 from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitError, require
-from ...dialects.interface import interface, is_state
+from ...dialects.interface import interface, is_state, remember_saved_state
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
@@ -31,7 +31,6 @@ from .editing import (
     is_input,
     name_of,
     own_ops,
-    remember_saved_state,
     replace,
     unique,
 )

@@ -11,12 +11,13 @@ from xdsl import ir
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.errors import PirkitError, ShapeError, suggest
-from ...dialects.interface import Interface
+from ...dialects.interface import Interface, stored_state
 from ...dialects.ir.program import main_function, new_program
 from ...dialects.ps.job import interface_of
-from ...dialects.types import show_shape
+from ...dialects.types import is_half, show_shape
 from ...dialects.verification import verify
 from ...formats.mlir.text import print_mlir
+from ...formats.weights.layers import layered, replaced
 from ..errors import NotFoundError
 from .cloning import IrMapping
 from .handles import users_line
@@ -84,16 +85,22 @@ class ProgramBase:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """The state, by name, as far as it has values."""
-        found = {name: variable.value_in(self.weights) for name, variable in self._interface().state.items()}
+        weights = layered(self.module, self.weights)
+        found = {name: variable.value_in(weights) for name, variable in self._interface().state.items()}
         return {name: array for name, array in found.items() if array is not None}
 
     def set_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        """Replace some of the weights; none, unless all of them fit."""
-        variables, arrays = self._interface().state, {name: np.asarray(array) for name, array in state.items()}
+        """Replace some of the weights; none, unless all of them fit. Masters, tied copies and folded state follow."""
+        variables = stored_state(self._interface().state) | self._interface().state
+        arrays = {name: np.asarray(array) for name, array in state.items()}
         for name, array in arrays.items():
-            if not (wanted := named("state", variables, name).meta).admits(array.shape, array.dtype):
+            wanted = named("state", variables, name).meta
+            is_rounded = array.dtype == np.float32 and is_half(wanted.dtype)  # the original weights of a 16-bit program
+            if not wanted.admits(array.shape, wanted.dtype if is_rounded else array.dtype):
                 raise ShapeError(f"{users_line()}: {name!r} is {wanted}, not {show_shape(array.shape)} {array.dtype}")
-        self.weights.update(arrays)
+        weights = replaced(self.module, self.weights, arrays)
+        self.weights.clear()
+        self.weights.update(weights)
 
     def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
         """Paddle's optimizers build within this. It does nothing there either."""

@@ -78,9 +78,10 @@ def op_text(
 
 
 def parameter_text(op: DefinedOp, id: int) -> str:
-    fields = [*(int(op[key]) for key in ("is_distributed", "is_parameter", "need_clip")), op["name"]]
+    given = {"is_distributed": False, "is_parameter": True, "need_clip": True, "trainable": False, **op.call.attributes}
+    fields = [*(int(given[key]) for key in ("is_distributed", "is_parameter", "need_clip")), op["name"]]
     result = {"%": id, "TT": write_type(op.results[0].type)}
-    flags = [1, int("stop_gradient" in op.attributes), int(op["trainable"])]
+    flags = [1, int("stop_gradient" in op.attributes), int(given["trainable"])]
     return compact({"#": "p", "A": fields, "DA": [], "O": result, "OA": flags, "QA": []})
 
 

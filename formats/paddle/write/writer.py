@@ -196,7 +196,8 @@ class _Writer:
 
     def write(self, op: Operation) -> None:
         if isinstance(op, DefinedOp):
-            if op.DEFINITION is pd.parameter:
+            # Paddle Inference takes every `pd_op.data` for an input, so folded state goes as a parameter.
+            if op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["derivation"]):
                 self.write_parameter(op)
             elif op.DEFINITION is pd.fetch:
                 self.write_fetch(op)
