@@ -158,12 +158,13 @@ def save(
     weights: Mapping[str, np.ndarray] | None = None,
     *,
     rank: int | None = None,
-    target: str = "cpu",
+    target: str | None = None,
 ) -> None:
     """Write Paddle's JSON, with any weights beside it, if the name ends in `.json`; otherwise `.mlir`.
 
-    `weights` override the program's own. With `rank`, the JSON is that rank's program for a `target` of "cpu" or
-    "gpu". Its shards of the weights and its process groups go beside it.
+    `weights` override the program's own. A `target` ("cpu", "gpu" or "gpu-cudnn") keeps the fused ops that Paddle runs
+    there, and unfuses the rest. With `rank`, the JSON is that rank's program, by default for "cpu". Its shards of the
+    weights and its process groups go beside it.
     """
     path, program = Path(path), open_program(program)
     module = module_of(program)

@@ -9,6 +9,7 @@ from pathlib import Path
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..dialects.define.targets import TARGETS
 from ..dialects.errors import PirkitError
 from ..dialects.ps.job import interface_of
 from ..formats.files import STDIN, write_files
@@ -38,7 +39,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--plan", metavar="PLAN.toml", help="a mesh, placements and passes; with -p it only annotates")
     add("-o", "--output-file", metavar="OUT", help="x.json gets Paddle's JSON, any other name .mlir (default: stdout)")
     add("--rank", type=int, metavar="N", help="with -o x.json: write this rank's program, weights and process groups")
-    add("--target", choices=["cpu", "gpu"], help="with --rank: whose collectives Paddle will run (default: cpu)")
+    add("--target", choices=TARGETS, help="where Paddle will run it: fused ops that it lacks there are unfused")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
     add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded), and dynamic sizes for --report")
     add("--params", metavar="FILE", help="weights for --check and -o x.json (default: the .pdiparams beside INPUT)")
@@ -86,7 +87,7 @@ class _Invocation:
         args = self.args
         if self.to_paddle and (args.split_input_file or args.describe):
             raise PirkitError(f"{args.output_file}: Paddle's JSON holds one program, and no description")
-        if (args.rank is not None and not self.to_paddle) or (args.target and args.rank is None):
+        if args.rank is not None and not self.to_paddle:
             raise PirkitError("one rank's program is written with --rank N -o x.json; .mlir serves all ranks")
         if args.report:
             from .report.document import is_page
@@ -116,7 +117,7 @@ class _Invocation:
             from ..formats.paddle.files import paddle_files
 
             path = Path(args.output_file)
-            self.files, self.export_notes = paddle_files(module, path, weights, args.rank, args.target or "cpu")
+            self.files, self.export_notes = paddle_files(module, path, weights, args.rank, args.target)
         else:
             self.texts.append(print_mlir(module, args.print_op_generic))
 

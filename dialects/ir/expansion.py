@@ -1,7 +1,7 @@
 """Undo fusion: expand fused ops, and inline groups."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from xdsl.ir import Block, Operation
 
@@ -46,11 +46,15 @@ def _inline(group: GroupOp) -> None:
     outer.erase_op(group)
 
 
-def expand_all(block: Block, chosen: Callable[[Operation], bool] = is_fused) -> Counter[str]:
+def expand_all(
+    block: Block,
+    chosen: Callable[[Operation], bool] = is_fused,
+    scope: Callable[[Operation], Hashable] = lambda op: op.parent,
+) -> Counter[str]:
     """Expand the chosen ops, and those in their bodies. Gives the count for each name.
 
-    A fused grad op recomputes some of its forward op's work. Expanded, the two share it again,
-    which Paddle needs of a dropout: it cannot draw the same mask twice.
+    A fused grad op recomputes some of its forward op's work. Expanded, the two share it again if they have
+    one `scope`, which Paddle needs of a dropout: it cannot draw the same mask twice.
     """
     waiting = [op for op in ops_in(block) if chosen(op)]
     waiting.reverse()
@@ -62,15 +66,15 @@ def expand_all(block: Block, chosen: Callable[[Operation], bool] = is_fused) -> 
         if isinstance(op, GroupOp):
             _inline(op)
         elif isinstance(op, DefinedOp):
-            kept = [inner for inner in expand(op) if chosen(inner) or not _merged(inner, made)]
+            kept = [inner for inner in expand(op) if chosen(inner) or not _merged(inner, scope(inner), made)]
             waiting += [inner for inner in reversed(kept) if chosen(inner)]
     return counts
 
 
-def _merged(op: Operation, made: dict[tuple[object, ...], Operation]) -> bool:
+def _merged(op: Operation, scope: Hashable, made: dict[tuple[object, ...], Operation]) -> bool:
     """Replace an op by an equal one that an earlier expansion made."""
     assert isinstance(op, DefinedOp) and op.parent is not None
-    twin = made.setdefault((op.parent, op.call, *op.operands), op)
+    twin = made.setdefault((scope, op.call, *op.operands), op)
     if twin is op:
         return False
     for result, other in zip(op.results, twin.results):

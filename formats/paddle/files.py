@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ...dialects.define.targets import CPU, expect_target
 from ...dialects.dist.placement import Mesh
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, PirkitWarning
@@ -88,20 +89,24 @@ def paddle_files(
     path: Path,
     weights: Mapping[str, np.ndarray] | None,
     rank: int | None = None,
-    target: str = "cpu",
+    target: str | None = None,
 ) -> Export:
     """`weights` are whole tensors, whatever the rank. Each note is also a warning."""
     expect_no_job(program, "Paddle's JSON")
+    if target is not None:
+        expect_target(target)
     _check_rank(program, rank)
     if weights is None and not is_local(main_function(program)):
         program = _unfolded(program)
     function, files, written = main_function(program), dict[Path, bytes](), program
     block = function.body.block
-    if rank is not None:
-        own = Exporter(program, target).for_rank(rank)
-        written, files[path.with_suffix(".groups.json")] = own.program, _groups(program, rank, target, own.rings)
-    elif repeated_keys(block) or any(map(needs_resolving, ops_in(block))):
-        written = Exporter(program, target, unfuse=False).for_rank(0).program
+    notes = dropped_effects(function)
+    if rank is not None or repeated_keys(block) or any(map(needs_resolving, ops_in(block))):
+        exporter = Exporter(program, target or (None if rank is None else CPU))
+        own = exporter.for_rank(rank or 0)
+        written, notes = own.program, notes + exporter.notes
+        if rank is not None:
+            files[path.with_suffix(".groups.json")] = _groups(program, rank, target or CPU, own.rings)
     files[path] = write_paddle(written).encode()
     state, shards = interface(function).state, dict[str, np.ndarray]()
     if weights is not None and state:
@@ -115,7 +120,6 @@ def paddle_files(
                 )
             shards[name] = variable.shard_of(whole, mesh_of(function), rank or 0)
         files[path.with_suffix(".pdiparams")] = write_pdiparams(shards)
-    notes = dropped_effects(function)
     for note in notes:
         warnings.warn(f"{path}: {note}", PirkitWarning, stacklevel=3)
     return Export(files, notes)

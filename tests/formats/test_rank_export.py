@@ -90,7 +90,7 @@ def test_the_command_writes_program_weights_and_groups(tmp_path):
         (None, [], "choose one with --rank"),
         (None, ["--rank", 2], "no rank 2: the program has ranks 0 to 1"),
         (None, ["--rank=-1"], "no rank -1"),
-        (None, ["--target", "gpu"], "--rank N -o x.json"),
+        (None, ["--target", "gpu"], "choose one with --rank"),
     ],
 )
 def test_a_wrong_request_is_refused(tmp_path, pipeline, arguments, cause):

@@ -4,8 +4,9 @@ from typing import Any
 
 from ...define.definition import composite, pd
 from ...define.kinds import Float, Ints, Long, Own, Tensor
+from ...define.targets import NO_BFLOAT16, runs_on
 from ...errors import require
-from ..common.bodies import narrow, widen
+from ..common.bodies import as_dtype, narrow, widen
 from ..nn.normalization import per_channel
 
 Layout = Own[str]
@@ -210,3 +211,46 @@ def fused_dconv_drelu_dbn(
             *_norm_gradient(bn2_input, bn2_gamma, bn2_beta, bn2_mean, bn2_inv_std, incoming, data_format),
         )
     return grad_weight, *first, incoming if fuse_shortcut else None, None, None
+
+
+def _require_image(x: Tensor) -> None:
+    require(x.ndim == 4 and x.shape[3] % 4 == 0, "cuDNN takes four dimensions, and channels that 4 divides")
+
+
+for _op, _dtypes in ((fused_batch_norm_act, NO_BFLOAT16), (fused_bn_add_activation, "float16")):
+    _STATISTICS = "scale bias mean variance saved_mean saved_variance"
+    _kernel = runs_on(_op, gpu=_dtypes, wide=_STATISTICS, private="reserve_space")
+    _kernel.condition(_require_image)
+    _kernel.needs(lambda: _RESULTS)
+    _kernel.of_grad().needs(lambda: "x_grad z_grad scale_grad bias_grad")
+
+
+def _require_channels_last(*, data_format: str) -> None:
+    require(data_format == "NHWC", "the kernel takes channels last")
+
+
+_IN_CUDNN: dict[str, Any] = {"gpu": "float16", "cudnn_frontend": True}
+_CONVOLUTION = runs_on(
+    fused_scale_bias_relu_conv_bn,
+    **_IN_CUDNN,
+    wide="bn_scale bn_bias input_running_mean input_running_var",
+    narrow="eq_scale eq_bias",
+)
+_CONVOLUTION.condition(_require_channels_last)
+_CONVOLUTION.needs(lambda: " ".join(spec.name for spec in fused_scale_bias_relu_conv_bn.results))
+_SHORTCUT = runs_on(fused_scale_bias_add_relu, **_IN_CUDNN)
+
+
+def _respell_narrowed(names: str) -> Any:
+    """These kernels take the norm before them, as a scale and a bias, in 16 bits."""
+
+    def respell(given: Any, op: Any) -> Any:
+        values = dict(vars(given))
+        dtype = values[op.operands[0].name].dtype
+        return op(**values | {name: values[name] and as_dtype(values[name], dtype) for name in names.split()})
+
+    return respell
+
+
+_CONVOLUTION.respell(_respell_narrowed("scale bias"))
+_SHORTCUT.respell(_respell_narrowed("scale1 bias1 scale2 bias2"))

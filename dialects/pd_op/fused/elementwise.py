@@ -2,6 +2,7 @@
 
 from ...define.definition import composite, pd
 from ...define.kinds import Float, Own, Precise, Tensor, Texts
+from ...define.targets import NO_BFLOAT16, SINGLE_AND_DOUBLE, runs_on
 from ...errors import require
 
 ADD = "elementwise_add"
@@ -62,3 +63,8 @@ def _(
     between = _apply(inner, y, scale) if intermediate_out is None else intermediate_out
     x_grad, between_grad = pd.add_grad(x, between, out_grad)
     return x_grad, _back(inner, between, between_grad, scale)
+
+
+_KERNEL = runs_on(fused_elemwise_add_activation, cpu=SINGLE_AND_DOUBLE, gpu=NO_BFLOAT16)
+_KERNEL.needs(lambda: "out intermediate_out")
+_KERNEL.of_grad()

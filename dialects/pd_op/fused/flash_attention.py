@@ -1,10 +1,12 @@
 """Attention as one op. Operands are [batch, sequence, heads, width]; several query heads may share a key head."""
 
 import math
+from typing import Any
 
 from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, broadcast, same, same_dtype, shaped
 from ...define.kinds import Float, Tensor
+from ...define.targets import HALVES, runs_on
 from ...errors import require
 from ...types import DYNAMIC, wide
 from ..common.bodies import as_dtype, count_of, narrow, positions, widen
@@ -170,3 +172,60 @@ def _(
     """The grad op has no `is_test`."""
     saved = q, k, v, out, softmax_lse, seed_offset, attn_mask
     return flash_attn_grad(*saved, out_grad, dropout=0.0 if is_test else dropout, causal=causal)
+
+
+_KERNEL = runs_on(flash_attn, gpu=HALVES, private="softmax softmax_lse seed_offset")
+_GRAD_KERNEL = _KERNEL.of_grad()
+_KERNEL.needs(lambda: "out softmax_lse seed_offset")
+_GRAD_KERNEL.needs(lambda: "q_grad k_grad v_grad")
+
+
+def require_head_size(q: Tensor, v: Tensor) -> None:
+    size = q.shape[3]
+    require(0 < size <= 256 and size % 8 == 0, "the kernel takes a head size that is a multiple of 8, up to 256")
+    require(v.shape[3] == size, "the kernel takes one head size for q, k and v")
+
+
+@_KERNEL.condition
+@_GRAD_KERNEL.condition
+def _(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, *, causal: bool) -> None:
+    require_head_size(q, v)
+    if attn_mask is not None:
+        require(not causal, "the kernel takes a mask or is causal, but not both")
+        require(_is_full_mask(attn_mask, q, k), "the kernel takes a mask of q's dtype, for each sample and each key")
+
+
+def _is_full_mask(mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    if mask.dtype != q.dtype or mask.ndim != 4:
+        return False
+    return all(own != 1 or size == 1 for own, size in ((mask.shape[0], q.shape[0]), (mask.shape[3], k.shape[1])))
+
+
+def full_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """A mask as the GPU's kernel takes it: numbers to add, [batch, 1 or heads, 1 or queries, keys]."""
+    if mask is None or _is_full_mask(mask, q, k):
+        return mask
+    bias = as_dtype(mask, q.dtype)
+    corner = pd.slice(k, axes=[2, 3], starts=[0, 0], ends=[1, 1])
+    zeros = pd.transpose(pd.full_like(corner, value=0), perm=[0, 2, 3, 1])
+    return (pd.log(bias) if mask.dtype.kind == "b" else bias) + zeros
+
+
+@_KERNEL.parts
+def _(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    fixed_seed_offset: Tensor | None,
+    attn_mask: Tensor | None,
+    *,
+    dropout: float,
+    causal: bool,
+    is_test: bool,
+    rng_name: str,
+    key: int,
+) -> Any:
+    if attn_mask is None or _is_full_mask(attn_mask, q, k) or q.dtype.name not in HALVES.split():
+        return None
+    options = {"dropout": dropout, "causal": causal, "is_test": is_test, "rng_name": rng_name, "key": key}
+    return flash_attn(q, k, v, fixed_seed_offset, full_mask(attn_mask, q, k), **options)[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...define.definition import composite, pd
 from ...define.kinds import Double, DType, Fed, Float, Floats, Longs, Mask, Tensor, Texts
+from ...define.targets import ALL_FLOATS, NO_BFLOAT16, SINGLE_AND_DOUBLE, runs_on
 from ...errors import require
 from ..optim.optimizers import overwriting
 
@@ -119,3 +120,21 @@ def coalesce_tensor(
     """The tensors, and one flat copy of them all."""
     require(copy_data and not use_align and not set_constant, "only a copy without padding is supported")
     return input, pd.concat([pd.flatten(x, start_axis=0, stop_axis=-1) for x in input])
+
+
+runs_on(
+    fused_adam,
+    cpu=SINGLE_AND_DOUBLE,
+    gpu=ALL_FLOATS,
+    wide="learning_rate moments1 moments2 moments2_max beta1_pows beta2_pows master_params",
+)
+runs_on(
+    merged_adam,
+    cpu=SINGLE_AND_DOUBLE,
+    gpu=ALL_FLOATS,
+    wide="learning_rate moment1 moment2 moment2_max beta1_pow beta2_pow master_param",
+)
+runs_on(merged_momentum, cpu=SINGLE_AND_DOUBLE, gpu=NO_BFLOAT16, wide="learning_rate velocity master_param").condition(
+    lambda: require(False, "Paddle's executor does not update its operands in place, which the kernel insists on")
+)
+runs_on(coalesce_tensor, cpu=f"{SINGLE_AND_DOUBLE} int32", gpu=f"{NO_BFLOAT16} int32")

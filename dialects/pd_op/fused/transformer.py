@@ -1,14 +1,17 @@
 """Attention and feed-forward blocks as single ops."""
 
+import math
 from typing import Any
 
-from ...define.definition import composite, pd
+from ...define.definition import Op, composite, pd
 from ...define.kinds import Double, Float, Index, Own, Precise, Tensor
+from ...define.targets import HALVES, NO_BFLOAT16, runs_on
 from ...errors import require
 from ..common.bodies import widen
 from ..common.derived import derive_grad
 from ..random.draws import Key
-from .linear import activate
+from .flash_attention import flash_attn, full_mask, require_head_size
+from .linear import activate, linear
 
 SWAP_HEADS = (0, 2, 1, 3)
 UPSCALE = "upscale_in_train"
@@ -74,6 +77,49 @@ derive_grad(
     omit="is_training",
     is_training=True,
 )
+
+
+_CORE = runs_on(fused_dot_product_attention, gpu=HALVES, cudnn_frontend=True, private="softmax_out rng_state")
+_CORE.needs(lambda: "out softmax_out rng_state")
+_CORE.of_grad().needs(lambda: "q_grad k_grad v_grad")
+
+
+@_CORE.condition
+def _(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> None:
+    require_head_size(q, v)
+    if bias is not None:
+        is_per_head = bias.ndim == 4 and bias.shape[1] != 1
+        fits = bias.ndim == 4 and bias.shape[3] == k.shape[1] and (not is_per_head or bias.shape[2] == q.shape[1])
+        require(fits, "the kernel takes a bias for each key, and for each query too if it is for each head")
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rate: float, key: int) -> Tensor | None:
+    """None where `flash_attn` has no kernel. It scales by the head size alone, so q takes the rest."""
+    size = q.shape[3]
+    if q.dtype.name not in HALVES.split() or size <= 0 or size % 8:
+        return None
+    rest = scale * math.sqrt(size)
+    q = q if math.isclose(rest, 1, rel_tol=1e-6) else q * rest
+    return flash_attn(q, k, v, None, full_mask(mask, q, k), dropout=rate, key=key)[0]
+
+
+@_CORE.parts
+def _(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    *,
+    scaling_factor: float,
+    dropout_probability: float,
+    is_training: bool,
+    key: int,
+    seed: int,
+    dropout_mode: str,
+) -> Tensor | None:
+    if dropout_probability and (seed >= 0 or dropout_mode != UPSCALE):
+        return None
+    return _flash(q, k, v, bias, scaling_factor, dropout_probability * is_training, key)
 
 
 def _norm(x: Tensor, scale: Any, bias: Any, epsilon: float, is_here: bool) -> tuple[Any, Any, Any]:
@@ -203,6 +249,82 @@ derive_grad(
 )
 
 
+def _private(op: Op) -> str:
+    return " ".join(spec.name for spec in op.results if spec.name != "out")
+
+
+_ATTENTION = runs_on(
+    fused_attention, gpu=NO_BFLOAT16, wide="ln_scale ln_bias ln_scale_2 ln_bias_2", private=_private(fused_attention)
+)
+_ATTENTION_GRAD = _ATTENTION.of_grad()
+_ATTENTION_GRAD.condition(lambda is_test: require(not is_test, "the grad kernel refuses is_test"))
+
+
+def _require_residual(*, pre_layer_norm: bool, add_residual: bool) -> None:
+    require(pre_layer_norm or add_residual, "the kernel has no norm at the end without a residual")
+
+
+_ATTENTION.condition(_require_residual)
+
+
+@_ATTENTION.needs
+def _(qkv_bias: Tensor | None, src_mask: Tensor | None, *, pre_layer_norm: bool, transpose_qkv_wb: bool) -> str:
+    names = ["qkv_out transpose_out_2 qk_out qktv_out softmax_out attn_dropout_out fmha_out out_linear_out out"]
+    names += ["attn_dropout_mask_out dropout_mask_out"]
+    names += ["ln_mean ln_var ln_out" if pre_layer_norm else "ln_mean_2 ln_var_2 bias_dropout_residual_out"]
+    names += ["qkv_bias_out"] * (qkv_bias is not None or transpose_qkv_wb)
+    names += ["src_mask_out"] * (src_mask is not None)
+    return " ".join(names)
+
+
+@_ATTENTION_GRAD.needs
+def _(qkv_bias: Tensor | None, src_mask: Tensor | None, out_linear_bias: Tensor | None, *, pre_layer_norm: bool) -> str:
+    names = ["attn_dropout_mask_out dropout_mask_out x_grad qkv_weight_grad out_linear_weight_grad qkv_out_grad"]
+    names += ["qktv_out_grad transpose_out_2_grad qk_out_grad softmax_out_grad attn_dropout_out_grad"]
+    names += ["fmha_out_grad out_linear_out_grad"]
+    names += ["ln_out_grad" if pre_layer_norm else "bias_dropout_residual_out_grad"]
+    names += ["qkv_bias_grad qkv_bias_out_grad"] * (qkv_bias is not None)
+    names += ["src_mask_out_grad"] * (src_mask is not None)
+    names += ["out_linear_bias_grad"] * (out_linear_bias is not None)
+    return " ".join(names)
+
+
+@_ATTENTION.parts
+def _(given: Any) -> Tensor | None:
+    """Norms, linear layers and `flash_attn`."""
+    x, weight, bias, is_pre_norm = given.x, given.qkv_weight, given.qkv_bias, given.pre_layer_norm
+    is_usual_dropout = given.attn_dropout_implementation == UPSCALE and not given.attn_dropout_fix_seed
+    if given.attn_dropout_rate and not is_usual_dropout:
+        return None
+    normed = _norm(x, given.ln_scale, given.ln_bias, given.epsilon, is_pre_norm)[0]
+    if given.transpose_qkv_wb:
+        heads, size = given.num_heads, weight.shape[1] // (3 * given.num_heads)
+        product = linear(normed, weight, bias)
+    else:
+        heads, size = weight.shape[1:3]
+        flat_bias = bias and pd.flatten(bias, start_axis=0, stop_axis=2)
+        product = linear(normed, pd.flatten(weight, start_axis=0, stop_axis=2), flat_bias, transposed=True)
+    if size <= 0:
+        return None
+    q, k, v = pd.unbind(pd.reshape(product, shape=[0, 0, 3, heads, size]), axis=2)
+    rate = given.attn_dropout_rate * (not given.is_test)
+    context = _flash(q, k, v, given.src_mask, given.scale or size**-0.5, rate, given.attn_key)
+    if context is None:
+        return None
+    merged = pd.flatten(context, start_axis=2, stop_axis=3)
+    dropped, _ = _dropout(
+        linear(merged, given.out_linear_weight, given.out_linear_bias),
+        given.dropout_rate,
+        given.is_test,
+        given.dropout_implementation,
+        given.dropout_fix_seed,
+        given.dropout_seed,
+        given.key,
+    )
+    total = _plus(dropped, x if given.add_residual else None)
+    return _norm(total, given.ln_scale_2, given.ln_bias_2, given.ln_epsilon, not is_pre_norm)[0]
+
+
 @composite(
     fused=True,
     results="out dropout1_mask dropout2_mask ln1_mean ln1_variance ln2_mean ln2_variance linear1_out ln1_out "
@@ -265,3 +387,37 @@ derive_grad(
     "linear2_bias?",
     of="x linear1_weight linear1_bias linear2_weight linear2_bias ln1_scale ln1_bias ln2_scale ln2_bias",
 )
+
+
+_FEEDFORWARD = runs_on(
+    fused_feedforward,
+    gpu=NO_BFLOAT16,
+    wide="ln1_scale ln1_bias ln2_scale ln2_bias",
+    private=_private(fused_feedforward),
+)
+_FEEDFORWARD.condition(_require_residual)
+_FEEDFORWARD.condition(lambda act_method: require(act_method != "none", "the kernel needs relu or gelu"))
+_FEEDFORWARD.of_grad().needs(lambda: "dropout1_mask dropout2_mask x_grad linear1_weight_grad linear2_weight_grad")
+
+
+@_FEEDFORWARD.needs
+def _(*, pre_layer_norm: bool) -> str:
+    of_norm = "ln1_mean ln1_variance ln1_out" if pre_layer_norm else "ln2_mean ln2_variance"
+    return f"out dropout1_mask dropout2_mask linear1_out dropout1_out dropout2_out {of_norm}"
+
+
+@_FEEDFORWARD.parts
+def _(given: Any) -> Tensor:
+    """Norms and linear layers."""
+
+    def dropout(x: Tensor, which: str, key: int) -> Tensor:
+        rate, *rest = (getattr(given, f"{which}_{n}") for n in ("prob", "implementation", "fix_seed", "seed_val"))
+        return _dropout(x, rate, given.is_test, *rest, key)[0]
+
+    x, is_pre_norm = given.x, given.pre_layer_norm
+    normed = _norm(x, given.ln1_scale, given.ln1_bias, given.ln1_epsilon, is_pre_norm)[0]
+    up = linear(normed, given.linear1_weight, given.linear1_bias)
+    hidden = dropout(activate(up, given.act_method, given.approximate), "dropout1", given.first_key)
+    down = dropout(linear(hidden, given.linear2_weight, given.linear2_bias), "dropout2", given.key)
+    total = _plus(down, x if given.add_residual else None)
+    return _norm(total, given.ln2_scale, given.ln2_bias, given.ln2_epsilon, not is_pre_norm)[0]

@@ -7,6 +7,7 @@ import numpy as np
 from ...define.definition import composite, op, pd
 from ...define.dims import Dim, Dims, Shaped, broadcast, same, same_dtype
 from ...define.kinds import Float, Like, Tensor
+from ...define.targets import ALL_FLOATS, SINGLE_AND_DOUBLE, runs_on
 from ...errors import ShapeError, require
 from ...types import wide
 from ..common.bodies import as_dtype, sum_over
@@ -90,6 +91,9 @@ def _(
 ) -> tuple[Tensor, Tensor, Tensor]:
     for_bias = pd.add_grad(out_grad, bias, out_grad)[1]
     return *matmul_grad(input, weight, out_grad, transpose_y=transpose_weight), for_bias
+
+
+runs_on(linear_v2, cpu=SINGLE_AND_DOUBLE, gpu=ALL_FLOATS).of_grad()
 
 
 @composite(fused=True, results="dweight_out dbias_out")

@@ -7,6 +7,7 @@ import numpy as np
 from ...define.definition import Op, composite, pd
 from ...define.dims import Dims, Shaped, axis_of, replaced, same_dims, same_dtype
 from ...define.kinds import Float, Tensor
+from ...define.targets import ALL_FLOATS, SINGLE_AND_DOUBLE, runs_on
 from ...errors import require
 from ...types import DYNAMIC
 from ..common.bodies import narrow, widen
@@ -154,6 +155,9 @@ def _(x: Float, y: Float | None, out_grad: Float) -> tuple[Tensor, Tensor | None
     activated = pd.silu(gate)
     gradients = pd.silu_grad(gate, activated, out_grad * value), out_grad * activated
     return (pd.concat(list(gradients), axis=-1), None) if y is None else gradients
+
+
+runs_on(swiglu, cpu=SINGLE_AND_DOUBLE, gpu=ALL_FLOATS).of_grad()
 
 
 def shifted(x: Tensor, axis: int) -> Tensor:

@@ -1,10 +1,12 @@
 """Normalisations within one sample: over groups of channels, and by the root mean square."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...define.definition import composite, pd
 from ...define.dims import Dim, Dims, Shaped, regroup, same, same_dims
 from ...define.kinds import Double, Float, Like, Longs, Tensor
+from ...define.targets import ALL_FLOATS, runs_on
 from ...errors import require
 from ...types import DYNAMIC, product, wide
 from ..common.bodies import narrow, sum_over, widen, with_axes
@@ -200,3 +202,30 @@ fused_rms_norm_ext.dims(lambda x, scale: _rms_dims(x, scale))
 @fused_rms_norm_ext.grad("x scale")
 def _(x: Float, scale: Float, invvar: Float, y_grad: Float, *, epsilon: float = 1e-5) -> tuple[Tensor, Tensor]:
     return rms_norm_grad.kernel(x, scale, invvar, y_grad)
+
+
+def _norm_shape(x: Tensor, scale: Tensor | None, normalized_shape: Sequence[int]) -> Sequence[int]:
+    return normalized_shape or [x.shape[axis] for axis in _last_axes(x, scale, ())]
+
+
+_RMS_NORM = runs_on(rms_norm, gpu=ALL_FLOATS, wide="invvar")
+_RMS_NORM.needs(lambda: "y invvar")
+for _kernel in (_RMS_NORM, _RMS_NORM.of_grad()):
+
+    @_kernel.condition
+    def _(*, normalized_shape: Sequence[int]) -> None:
+        require(normalized_shape and min(normalized_shape) > 0, "the kernel needs a normalized_shape")
+
+    @_kernel.respell
+    def _(given: Any, op: Any) -> Any:
+        return op(**vars(given) | {"normalized_shape": _norm_shape(given.x, given.scale, given.normalized_shape)})
+
+
+runs_on(fused_rms_norm_ext).respell(
+    lambda x, scale, epsilon: rms_norm(x, scale, normalized_shape=scale.shape, epsilon=epsilon)
+)
+runs_on(fused_rms_norm_ext.backward).respell(
+    lambda x, scale, invvar, y_grad, epsilon: rms_norm_grad(
+        x, scale, invvar, y_grad, normalized_shape=scale.shape, epsilon=epsilon
+    )
+)

@@ -6,6 +6,7 @@ import math
 from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, broadcast, same, same_dims
 from ...define.kinds import Float, Index, Tensor
+from ...define.targets import ALL_FLOATS, runs_on
 from ...errors import require
 from ...types import wide
 from ..common.bodies import as_dtype, narrow, positions, widen
@@ -124,3 +125,6 @@ rotary_grad.dims(
         out_q_grad, out_k_grad, out_v_grad, sin, cos, position_ids, time_major=time_major
     )
 )
+
+
+runs_on(fused_rotary_position_embedding, gpu=ALL_FLOATS).of_grad()

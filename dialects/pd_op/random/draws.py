@@ -11,6 +11,7 @@ from ...define.context import current_context
 from ...define.definition import composite, op, pd
 from ...define.dims import Dims, Shaped, same_dims, same_dtype, shaped
 from ...define.kinds import Double, DType, Fed, Float, Long, Longs, Own, Place, Tensor
+from ...define.targets import ALL_FLOATS, runs_on
 from ...errors import require
 from ..common.bodies import as_dtype, element_of
 from ..math.special import lgamma
@@ -211,3 +212,8 @@ def _(
     fix_seed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     return dropout(out_grad, unpacked_seed(seed_offset), p=p, is_test=is_test, mode=mode)[0], out_grad
+
+
+_DROPOUT_ADD = runs_on(fused_dropout_add, gpu=ALL_FLOATS, private="seed_offset")
+_DROPOUT_ADD.needs(lambda: "out seed_offset")
+_DROPOUT_ADD.of_grad().needs(lambda: "x_grad y_grad")

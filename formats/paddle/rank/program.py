@@ -17,23 +17,27 @@ from ....analysis.shapes.ranks import RankShapes
 from ....dialects.define.call import Call
 from ....dialects.define.definition import AT_RUN_TIME, dist, pd
 from ....dialects.define.dims import flatten
+from ....dialects.define.targets import CPU
 from ....dialects.dist.jobs import is_pipelined
 from ....dialects.dist.ops import identity_of
 from ....dialects.dist.placement import Mesh
 from ....dialects.dist.program import DIST_ATTR, SHARDED, is_local, mesh_of, on_whole_mesh
-from ....dialects.errors import PirkitError, ShapeError, require, suggest
+from ....dialects.errors import PirkitError, ShapeError, require
 from ....dialects.ir.builder import Builder, Symbol, value_of
 from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
-from ....dialects.ir.expansion import expand_all, is_foreign
+from ....dialects.ir.expansion import expand_all
 from ....dialects.ir.operation import DefinedOp, is_op
 from ....dialects.ir.places import describe
 from ....dialects.ir.program import main_function, new_program, ops_in
 from ....dialects.pd_op.collectives import RING_OPS
 from ....dialects.types import Meta, is_absent, meta_of
+from ..legalise import declare_as_written, legalise
 from . import collectives as spelled
-from .random import draws, dropout_seed, fresh_entropy, repeated_keys
+from .devices import keep_collectives_on_device
+from .random import draws, dropout_seed, fresh_entropy, repeated_keys, seeding_refusal
 
-TARGETS = ("cpu", "gpu")
+FIRST_RING = 1000
+"""Paddle gives 0 to the group of all ranks, and small numbers to those of `new_group`. It ignores a second use."""
 
 
 @dataclass(frozen=True)
@@ -72,17 +76,14 @@ def needs_resolving(op: Operation) -> bool:
     """Whether the op must be specialised even in a program for one rank."""
     attributes = op.call.attributes if isinstance(op, DefinedOp) else {}
     is_shard = "key" in attributes and attributes.get("offset", ()) != ()
-    return (
-        op.name.startswith("dist.") or is_shard or (draws(op) and is_foreign(op)) or bool(attributes.get("allow_zero"))
-    )
+    is_fused = isinstance(op, DefinedOp) and op.DEFINITION.is_fused
+    return op.name.startswith("dist.") or is_shard or is_fused or bool(attributes.get("allow_zero"))
 
 
 class Exporter:
     """Works out once what the ranks know; `for_rank` then gives any rank's program."""
 
-    def __init__(self, program: ModuleOp | func.FuncOp, target: str = "cpu", unfuse: bool = True) -> None:
-        if target not in TARGETS:
-            raise PirkitError(f"there is no target {target!r}{suggest(target, TARGETS)}")
+    def __init__(self, program: ModuleOp | func.FuncOp, target: str | None = CPU) -> None:
         function = main_function(program) if isinstance(program, ModuleOp) else program
         if is_pipelined(function):
             raise PirkitError(
@@ -90,10 +91,11 @@ class Exporter:
             )
         if function.body.block.args:
             raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
-        self.mesh, self.on_gpu = mesh_of(function) if is_local(function) else Mesh(), target == "gpu"
+        self.mesh, self.on_gpu = mesh_of(function) if is_local(function) else Mesh(), target not in (None, CPU)
         self.location = (function.parent_op() or function).location
         self.block = on_whole_mesh(function).body.block
-        expand_all(self.block, lambda op: self._expands(op, unfuse))
+        self.notes = legalise(self.block, target, seeding_refusal(self.block, self.mesh))
+        expand_all(self.block, self._expands)
         remove_dead_code(self.block)
         for op in ops_in(self.block) if self.mesh.size > 1 else ():
             if is_op(op, *RING_OPS) or "ring_id" in op.attributes:
@@ -114,13 +116,9 @@ class Exporter:
         axes = {axis for group in groups for axis in group.names}
         return groups.pop() if len(groups) == 1 else self.mesh.along(axis for axis in self.mesh.names if axis in axes)
 
-    def _expands(self, op: Operation, unfuse: bool) -> bool:
-        if not isinstance(op, DefinedOp) or is_foreign(op):
-            return is_foreign(op)
-        is_unfused = unfuse and op.DEFINITION.is_fused and not self.on_gpu
-        is_wanted = is_unfused or op.name.startswith("dist.") or (self.mesh.size > 1 and draws(op))
-        is_wanted |= op.DEFINITION is pd.depend  # Paddle's own kernel fails, and it keeps collectives in order anyway
-        return is_wanted and op.call.body is not None
+    def _expands(self, op: Operation) -> bool:
+        is_wanted = op.name.startswith("dist.") or (self.mesh.size > 1 and draws(op))
+        return is_wanted and isinstance(op, DefinedOp) and op.call.body is not None
 
     @cached_property
     def varying(self) -> dict[SSAValue, frozenset[str]]:
@@ -133,6 +131,9 @@ class Exporter:
         program = new_program(block)
         program.location = self.location
         remove_dead_code(block, lambda op: is_pure(op) and emitter.checks.isdisjoint(op.walk()))
+        if self.on_gpu:
+            keep_collectives_on_device(block)
+        declare_as_written(block)
         return RankProgram(program, [emitter.rings[ring_id] for ring_id in sorted(emitter.rings)])
 
 
@@ -157,7 +158,7 @@ class _Emitter:
         over, to = self.carrier(over), to if self.exporter.on_gpu else None
         members = self.exporter.group_of(self.rank, over)
         members = tuple(members[position] for position in pair) or members
-        ring_id = (2 * self.exporter.families[over, to] + bool(pair)) * self.mesh.size + members[0]
+        ring_id = FIRST_RING + (2 * self.exporter.families[over, to] + bool(pair)) * self.mesh.size + members[0]
         return self.rings.setdefault(ring_id, Ring(ring_id, over.names, members)).ring_id
 
     def group(self, over: Mesh, value: SSAValue, to: Any = None) -> spelled.Group:

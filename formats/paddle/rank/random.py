@@ -6,12 +6,13 @@ replicated, and all ranks then take the first one's numbers.
 
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ....dialects.define.definition import pd
+from ....dialects.dist.placement import Mesh
 from ....dialects.ir.builder import Symbol
 from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.program import ops_in
@@ -33,6 +34,27 @@ def repeated_keys(block: Block) -> set[int]:
     """The streams that several ops draw from, as after recomputation. Paddle would give each op other numbers."""
     drawing = (op for op in ops_in(block) if isinstance(op, DefinedOp) and draws(op) and not op.DEFINITION.forward)
     return {key for key, count in Counter(op["key"] for op in drawing).items() if key and count > 1}
+
+
+def _keys(op: DefinedOp) -> list[int]:
+    return [op[spec.name] for spec in op.DEFINITION.attributes if spec.is_random_key]
+
+
+def seeding_refusal(block: Block, mesh: Mesh) -> Callable[[DefinedOp], str | None]:
+    """A fused op draws from Paddle's generator, so it cannot stay where its dropout needs a seed."""
+    drawing = (op for op in ops_in(block) if isinstance(op, DefinedOp) and draws(op) and not op.DEFINITION.forward)
+    counts = Counter(key for op in drawing for key in set(_keys(op)) if key)
+
+    def refusal(op: DefinedOp) -> str | None:
+        if not draws(op):
+            return None
+        if mesh.size > 1:
+            return "its dropout needs a seed, so that replicas draw the same mask"
+        if any(counts[key] > 1 for key in _keys(op)):
+            return "its dropout needs a seed, so that recomputation draws the same mask"
+        return None
+
+    return refusal
 
 
 def fresh_entropy() -> Symbol:
