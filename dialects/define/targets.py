@@ -140,8 +140,6 @@ def _check(call: Call, target: str, read_results: Collection[str]) -> None:
     kernel = KERNELS.get(call.op, PaddleKernel(call.op))
     dtypes = (kernel.cpu if target == CPU else kernel.gpu).split()
     require(dtypes, f"Paddle has no {device} kernel for it" if target == CPU else "pirkit knows no GPU kernel for it")
-    has_library = target == GPU_CUDNN or not kernel.cudnn_frontend
-    require(has_library, f"it needs cuDNN's frontend, which a GPU wheel may lack (target {GPU_CUDNN} keeps it)")
     dtype = kernel_dtype(call)
     require(dtype.name in dtypes, f"Paddle has no {device} kernel for it in {dtype.name}")
     for name, x in float_operands(call):
@@ -153,3 +151,5 @@ def _check(call: Call, target: str, read_results: Collection[str]) -> None:
         require(is_paddles, f"Paddle's op cannot say {spec.name} = {call.attributes[spec.name]!r}")
     for condition in kernel.condition_functions:
         ask(condition, call.op, described(call), read_results=read_results)
+    has_library = target == GPU_CUDNN or not kernel.cudnn_frontend
+    require(has_library, f"it needs cuDNN's frontend, which a GPU wheel may lack (target {GPU_CUDNN} keeps it)")

@@ -235,7 +235,7 @@ def _needed(op: DefinedOp) -> list[str]:
 
 
 def _complete(op: DefinedOp) -> None:
-    """To a kernel an absent result is a null pointer. Give the op all that it writes, and a grad op all that it reads."""
+    """To a kernel an absent tensor is a null pointer, so give it all that it writes or reads."""
     needed = _needed(op)
     if op.DEFINITION.has_list_result or op.call.relation is None:
         return

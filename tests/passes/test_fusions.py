@@ -143,7 +143,7 @@ def test_each_gelu_keeps_its_formula_also_in_the_written_file():
     loaded = paddle_loads(fused)
     names = [op.name() for op in loaded.global_block().ops]
     assert count(fused, "fused_gemm_epilogue") == 2
-    assert (names.count("pd_op.fused_gemm_epilogue"), names.count("pd_op.gelu")) == (1, 1)
+    assert (names.count("pd_op.fused_gemm_epilogue"), names.count("pd_op.gelu")) == (2, 1)
 
 
 NORM = {"x": floats(4, 3, 2, 3), **{name: abs(floats(3, seed=i)) for i, name in enumerate(("m", "v", "s", "b"))}}
