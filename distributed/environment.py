@@ -2,10 +2,8 @@
 
 import os
 
-from ..runtime.rank import launched_rank
+from ..runtime.launcher import launched_rank, launched_size
 from .errors import CommunicationError
-
-_SIZE_SETTINGS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
 class ParallelMode:
@@ -24,11 +22,6 @@ def number_in(setting: str, default: int) -> int:
     if text and not text.isdecimal():
         raise CommunicationError(f"the environment variable {setting} is {text!r}, but must be a whole number")
     return int(text) if text else default
-
-
-def launched_size() -> int | None:
-    """How many ranks the MPI launcher started, if it says so."""
-    return next((number_in(key, 1) for key in _SIZE_SETTINGS if key in os.environ), None)
 
 
 class ParallelEnv:

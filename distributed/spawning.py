@@ -13,7 +13,7 @@ from typing import Any
 
 from ..dialects.errors import PirkitError, suggest
 from ..runtime.engines.processes import LOOPBACK, RankProcesses, local_launcher, require_module, serve
-from ..runtime.rank import launched_rank
+from ..runtime.launcher import launched_rank
 from .collectives import session
 from .errors import RankFailed
 from .launch.supervisor import rank_environment

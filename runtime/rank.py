@@ -1,7 +1,6 @@
 """One rank: its shard of the state, and what its last step did."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,21 +20,14 @@ from .stages import Stage, StageStep
 from .transfers import Transfer
 
 Tensors = dict[str, np.ndarray]
-_RANK_SETTINGS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
 
 @dataclass
 class RankResult:
-    """A rank's shards of the fetches at each step and of the final state, and the last step's statistics."""
+    """A rank's shards of the fetches at each step, and the last step's statistics."""
 
     fetches: list[Tensors] = field(default_factory=list)
-    written: Tensors = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
-
-
-def launched_rank() -> int | None:
-    """This process's rank, if an MPI launcher started it."""
-    return next((int(os.environ[key]) for key in _RANK_SETTINGS if os.environ.get(key, "").isdigit()), None)
 
 
 def collective_stats(request: Request) -> dict[str, Any]:
@@ -50,23 +42,34 @@ def _transfer_stats(transfer: Transfer, received: np.ndarray | None) -> dict[str
     return {"kind": kind, "axes": [transfer.axis], "group_size": 2, "bytes": 0 if tensor is None else tensor.nbytes}
 
 
-def run_rank(
-    function: func.FuncOp,
-    lifetimes: Lifetimes,
-    rank: int,
-    inputs: Mapping[str, np.ndarray],
-    state: Mapping[str, np.ndarray],
-    steps: int,
-    seed: int,
-) -> Step:
-    """Yields each collective, and returns a `RankResult`."""
-    result, coordinates = RankResult(), mesh_of(function).coordinates(rank) if is_local(function) else {}
-    stage = Stage(function, rank) if is_pipelined(function) else None
-    for step in range(steps):
-        position.step, position.steps = step, steps
-        interpreter = Interpreter(lifetimes, KernelContext(coordinates, (seed, step)), inputs, state)
-        jobs = stage and StageStep(stage, interpreter, step)
-        running, collectives, reply = jobs.run() if jobs else interpreter.run(function.body.block), [], None
+class InterpretedRank:
+    """A rank on NumPy's kernels. Its engine serves the collectives."""
+
+    def __init__(self, function: func.FuncOp, lifetimes: Lifetimes, rank: int) -> None:
+        self.function, self.lifetimes, self.rank = function, lifetimes, rank
+        self.stage = Stage(function, rank) if is_pipelined(function) else None
+        self.state: Tensors = {}
+        """It is replaced, and never changed in place."""
+
+    def read(self, names: Sequence[str]) -> Tensors:
+        return {name: self.state[name] for name in names if name in self.state}
+
+    def steps(self, inputs: Mapping[str, np.ndarray], seed: int, steps: range) -> Step:
+        """Yields each collective, and returns a `RankResult`."""
+        result = RankResult()
+        for step in steps:
+            position.step, position.steps = step - steps.start, len(steps)
+            fetched, result.stats = yield from self._step(inputs, seed, step)
+            result.fetches.append(fetched)
+        position.op = None  # or it would keep the program alive
+        return result
+
+    def _step(self, inputs: Mapping[str, np.ndarray], seed: int, step: int) -> Step:
+        coordinates = mesh_of(self.function).coordinates(self.rank) if is_local(self.function) else {}
+        interpreter = Interpreter(self.lifetimes, KernelContext(coordinates, (seed, step)), inputs, self.state)
+        jobs = self.stage and StageStep(self.stage, interpreter, step)
+        running = jobs.run() if jobs else interpreter.run(self.function.body.block)
+        collectives, reply = [], None
         while True:
             try:
                 request = running.send(reply)  # pyright: ignore[reportArgumentType]
@@ -81,11 +84,7 @@ def run_rank(
             if request.op.DEFINITION is not dist.wait:
                 collectives.append(collective_stats(request))
             reply = yield request
-        state = {**state, **interpreter.written}
-        result.fetches.append(interpreter.fetched)
-        result.written = interpreter.written
-        state_bytes = sum(array.nbytes for array in state.values())
-        result.stats = {"state_bytes": state_bytes, "peak_bytes": interpreter.memory.peak, "collectives": collectives}
-        result.stats |= {"jobs": jobs.jobs} if jobs else {}
-    position.op = None  # or it would keep the program alive
-    return result
+        self.state = self.state | interpreter.written
+        state_bytes = sum(array.nbytes for array in self.state.values())
+        stats = {"state_bytes": state_bytes, "peak_bytes": interpreter.memory.peak, "collectives": collectives}
+        return interpreter.fetched, stats | ({"jobs": jobs.jobs} if jobs else {})

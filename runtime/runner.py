@@ -21,12 +21,13 @@ from ..dialects.ps.job import expect_no_job, is_job
 from ..dialects.types import Meta, meta_of_type
 from ..formats.limits import memory_bytes, show_bytes
 from ..formats.programs import AnyProgram, module_of, open_program, weights_with
-from .engines.sim import simulate
-from .rank import RankResult, Tensors
+from .engines.ranks import Ranks
+from .engines.sim import SimulatedRanks
+from .rank import Tensors
 from .shards import assemble, conformed, shards_for
 
-Engine = Callable[[func.FuncOp, Sequence[Tensors], Sequence[Tensors], int, int, Sequence[str]], list[RankResult]]
-"""Takes each rank's shards of the inputs and the state, the number of steps, the seed and the files of ops."""
+Engine = Callable[[func.FuncOp, Sequence[str]], Ranks]
+"""Starts the ranks of a function. Ranks in other processes first import the files of ops."""
 
 
 def _imported(module: str, name: str) -> Engine:
@@ -35,9 +36,9 @@ def _imported(module: str, name: str) -> Engine:
 
 
 ENGINES: dict[str, Engine] = {
-    "sim": simulate,
-    "mpi": _imported("engines.mpi.engine", "run_on_mpi"),
-    "paddle": _imported("engines.paddle.engine", "run_on_paddle"),
+    "sim": SimulatedRanks,
+    "mpi": _imported("engines.mpi.engine", "start_mpi"),
+    "paddle": _imported("engines.paddle.engine", "start_paddle"),
 }
 MAX_RANKS = 4096
 
@@ -117,13 +118,14 @@ def run(
     whole |= conformed(variables.state, params, "parameter", "params")
     input_shards = [shards_for(rank, mesh, variables.inputs, whole) for rank in range(mesh.size)]
     state_shards = [shards_for(rank, mesh, variables.state, whole) for rank in range(mesh.size)]
-    with np.errstate(all="ignore"):
-        ranks = ENGINES[engine](function, input_shards, state_shards, step_count, seed, load)
+    with np.errstate(all="ignore"), ENGINES[engine](function, load) as running:
+        running.load(state_shards)
+        ranks = running.run(input_shards, seed, range(step_count))
+        written = running.read(list(variables.writes))
     fetches = {
         name: [assemble(name, variable, mesh, [rank.fetches[step] for rank in ranks]) for step in range(step_count)]
         for name, variable in variables.fetches.items()
     }
-    written = [rank.written for rank in ranks]
     state = {name: assemble(f"state/{name}", variable, mesh, written) for name, variable in variables.writes.items()}
     return _result(fetches, state, [rank.stats for rank in ranks], steps)
 

@@ -14,7 +14,7 @@ from ..dialects.types import show_shape
 from ..formats.files import write_files
 from ..formats.programs import load, weights_beside
 from ..formats.weights.tensors import read_tensors, read_weights, write_npz
-from ..runtime.rank import launched_rank
+from ..runtime.launcher import launched_rank
 from ..runtime.runner import ENGINES, expect_runnable, run
 from ..runtime.shards import conformed
 from .collector import collector_running

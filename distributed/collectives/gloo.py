@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ...runtime.rank import launched_rank
+from ...runtime.launcher import launched_rank
 from ..environment import ParallelEnv
 from ..errors import CollectiveTimeout, CommunicationError
 from ..launch.options import endpoint

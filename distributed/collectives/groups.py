@@ -10,7 +10,7 @@ from typing import Any
 from ...dialects.dist.meshes import Grid
 from ...dialects.dist.placement import Mesh
 from ...dialects.errors import PirkitWarning
-from ...runtime.rank import launched_rank
+from ...runtime.launcher import launched_rank
 from ..environment import ParallelEnv
 from ..errors import CommunicationError
 from . import session

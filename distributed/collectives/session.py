@@ -11,8 +11,8 @@ from typing import Any
 
 from ...runtime.engines.mpi.meetings import wait_until
 from ...runtime.engines.processes import LOOPBACK, mpi_world, require_module
-from ...runtime.rank import launched_rank
-from ..environment import ParallelEnv, launched_size, number_in
+from ...runtime.launcher import launched_rank, launched_size
+from ..environment import ParallelEnv, number_in
 from ..errors import CollectiveTimeout
 from .channel import Channel
 

@@ -75,6 +75,19 @@ def _fetch(path: Path) -> Any:
         return pickle.load(stream)
 
 
+def _take(path: Path) -> Any:
+    value = _fetch(path)
+    path.unlink()
+    return value
+
+
+def _wait_until(is_done: Callable[[], bool]) -> None:
+    """Pauses grow with the wait, so that a short step is not held up and a long one costs nothing."""
+    start = time.monotonic()
+    while not is_done():
+        time.sleep(min(2e-4 + (time.monotonic() - start) / 20, _POLL_SECONDS))
+
+
 class RankProcesses:
     """The parent's side. Leaving the `with` block, in any way, ends every process that it started."""
 
@@ -104,13 +117,13 @@ class RankProcesses:
     def give(self, rank: int, task: Any) -> None:
         _store(self.folder / f"task-{rank}", task)
 
-    def command(self, module: str) -> list[str]:
-        """What runs a module's `main` on the folder."""
+    def command(self, module: str, function: str = "main") -> list[str]:
+        """What runs a module's function on the folder."""
         return [
             sys.executable,
             "-P",
             "-c",
-            f"from {module} import main; main()",
+            f"from {module} import {function}; {function}()",
             str(self.folder),
             str(self.count),
         ]
@@ -133,21 +146,33 @@ class RankProcesses:
     def log(self, name: str) -> str:
         return (self.folder / f"log-{name}").read_text(errors="replace")
 
+    def ask(self, tasks: Sequence[Any]) -> list[Any]:
+        """Give each rank a task, and wait for the results. Ranks that `serve_calls` then wait for the next."""
+        for rank, task in enumerate(tasks):
+            self.give(rank, task)
+        _wait_until(self._have_answered)
+        return self._take_results()
+
     def results(self) -> list[Any]:
         """Waits for all ranks. The first one that fails ends the wait, with its error."""
-        while (results := self.poll()) is None:
-            time.sleep(_POLL_SECONDS)
-        return results
+        _wait_until(self._have_answered)
+        self._let_finish()
+        return self._take_results()
 
     def poll(self) -> list[Any] | None:
         """As `results`, but None while the ranks are at work."""
+        return self.results() if self._have_answered() else None
+
+    def _take_results(self) -> list[Any]:
+        return [_take(self.folder / f"result-{rank}") for rank in range(self.count)]
+
+    def _have_answered(self) -> bool:
         codes = {name: process.poll() for name, process in self._processes.items()}
         started = [name for name in os.listdir(self.folder) if name.startswith("alive-")]
         ended = sorted(int(name[6:]) for name in started if not _is_locked(self.folder / name))
         files = os.listdir(self.folder)
         if sum(name.startswith("result-") for name in files) == self.count:
-            self._let_finish()
-            return [_fetch(self.folder / f"result-{rank}") for rank in range(self.count)]
+            return True
         # A rank that reports an error stays alive, so a death comes first: it may have caused the errors.
         for rank in ended:
             if f"result-{rank}" not in files:
@@ -157,7 +182,7 @@ class RankProcesses:
                 raise PirkitError(self._obituary(name))
         if errors := sorted(name for name in files if name.startswith("error-")):
             raise _fetch(self.folder / errors[0])
-        return None
+        return False
 
     def _let_finish(self) -> None:
         for process in self._processes.values():
@@ -212,6 +237,13 @@ def as_error(error: Exception, rank: int) -> PirkitError:
 
 def serve(find_rank: Callable[[], int], work: Callable[[Any], Any]) -> None:
     """A rank's side: do the task that the parent gave it."""
+    serve_calls(find_rank, work, is_last=lambda task: True)
+
+
+def serve_calls(
+    find_rank: Callable[[], int], work: Callable[[Any], Any], is_last: Callable[[Any], bool] = lambda task: task is None
+) -> None:
+    """As `serve`, for one task after another."""
     folder = Path(sys.argv[1])
     watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
     watcher.start()
@@ -223,7 +255,13 @@ def serve(find_rank: Callable[[], int], work: Callable[[Any], Any]) -> None:
         # MPI spins while it waits for the last rank to start, and so delays it.
         while not all((folder / f"alive-{peer}").exists() for peer in range(int(sys.argv[2]))):
             time.sleep(_POLL_SECONDS)
-        _store(folder / f"result-{rank}", work(_fetch(folder / f"task-{rank}")))
+        inbox, has_ended = folder / f"task-{rank}", False
+        while not has_ended:
+            _wait_until(inbox.exists)
+            task = _take(inbox)
+            has_ended = is_last(task)
+            _store(folder / f"result-{rank}", work(task))
+            del task  # it may hold all of the rank's first state
     except Exception as error:
         with contextlib.suppress(OSError):
             _store(folder / f"error-{rank:04}", as_error(error, rank))

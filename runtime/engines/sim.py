@@ -14,9 +14,11 @@ from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError
 from ...dialects.ir.places import describe
+from ...dialects.ps.job import ranks_of
 from ..interpreter import CannotRun, Request, Step
-from ..rank import RankResult, Tensors, run_rank
+from ..rank import InterpretedRank, RankResult, Tensors
 from ..transfers import Mail, Note, Transfer
+from .ranks import Ranks, Shards
 
 
 class Deadlock(PirkitError):
@@ -111,17 +113,36 @@ class _Mailboxes:
         return woken
 
 
-def simulate(
-    function: func.FuncOp,
-    inputs: Sequence[Tensors],
-    state: Sequence[Tensors],
-    steps: int,
-    seed: int,
-    load: Sequence[str] = (),
-) -> list[RankResult]:
-    lifetimes, count = Lifetimes(function.body.block), len(inputs)
-    ranks = [run_rank(function, lifetimes, rank, inputs[rank], state[rank], steps, seed) for rank in range(count)]
-    return take_turns(ranks, function)
+class SimulatedRanks(Ranks):
+    """A call that fails or is interrupted leaves the state as it was."""
+
+    def __init__(self, function: func.FuncOp, load: Sequence[str] = ()) -> None:
+        lifetimes = Lifetimes(function.body.block)
+        self._function = function
+        self._ranks = [InterpretedRank(function, lifetimes, rank) for rank in range(ranks_of(function))]
+
+    def load(self, state: Sequence[Shards]) -> None:
+        # Replicas are given one object, and share its array.
+        distinct = {id(shard): shard for own in state for shard in own.values()}
+        arrays = {key: np.asarray(shard) for key, shard in distinct.items()}
+        for rank, own in zip(self._ranks, state, strict=True):
+            rank.state = rank.state | {name: arrays[id(shard)] for name, shard in own.items()}
+
+    def run(self, inputs: Sequence[Tensors], seed: int, steps: range) -> list[RankResult]:
+        before = [rank.state for rank in self._ranks]
+        running = [rank.steps(own, seed, steps) for rank, own in zip(self._ranks, inputs, strict=True)]
+        try:
+            return take_turns(running, self._function)
+        except BaseException:
+            for rank, state in zip(self._ranks, before):
+                rank.state = state
+            raise
+
+    def read(self, names: Sequence[str]) -> list[Tensors]:
+        return [rank.read(names) for rank in self._ranks]
+
+    def close(self) -> None:
+        self._ranks = []
 
 
 def take_turns(

@@ -38,4 +38,5 @@ class Task:
 class Outcome(RankResult):
     """A server's `written` is its whole share."""
 
+    written: Tensors = field(default_factory=dict)
     samples_left_out: int = 0

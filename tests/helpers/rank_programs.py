@@ -133,7 +133,13 @@ def handed_out(program, inputs, state={}):  # noqa: B006
 
 
 def on_each_rank(engine, program, inputs, state={}, steps=1):  # noqa: B006
-    return ENGINES[engine](main_function(program), *handed_out(program, inputs, state), steps, 0, ())
+    own_inputs, own_state = handed_out(program, inputs, state)
+    with ENGINES[engine](main_function(program), ()) as ranks:
+        ranks.load(own_state)
+        results = ranks.run(own_inputs, 0, range(steps))
+        for result, written in zip(results, ranks.read(list(interface(main_function(program)).writes))):
+            result.written = written
+        return results
 
 
 def _paddle_collective(op, pieces, position):

@@ -134,6 +134,9 @@ def test_mismatched_collectives_are_a_deadlock(engine):
         local.fetch(local.branch(is_last, lambda: [dist.broadcast(x, over=B)], lambda: [dist.all_reduce(x, over=B)]))
     with pytest.raises(PirkitError) as raised:
         run(local.program(), local.inputs, engine=engine)
+    if engine == "paddle":  # it is refused before any rank starts
+        assert "ranks [2, 3] share a ring, but differ in this condition" in str(raised.value)
+        return
     assert str(raised.value).splitlines() == [
         "deadlock:",
         "  rank 0 has finished",

@@ -1,11 +1,13 @@
 """Ranks as MPI processes: started here on one machine, or already running under a cluster's launcher."""
 
+import contextlib
 import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,16 @@ from ....dialects.errors import PirkitError
 from ....dialects.ir.places import describe
 from ....dialects.ir.program import main_function
 from ....dialects.ir.xdsl_internals import location
+from ....dialects.ps.job import ranks_of
 from ....formats.mlir.text import new_context, parse_mlir, print_mlir
 from ...interpreter import Request, Step
+from ...launcher import launched_rank, launched_size
 from ...overlap import Stream
-from ...rank import RankResult, Tensors, launched_rank, run_rank
+from ...rank import InterpretedRank, RankResult, Tensors
 from ...transfers import Mail, Note, Transfer
 from ...user_files import import_file
 from ..processes import LOOPBACK, RankProcesses, local_launcher, mpi_world, require_module, serve
+from ..ranks import LaunchedRanks, Ranks, Shards, StartedRanks, serve_rank
 from ..sim import blame, group_of, signature, waiting_at
 from . import collectives as mpi_collectives
 from .meetings import Meetings
@@ -36,10 +41,13 @@ Start = Callable[[ModuleOp, int, Any], Step]
 _NOTES, _POLL_SECONDS = "notes", 0.02
 
 
-class _Rank:
+class _Services:
+    """Serves what one rank's generator asks for."""
+
+    meetings: Meetings
+
     def __init__(self, function: func.FuncOp) -> None:
         self.function, self.world = function, mpi_world()
-        self.meetings = Meetings(self.world)
         self.communicators: dict[tuple[int, ...], Any] = {}
         from mpi4py import MPI
 
@@ -76,19 +84,21 @@ class _Rank:
 
     def run(self, running: Step, on_note: Callable[[Any], None]) -> Any:
         services = {Transfer: self.transfer, Mail: self.mail, Note: lambda note: on_note(note.value)}
-        reply = None
+        self.meetings, reply = Meetings(self.world), None
         while True:
             try:
                 request = running.send(reply)
             except StopIteration as end:
                 self.stream.drain()
                 self.meetings.finish()
-                for communicator in self.communicators.values():
-                    communicator.Free()
                 return end.value
             except PirkitError as error:
                 raise blame(error, self.world.rank, self.world.size) from None
             reply = services.get(type(request), self.stream.answer)(request)
+
+    def close(self) -> None:
+        while self.communicators:
+            self.communicators.popitem()[1].Free()
 
 
 @dataclass(frozen=True)
@@ -140,8 +150,10 @@ def _pass_on_notes(path: Path, offset: int, on_note: Callable[[Any], None]) -> i
 
 
 def _run_rank(module: ModuleOp, start: Start, task: Any, on_note: Callable[[Any], None]) -> Any:
-    rank = _Rank(main_function(module))
-    return rank.run(start(module, rank.world.rank, task), on_note)
+    services = _Services(main_function(module))
+    result = services.run(start(module, services.world.rank, task), on_note)
+    services.close()
+    return result
 
 
 def main() -> None:
@@ -150,17 +162,28 @@ def main() -> None:
         serve(lambda: launched_rank() or 0, lambda task: _run_rank(task[0].module(), task[1], task[2], _leave_note))
 
 
-def _join_ranks(module: ModuleOp, start: Start, tasks: Sequence[Any], on_note: Callable[[Any], None]) -> list[Any]:
-    world, count = mpi_world(), len(tasks)
-    from mpi4py.run import set_abort_status
+def _launched_world(count: int) -> Any:
+    """The launcher's ranks, as a communicator for objects of any size."""
+    world = mpi_world()
     from mpi4py.util.pkl5 import Intracomm
 
+    if world.size == 1 and (launched_size() or 1) > 1:
+        cause = "this MPI library cannot talk to it; under Slurm, try srun --mpi=pmix or --mpi=pmi2"
+        raise PirkitError(f"the launcher started {launched_size()} ranks, but {cause}")
     if world.size != count:
         raise PirkitError(f"the launcher started {world.size} ranks, but the program has {count}; use -n {count}")
+    return Intracomm(world)
+
+
+@contextlib.contextmanager
+def _aborting() -> Iterator[None]:
+    """Once this process has shown its error, its exit ends the others."""
+    from mpi4py.run import set_abort_status
+
     try:
-        return Intracomm(world).allgather(_run_rank(module, start, tasks[world.rank], on_note))
+        yield
     except BaseException:
-        set_abort_status(1)  # once this process has shown the error, its exit ends the others
+        set_abort_status(1)
         raise
 
 
@@ -171,10 +194,12 @@ def run_ranks(
     load: Sequence[str] = (),
     on_note: Callable[[Any], None] = lambda note: None,
 ) -> list[Any]:
-    """Run a rank for each task, and give what each returns."""
+    """Run a rank of a parameter-server job for each task, and give what each returns."""
     require_module("mpi", "mpi4py")
     if launched_rank() is not None:
-        return _join_ranks(module, start, tasks, on_note)
+        world = _launched_world(len(tasks))
+        with _aborting():
+            return world.allgather(_run_rank(module, start, tasks[world.rank], on_note))
     launcher, portable = local_launcher(len(tasks)), _Portable.of(module, load)
     with RankProcesses(len(tasks)) as job:
         for rank, task in enumerate(tasks):
@@ -192,20 +217,47 @@ def run_ranks(
         return results
 
 
-def _start_step(module: ModuleOp, rank: int, task: tuple[Tensors, Tensors, int, int]) -> Step:
-    function = main_function(module)
-    return run_rank(function, Lifetimes(function.body.block), rank, *task)
+class _MpiRank:
+    def __init__(self, program: func.FuncOp | _Portable) -> None:
+        function = main_function(program.module()) if isinstance(program, _Portable) else program
+        self._services = _Services(function)
+        self._rank = InterpretedRank(function, Lifetimes(function.body.block), self._services.world.rank)
+
+    def load(self, state: Shards) -> None:
+        self._rank.state = self._rank.state | {name: np.asarray(shard) for name, shard in state.items()}
+
+    def run(self, inputs: Tensors, seed: int, steps: range) -> RankResult:
+        return self._services.run(self._rank.steps(inputs, seed, steps), lambda note: None)
+
+    def read(self, names: Sequence[str]) -> Tensors:
+        return self._rank.read(names)
+
+    def close(self) -> None:
+        self._services.close()
 
 
-def run_on_mpi(
-    function: func.FuncOp,
-    inputs: Sequence[Tensors],
-    state: Sequence[Tensors],
-    steps: int,
-    seed: int,
-    load: Sequence[str] = (),
-) -> list[RankResult]:
+class _LaunchedMpiRanks(LaunchedRanks):
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        with _aborting():
+            return super().call(method, arguments)
+
+
+def start_mpi(function: func.FuncOp, load: Sequence[str] = ()) -> Ranks:
+    require_module("mpi", "mpi4py")
+    count = ranks_of(function)
+    if launched_rank() is not None:
+        world = _launched_world(count)
+        return _LaunchedMpiRanks(_MpiRank(function), world.rank, count, world.allgather)
     module = ModuleOp([function.clone()])
     for copy, op in zip(module.walk(), (function.parent_op() or function, *function.walk())):
         copy.location = op.location
-    return run_ranks(module, _start_step, [(*own, steps, seed) for own in zip(inputs, state)], load)
+    launcher, make = local_launcher(count), partial(_MpiRank, _Portable.of(module, load))
+    with contextlib.ExitStack() as cleanup:
+        job = cleanup.enter_context(RankProcesses(count))
+        job.start("the MPI job", [*launcher, *job.command(__name__, "main_of_step")], LOOPBACK)
+        return StartedRanks(job, [make] * count, cleanup.pop_all().close)
+
+
+def main_of_step() -> None:
+    """A rank that `start_mpi` started."""
+    serve_rank(lambda: launched_rank() or 0)

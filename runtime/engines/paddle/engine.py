@@ -1,11 +1,13 @@
 """Each rank's exported program runs on Paddle's CPU kernels, in a process of its own, with gloo on loopback."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects import func
@@ -16,12 +18,14 @@ from ....dialects.interface import interface
 from ....dialects.ir.operation import DefinedOp, is_op
 from ....dialects.ir.places import place
 from ....dialects.ir.program import main_function, ops_in
+from ....dialects.ps.job import ranks_of
 from ....dialects.types import is_bfloat16, meta_of, product
 from ....formats.paddle.rank.program import Exporter, RankProgram, Ring, is_collective
 from ....formats.paddle.write.writer import write_paddle
 from ...rank import RankResult, Tensors
-from ..processes import RankProcesses, require_module, serve
-from ..sim import Deadlock, simulate
+from ..processes import RankProcesses, require_module
+from ..ranks import Rank, Ranks, Shards, StartedRanks, serve_rank
+from ..sim import Deadlock, SimulatedRanks
 from .store import HOST, serving_store
 
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "GLOG_minloglevel": "2"}
@@ -35,13 +39,9 @@ class _Task:
     program: str
     rings: Sequence[Ring]
     port: int
-    inputs: Tensors
-    state: Tensors
     dtypes: dict[str, np.dtype]
     """Of the fetches."""
-    writes: dict[str, np.dtype]
-    steps: int
-    seed: int
+    state_dtypes: dict[str, np.dtype]
 
 
 def _for_paddle(x: np.ndarray) -> np.ndarray:
@@ -54,51 +54,80 @@ def _from_paddle(tensor: Any, dtype: np.dtype) -> np.ndarray:
     return x.view(dtype) if is_bfloat16(dtype) and x.dtype == np.uint16 else x
 
 
-def _execute(task: _Task) -> RankResult:
-    import paddle
-
-    core: Any = paddle.base.core  # pyright: ignore[reportAttributeAccessIssue]
-    paddle.enable_static()
-    paddle.seed(task.seed % 2**31 + 1)
-    store: Any = core.TCPStore(HOST, task.port, False, 1) if task.rings else None
-    for ring in task.rings:
-        position = ring.ranks.index(task.rank)
-        core.CommContextManager.create_gloo_comm_context(store, str(ring.ring_id), position, len(ring.ranks))
-    program, path = paddle.static.Program(), os.path.join(sys.argv[1], f"program-{task.rank}.json")
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(task.program)
-    core.deserialize_pir_program(path, program)
-    ops = [op for op in program.global_block().ops if op.name() == "pd_op.fetch"]
-    fetches = {op.attrs()["name"]: op.operand_source(0) for op in sorted(ops, key=lambda op: op.attrs()["col"])}
-    scope, cpu, result = paddle.static.global_scope(), paddle.CPUPlace(), RankResult()
-    for name, value in task.state.items():
-        scope.var(name).get_tensor().set(_for_paddle(value), cpu)
-    executor = paddle.static.Executor(cpu)
-    for _ in range(task.steps):
-        feed = {name: _for_paddle(value) for name, value in task.inputs.items()}
-        values = executor.run(program, feed, list(fetches.values()))
-        result.fetches.append({name: _from_paddle(value, task.dtypes[name]) for name, value in zip(fetches, values)})
-    result.written = {name: _from_paddle(scope.find_var(name).get_tensor(), t) for name, t in task.writes.items()}
-    result.stats = {"state_bytes": sum(x.nbytes for x in (task.state | result.written).values())}
-    for ring in task.rings:
-        # A rank that leaves closes its connections, even if a peer has yet to read from them.
-        store.set(f"finished {task.rank}", "")
-        for rank in ring.ranks:
-            store.wait(f"finished {rank}")
-    return result
-
-
-def _work(task: _Task) -> RankResult:
+@contextlib.contextmanager
+def _blaming_paddle(label: str) -> Iterator[None]:
     try:
-        return _execute(task)
+        yield
+    except PirkitError:
+        raise
     except Exception as error:  # Paddle maps its errors to most of Python's
         text = re.sub(r"\s+", " ", str(error).rpartition("Error Message Summary:")[2]).strip("- ")
-        raise PirkitError(f"{task.label}: Paddle fails: {text[-1000:] or type(error).__name__}") from None
+        raise PirkitError(f"{label}: Paddle fails: {text[-1000:] or type(error).__name__}") from None
+
+
+class _PaddleRank:
+    def __init__(self, task: _Task) -> None:
+        import paddle
+
+        self.task, self.paddle = task, cast(Any, paddle)
+        self.sizes: dict[str, int] = {}
+        """The bytes of each tensor in the scope."""
+        with _blaming_paddle(task.label):
+            self._start()
+
+    def _start(self) -> None:
+        task, paddle, core = self.task, self.paddle, self.paddle.base.core
+        paddle.enable_static()
+        self.store: Any = core.TCPStore(HOST, task.port, False, 1) if task.rings else None
+        for ring in task.rings:
+            position = ring.ranks.index(task.rank)
+            core.CommContextManager.create_gloo_comm_context(self.store, str(ring.ring_id), position, len(ring.ranks))
+        self.program, path = paddle.static.Program(), os.path.join(sys.argv[1], f"program-{task.rank}.json")
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(task.program)
+        core.deserialize_pir_program(path, self.program)
+        ops = [op for op in self.program.global_block().ops if op.name() == "pd_op.fetch"]
+        ops.sort(key=lambda op: op.attrs()["col"])
+        self.fetches = {op.attrs()["name"]: op.operand_source(0) for op in ops}
+        self.scope, self.executor = paddle.static.global_scope(), paddle.static.Executor(paddle.CPUPlace())
+
+    def load(self, state: Shards) -> None:
+        for name, shard in state.items():
+            value = _for_paddle(np.asarray(shard))
+            with _blaming_paddle(self.task.label):
+                self.scope.var(name).get_tensor().set(value, self.paddle.CPUPlace())
+            self.sizes[name] = value.nbytes
+
+    def run(self, inputs: Tensors, seed: int, steps: range) -> RankResult:
+        result = RankResult()
+        for step in steps:
+            self.paddle.seed((seed * 1_000_003 + step) % (2**31 - 1) + 1)
+            feed = {name: _for_paddle(value) for name, value in inputs.items()}
+            with _blaming_paddle(self.task.label):
+                values = self.executor.run(self.program, feed, list(self.fetches.values()))
+            result.fetches.append(
+                {name: _from_paddle(x, self.task.dtypes[name]) for name, x in zip(self.fetches, values)}
+            )
+        made = self.read([name for name in self.task.state_dtypes if name not in self.sizes])
+        self.sizes |= {name: x.nbytes for name, x in made.items()}
+        result.stats = {"state_bytes": sum(self.sizes.values())}
+        return result
+
+    def read(self, names: Sequence[str]) -> Tensors:
+        held = {name: variable for name in names if (variable := self.scope.find_var(name))}
+        return {name: _from_paddle(x.get_tensor(), self.task.state_dtypes[name]) for name, x in held.items()}
+
+    def close(self) -> None:
+        """A rank that leaves closes its connections, even if a peer has yet to read from them."""
+        for ring in self.task.rings:
+            self.store.set(f"finished {self.task.rank}", "")
+            for rank in ring.ranks:
+                self.store.wait(f"finished {rank}")
 
 
 def main() -> None:
-    """A rank that `run_on_paddle` started."""
-    serve(lambda: int(sys.argv[3]), _work)
+    """A rank that `start_paddle` started."""
+    serve_rank(lambda: int(sys.argv[3]))
     os._exit(0)  # Paddle takes a second to shut down
 
 
@@ -115,46 +144,53 @@ def _collectives(own: RankProgram) -> list[dict[str, Any]] | None:
     return found
 
 
-def _run_exported(
-    function: func.FuncOp, inputs: Sequence[Tensors], state: Sequence[Tensors], steps: int, seed: int
-) -> list[RankResult]:
-    with RankProcesses(len(inputs)) as job, serving_store() as port:
-        exporter, variables = Exporter(function), interface(function)
-        programs = [exporter.for_rank(rank) for rank in range(job.count)]
-        dtypes, writes = (
-            {name: p.meta.dtype for name, p in side.items()} for side in (variables.fetches, variables.writes)
-        )
-        for rank, own in enumerate(programs):
-            label, text = f"rank {rank}: " * (job.count > 1) + place(function), write_paddle(own.program)
-            task = _Task(label, rank, text, own.rings, port, inputs[rank], state[rank], dtypes, writes, steps, seed)
-            job.give(rank, task)
-        for rank in range(job.count):
-            job.start(f"rank {rank}", [*job.command(__name__), str(rank)], _ENVIRONMENT)
-        results: list[RankResult] = job.results()
-    for result, own in zip(results, programs):
-        result.stats |= {"peak_bytes": None, "collectives": _collectives(own)}
-    return results
-
-
-def run_on_paddle(
-    function: func.FuncOp,
-    inputs: Sequence[Tensors],
-    state: Sequence[Tensors],
-    steps: int,
-    seed: int,
-    load: Sequence[str] = (),
-) -> list[RankResult]:
-    require_module("paddle", "paddle")
-    try:
-        return _run_exported(function, inputs, state, steps, seed)
-    except PirkitError:
-        # Ranks that take different paths only fail in Paddle. The simulator can say where each would wait.
+class _PaddleRanks(StartedRanks):
+    def __init__(self, function: func.FuncOp) -> None:
+        self._function = function
         nested = (op for op in ops_in(function.body.block) if op.parent_op() is not function)
-        if any(is_op(op, *COLLECTIVES) for op in nested):
-            try:
-                simulate(function, inputs, state, steps, seed)
-            except Deadlock:
-                raise
-            except PirkitError:
-                pass
-        raise
+        self._may_part = any(is_op(op, *COLLECTIVES) for op in nested)
+        exporter, variables = Exporter(function), interface(function)
+        dtypes = {name: variable.meta.dtype for name, variable in variables.fetches.items()}
+        state_dtypes = {name: variable.meta.dtype for name, variable in (variables.writes | variables.state).items()}
+        with contextlib.ExitStack() as cleanup:
+            job = cleanup.enter_context(RankProcesses(ranks_of(function)))
+            port = cleanup.enter_context(serving_store())
+            self._programs = [exporter.for_rank(rank) for rank in range(job.count)]
+            makers: list[Callable[[], Rank]] = []
+            for rank, own in enumerate(self._programs):
+                label, text = f"rank {rank}: " * (job.count > 1) + place(function), write_paddle(own.program)
+                makers.append(partial(_PaddleRank, _Task(label, rank, text, own.rings, port, dtypes, state_dtypes)))
+            for rank in range(job.count):
+                job.start(f"rank {rank}", [*job.command(__name__), str(rank)], _ENVIRONMENT)
+            super().__init__(job, makers, cleanup.pop_all().close)
+
+    def run(self, inputs: Sequence[Tensors], seed: int, steps: range) -> list[RankResult]:
+        state = self.read(list(interface(self._function).state)) if self._may_part else None
+        try:
+            results = super().run(inputs, seed, steps)
+        except PirkitError:
+            if state is not None:
+                _expect_no_deadlock(self._function, state, inputs, seed, steps)
+            raise
+        for result, own in zip(results, self._programs):
+            result.stats |= {"peak_bytes": None, "collectives": _collectives(own)}
+        return results
+
+
+def _expect_no_deadlock(
+    function: func.FuncOp, state: Sequence[Shards], inputs: Sequence[Tensors], seed: int, steps: range
+) -> None:
+    """Ranks that take different paths only fail in Paddle. The simulator can say where each would wait."""
+    with SimulatedRanks(function) as ranks:
+        ranks.load(state)
+        try:
+            ranks.run(inputs, seed, steps)
+        except Deadlock:
+            raise
+        except PirkitError:
+            pass
+
+
+def start_paddle(function: func.FuncOp, load: Sequence[str] = ()) -> Ranks:
+    require_module("paddle", "paddle")
+    return _PaddleRanks(function)
