@@ -6,6 +6,7 @@ MAX_NESTING = 64
 """Of regions, and of lists within an attribute."""
 MAX_DIMENSIONS = 32
 MAX_PROGRAM_BYTES = 1 << 30
+MAX_MICRO_BATCHES = 1 << 16
 
 
 def memory_bytes() -> int:

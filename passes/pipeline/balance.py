@@ -18,12 +18,17 @@ from ...dialects.interface import interface
 from ...dialects.ir.operation import is_op
 from ...spmd.annotation.plan import matching
 
+_MOST_SHARE = 1.2
+"""How much of an even share, of the work and of the weights, a chunk may take."""
 _SLACK = 0.2
 """How far a cut may move from the even one, as a fraction of a chunk, to send fewer bytes."""
 
+Above = Callable[[Operation], Iterable[Operation]]
+"""Gives the ops and the state that an op reads."""
+
 
 def _inside_segments(ops: Sequence[Operation]) -> set[int]:
-    """Cuts that would part a recomputed segment, whose weights would then have to travel."""
+    """Cuts that would part a recomputed segment, and so make one more checkpoint."""
     spans: dict[object, list[int]] = {}
     for index, op in enumerate(ops):
         if (mark := op.attributes.get("fwd_recompute_id")) is not None:
@@ -31,25 +36,47 @@ def _inside_segments(ops: Sequence[Operation]) -> set[int]:
     return {index for span in spans.values() for index in range(span[0] + 1, span[-1] + 1)}
 
 
-def _balanced(ops: Sequence[Operation], chunks: int) -> dict[Operation, int]:
+def _weight_bytes(ops: Sequence[Operation], above: Above) -> list[int]:
+    """For each op, of the parameters that it is the first to read."""
+    first_reader: dict[Operation, Operation] = {}
+    for op in ops:
+        for other in above(op):
+            if is_op(other, pd.parameter):
+                first_reader.setdefault(other, op)
+    sizes = dict.fromkeys(ops, 0)
+    for parameter, op in first_reader.items():
+        sizes[op] += assumed_bytes(parameter.results[0])
+    return list(sizes.values())
+
+
+def _balanced(ops: Sequence[Operation], chunks: int, above: Above) -> dict[Operation, int]:
+    """Cut by cut, from the first: each leaves room for the chunks after it."""
     if len(ops) < chunks:
         found = f"{len(ops)} ops that depend on both the batch and state"
         raise PirkitError(f"the forward pass has {found}, too few for {chunks} pipeline chunks")
     work_before = [0, *itertools.accumulate(map(work_of, ops))]
+    weights_before = [0, *itertools.accumulate(_weight_bytes(ops, above))]
     bytes_crossing = live_at_cuts(ops, assumed_bytes)
-    barred = _inside_segments(ops)
+    parts_segment = _inside_segments(ops)
     share = work_before[-1] / chunks
 
-    def badness(cut: int, goal: float) -> tuple[float, ...]:
+    def overload(load_before: Sequence[int], start: int, cut: int, later_chunks: int) -> float:
+        total = load_before[-1]
+        own = load_before[cut] - load_before[start]
+        later = (total - load_before[cut]) / later_chunks
+        return max(max(own, later) * chunks / total - _MOST_SHARE, 0) if total else 0
+
+    def badness(cut: int, start: int, later_chunks: int) -> tuple[float, ...]:
+        overloads = sum(overload(load, start, cut, later_chunks) for load in (work_before, weights_before))
+        goal = work_before[start] + (work_before[-1] - work_before[start]) / (later_chunks + 1)
         distance = abs(work_before[cut] - goal)
-        is_last_resort = distance > share / 2 or cut in barred
         beyond_slack = max(distance - _SLACK * share, 0)
-        return is_last_resort, beyond_slack, bytes_crossing[cut], distance
+        return overloads, beyond_slack, bytes_crossing[cut], cut in parts_segment, distance
 
     cuts = [0]
-    for chunk in range(1, chunks):
-        possible = range(cuts[-1] + 1, len(ops) - (chunks - chunk) + 1)
-        cuts.append(min(possible, key=partial(badness, goal=chunk * share)))
+    for later_chunks in range(chunks - 1, 0, -1):
+        possible = range(cuts[-1] + 1, len(ops) - later_chunks + 1)
+        cuts.append(min(possible, key=partial(badness, start=cuts[-1], later_chunks=later_chunks)))
     return {op: bisect.bisect_right(cuts, index) - 1 for index, op in enumerate(ops)}
 
 
@@ -72,12 +99,10 @@ def _listed(stages: Sequence[Sequence[str]], parameters: Sequence[str], chunks: 
     return found
 
 
-def forward_chunks(
-    function: func.FuncOp, ops: Sequence[Operation], chunks: int, above: Callable[[Operation], Iterable[Operation]]
-) -> dict[Operation, int]:
+def forward_chunks(function: func.FuncOp, ops: Sequence[Operation], chunks: int, above: Above) -> dict[Operation, int]:
     """With listed stages, an op goes to the latest chunk of the ops and parameters `above` it."""
     if not (stages := settings_of(function).get("stages")):
-        return _balanced(ops, chunks)
+        return _balanced(ops, chunks, above)
     parameters = {
         name: variable.op for name, variable in interface(function).state.items() if is_op(variable.op, pd.parameter)
     }

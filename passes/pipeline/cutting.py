@@ -6,12 +6,13 @@ program's interface and the accumulations over micro-batches stay outside jobs.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ...analysis.dataflow import backward_slice, outer_reads, reads_only_static_shape, values_needed
-from ...analysis.dead_code import remove_dead_code
+from ...analysis.dead_code import is_pure, remove_dead_code
 from ...analysis.training_step import is_fused_update
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.kinds import LONGS
@@ -29,24 +30,26 @@ from ..outlining import enclose
 from ..training.guard import Guard, open_guard
 from .assignment import Assignment, JobKey, Period
 from .dataflow import Dataflow, is_source
+from .layout import Layout
 from .statistics import refuse_blocking_accumulations, use_local_statistics
 
 
-def cut(function: func.FuncOp, stages: int, chunks: int, splits_backward: bool, local_statistics: bool) -> str:
-    """`chunks` are those of one stage. Gives the kinds of scheduled job that the program has: F, FB or FBW."""
+def cut(function: func.FuncOp, splits_backward: bool, local_statistics: bool) -> str:
+    """Gives the kinds of scheduled job that the program has: F, FB or FBW."""
     block = function.body.block
     guard = open_guard(block)  # gradient merge's `if` around the optimizer: each stage gets its own
     expand_all(block, is_fused_update)  # one such op may update the parameters of several stages
-    if guard is None:
-        remove_dead_code(block)
+    kept = {value.owner for value in guard.otherwise.values()} if guard else set()
+    tidy = partial(remove_dead_code, block, lambda op: is_pure(op) and op not in kept)
+    tidy()
     flow = _schedulable_dataflow(function, local_statistics)
-    assignment = Assignment(function, flow, stages, chunks)
-    assignment.assign(splits_backward)
+    assignment = Assignment(function, flow, Layout.of(function))
+    assignment.assign(splits_backward, tidy)
 
     kinds = "F"
     if any(job.kind in "BW" for job in assignment.jobs.values()):
         kinds = "FBW" if splits_backward else "FB"
-    cutter = _Cutter(block, flow, assignment)
+    cutter = _Cutter(block, assignment.flow, assignment)
     cutter.add_scheduled_jobs(kinds)
     cutter.fill_jobs()
     cutter.assemble(guard)
@@ -92,7 +95,7 @@ class _Cutter:
     def add_scheduled_jobs(self, kinds: str) -> None:
         """The schedule names each of them, even one that stays empty."""
         for kind in kinds:
-            for chunk in range(self._assignment.chunk_count):
+            for chunk in range(self._assignment.layout.chunks):
                 self._bodies[self._assignment.scheduled_job(kind, chunk)] = Block()
 
     def fill_jobs(self) -> None:

@@ -5,9 +5,11 @@ An op is *varying* if its results differ between micro-batches. An *accumulation
 optimizer, unless a varying op waits for it, as the loss may wait for a count of tokens.
 """
 
+from functools import cached_property
+
 from xdsl.ir import Block, Operation
 
-from ...analysis.dataflow import data_producers
+from ...analysis.dataflow import data_producers, producers
 from ...dialects.define.definition import pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
@@ -33,18 +35,18 @@ class Dataflow:
         self.awaited: set[Operation] = set()
         """Ops that some varying op waits for."""
 
-        for op, producers in self.producers.items():
+        for op, earlier in self.producers.items():
             uses_micro_axis = _uses_micro_axis(op)
-            self.depth[op] = max((self.depth[producer] for producer in producers), default=0)
+            self.depth[op] = max((self.depth[producer] for producer in earlier), default=0)
             if is_accumulation(op):
                 self.depth[op] += 1
-            elif uses_micro_axis or not self.varying.isdisjoint(producers):
+            elif uses_micro_axis or not self.varying.isdisjoint(earlier):
                 self.varying.add(op)
-            if is_state(op) or isinstance(op, OpaqueOp) or not self.stateful.isdisjoint(producers):
+            if is_state(op) or isinstance(op, OpaqueOp) or not self.stateful.isdisjoint(earlier):
                 self.stateful.add(op)
-        for op, producers in reversed(self.producers.items()):
+        for op, earlier in reversed(self.producers.items()):
             if op in self.varying or op in self.awaited:
-                self.awaited.update(producers)
+                self.awaited.update(earlier)
 
     def is_repeatable(self, op: Operation) -> bool:
         """Work on inputs alone, or on state alone, is done by each job that needs it, and never sent."""
@@ -53,6 +55,25 @@ class Dataflow:
         if op in self.varying:
             return op not in self.stateful
         return self.depth[op] == 0 and (op in self.awaited or op not in self.stateful)
+
+    def state_read_by(self, op: Operation) -> list[Operation]:
+        """Directly, or through repeatable ops."""
+        return [state for producer in producers(op) for state in self._state_behind.get(producer, ())]
+
+    def producers_and_state(self, op: Operation) -> list[Operation]:
+        return [*producers(op), *self.state_read_by(op)]
+
+    @cached_property
+    def _state_behind(self) -> dict[Operation, list[Operation]]:
+        """For each state and each repeatable op, the state that it is made from."""
+        behind: dict[Operation, list[Operation]] = {}
+        for op, earlier in self.producers.items():
+            if is_state(op):
+                behind[op] = [op]
+            elif self.is_repeatable(op):
+                states = [state for producer in earlier for state in behind.get(producer, ())]
+                behind[op] = list(dict.fromkeys(states))
+        return behind
 
 
 def is_source(op: object) -> bool:

@@ -1,30 +1,36 @@
 """Micro-batching is sharding over an axis that runs in sequence: the same rules say what to accumulate."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from xdsl.dialects import func
+from xdsl.ir import Operation, OpResult, SSAValue
 
+from ...analysis.dead_code import is_pure, remove_dead_code
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import settings_of
-from ...dialects.dist.placement import MICRO, Mesh
+from ...dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ...dialects.dist.program import MESH, mesh_of
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.interface import Variable, interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
+from ...dialects.ir.program import ops_in
 from ...dialects.types import DYNAMIC, meta_of, product
 from ...spmd.annotation.constraints import constrain, insert_after
 from ...spmd.moves import split_further
 from ...spmd.propagation.solver import solve
+from .dataflow import is_source
 from .statistics import refuse_batch_norms
 
 
 def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> None:
     """Inputs, state and fetches keep the placements that they would have anyway; each input is then cut once more."""
-    for op in list(function.body.block.ops):
+    block = function.body.block
+    remove_dead_code(block, lambda op: is_pure(op) and not is_op(op, dist.shard_tensor))
+    for op in list(block.ops):
         if isinstance(op, DefinedOp) and is_op(op, pd.divide_grad, pd.multiply_grad):
             _simplify_scalar_gradient(op)
     mesh = mesh_of(function)
@@ -35,6 +41,7 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
     if not batch_dims and count > 1:
         raise PirkitError(f"{place(function)}: no input has a batch dimension to cut into {count} micro-batches")
 
+    inner_constraints = [op for op in ops_in(block) if isinstance(op, DefinedOp) and _constrains_inner_value(op)]
     function.attributes[MESH] = MeshAttr(Mesh((*mesh.names, MICRO), (*mesh.sizes, count)))
     for variable in (*named.inputs.values(), *named.state.values(), *named.fetches.values()):
         op, name = variable.op, variable.name
@@ -52,8 +59,60 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
             raise PirkitError(f"{describe(op)}: local_statistics needs {parts} equal parts of {name!r}")
         micro_batch = split_further(placement.settled, dim, (MICRO,))
         insert_after(value, partial(dist.reshard, placement=micro_batch))
+    _extend_constraints(function, inner_constraints)
     if not local_statistics:
         refuse_batch_norms(function)
+
+
+def _constrains_inner_value(op: DefinedOp) -> bool:
+    """An input's or a state's own constraint says how it is stored; any other applies to each micro-batch."""
+    if is_op(op, dist.shard_tensor):
+        return not is_source(op.operands[0].owner)
+    return is_op(op, dist.reshard)
+
+
+def _extend_constraints(function: func.FuncOp, constraints: Sequence[DefinedOp]) -> None:
+    """A constraint on an activation, as in sequence parallelism, gets the axis `micro` where its value has that."""
+    if not constraints:
+        return
+    free = _unconstrained_placements(function, constraints)
+    for op in constraints:
+        if op in free and MICRO in free[op].axes:
+            attributes = {**op.call.attributes, "placement": _with_micro(op["placement"], free[op])}
+            with Builder(op):
+                op.results[0].replace_all_uses_with(op.DEFINITION(op.operands[0], **attributes).value)
+            op.detach()
+            op.erase()
+
+
+def _unconstrained_placements(function: func.FuncOp, constraints: Sequence[DefinedOp]) -> dict[Operation, Placement]:
+    """Where each constraint's value would be without any of them."""
+    copies: dict[SSAValue, SSAValue] = {}
+    clone = function.clone(copies)
+    values = {op: copies[op.operands[0]] for op in constraints}
+    bypassed: dict[SSAValue, SSAValue] = {}
+    for op in constraints:
+        result = copies[op.results[0]]
+        assert isinstance(result, OpResult)
+        bypassed[result] = values[op] = bypassed.get(values[op], values[op])
+        result.replace_all_uses_with(values[op])
+        result.op.detach()
+        result.op.erase()
+    placements = solve(clone)
+    made = {op: placements[value.op].results[value.index] for op, value in values.items() if isinstance(value, OpResult)}
+    return {op: placement for op, placement in made.items() if placement is not None}
+
+
+def _with_micro(asked: Placement, free: Placement) -> Placement:
+    """The axes that cut the batch before `micro` does still come before it."""
+    dims: list[Axes] = []
+    for own, others in zip(asked.dims, free.dims):
+        if MICRO in others:
+            major = others[: others.index(MICRO)]
+            position = max((index + 1 for index, axis in enumerate(own) if axis in major), default=0)
+            own = (*own[:position], MICRO, *own[position:])
+        dims.append(own)
+    return Placement(tuple(dims), asked.partial)
 
 
 def _batch_dims(function: func.FuncOp, inputs: Mapping[str, Variable]) -> dict[str, int]:

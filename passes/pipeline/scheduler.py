@@ -22,6 +22,7 @@ from ...dialects.dist.program import MESH, is_local, mesh_of
 from ...dialects.errors import PirkitError, ShapeError, suggest
 from ...dialects.ir.places import place
 from ...dialects.ir.program import functions
+from ...formats.limits import MAX_MICRO_BATCHES
 from ...formats.programs import AnyProgram
 from ...spmd.lowering.program import lower
 from ...spmd.propagation.solver import propagate
@@ -108,6 +109,10 @@ class PipelinePass(Pass):
             raise PirkitError(f"{self.name}: pp_degree is {self.pp_degree}, but axis {axis!r} has size {stages}")
         if not 0 <= self.pp_stage < stages:
             raise PirkitError(f"{self.name}: pp_stage is {self.pp_stage}, but there are {stages} stages")
+        if self.num_micro_batches > MAX_MICRO_BATCHES:
+            raise PirkitError(
+                f"{self.name}: num_micro_batches is {self.num_micro_batches:,}, but the limit is {MAX_MICRO_BATCHES:,}"
+            )
         fewest = self.fewest_micro_batches(stages)
         if self.num_micro_batches < fewest:
             raise PirkitError(
@@ -128,7 +133,7 @@ class PipelinePass(Pass):
             done = "pipelined" if is_pipelined(function) else "lowered"
             raise PirkitError(f"{place(function)}: {self.name} needs a whole program, but this one is already {done}")
         stages = mesh_of(function).ways([settings_of(function)["axis"]])
-        kinds = cut(function, stages, self.chunks, self.splits_backward, self.local_statistics)
+        kinds = cut(function, self.splits_backward, self.local_statistics)
         pipeline = self._attach_schedule(function, stages, kinds)
 
         ticks = play(pipeline, balanced_durations(pipeline)).length / self.chunks

@@ -1,25 +1,28 @@
 """A tied weight that several stages use gets a copy on each, which the same gradient keeps equal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.dataflow import producers
-from ...analysis.training_step import Role, Update, analyse, is_fused_update, source_of
+from ...analysis.dataflow import backward_slice, producers, values_read
+from ...analysis.dead_code import erase_dead_chains
+from ...analysis.state import Family, Kind, families
+from ...analysis.training_step import Role, Roles, analyse, is_fused_update
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.program import mesh_of
-from ...dialects.interface import Interface, Variable, interface
+from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...spmd.annotation.constraints import annotation_of
 from ..base import Form, Pass, PassType, Phase, Report
 from ..state import add_state
 from .balance import forward_chunks
 from .dataflow import is_source
+from .layout import Layout
 
 
 @dataclass(frozen=True)
@@ -39,31 +42,68 @@ class AutoParallelSyncSharedParamsPass(Pass):
         if axis not in mesh.names:
             return
         expand_all(function.body.block, is_fused_update)
-        step = analyse(function)
-        named = interface(function)
+        roles = analyse(function).roles
+        layout = Layout.of(function)
+        if "stages" in settings:
+            layout = layout._replace(rounds=max(len(settings["stages"]) // layout.stages, 1))
+        forward = [op for op, role in roles.items() if role is Role.FORWARD and op.results and not _viewed_state(op)]
+        chunks = forward_chunks(function, forward, layout.chunks, _producers_past_views)
+        forward_stages = {op: layout.stage_of(chunk) for op, chunk in chunks.items()}
 
-        stages = mesh.ways([axis])
-        chunk_count = len(settings.get("stages", ())) or stages * settings.get("chunks", 1)
-        forward = [op for op, role in step.roles.items() if role is Role.FORWARD and op.results and not is_source(op)]
-        chunks = forward_chunks(function, forward, chunk_count, producers)
-        forward_stages = {op: chunk % stages for op, chunk in chunks.items()}
-
-        for update in step.updates:
-            readers = [use.operation for use in update.param.uses if step.roles.get(use.operation) is not Role.OPTIMIZE]
+        written = interface(function).writes
+        for family in families(function).values():
+            if family.parameter.name not in written or family.of_kind(Kind.TIED_COPY):
+                continue
+            readers = [op for op in dict.fromkeys(_readers(family.parameter.value)) if roles.get(op) is not Role.OPTIMIZE]
             # The first stage keeps the weight itself.
             for index, stage_readers in enumerate(_by_stage(readers, forward_stages)[1:], start=1):
                 prefix = "shared_" if index == 1 else f"shared{index}_"
-                copy = _repeat_update(function, named, update, prefix)
-                if copy is None:
-                    continue
+                copies = _copy_family(function, family, roles, prefix)
                 for reader in stage_readers:
-                    reader.operands = [copy if value is update.param else value for value in reader.operands]
+                    reader.operands = [_view_of_copy(value, copies, family) for value in reader.operands]
                 report.count("parameters copied")
+        erase_dead_chains(op for op in list(function.body.block.ops) if is_op(op, pd.cast, pd.transpose))
+
+
+def _is_view(op: object) -> TypeGuard[DefinedOp]:
+    """Such an op on a weight is only another form of it, which readers in several stages may share."""
+    return is_op(op, dist.shard_tensor, dist.reshard, pd.cast, pd.transpose)
+
+
+def _viewed_state(op: object) -> Operation | None:
+    """The input or state that an op gives, or is a view of."""
+    while _is_view(op):
+        op = op.operands[0].owner
+    return op if isinstance(op, Operation) and is_source(op) else None
+
+
+def _producers_past_views(op: Operation) -> list[Operation]:
+    return [_viewed_state(producer) or producer for producer in producers(op)]
+
+
+def _readers(weight: SSAValue) -> Iterator[Operation]:
+    for use in weight.uses:
+        if _is_view(use.operation):
+            yield from _readers(use.operation.results[0])
+        else:
+            yield use.operation
+
+
+def _view_of_copy(value: SSAValue, copies: dict[SSAValue, SSAValue], family: Family) -> SSAValue:
+    """For a view of the family's parameter, the same view of its copy. Any other value stays."""
+    op = value.owner
+    if _viewed_state(op) is not family.parameter.op:
+        return value
+    if value not in copies:
+        assert isinstance(op, Operation)
+        _view_of_copy(op.operands[0], copies, family)
+        Builder(op).insert(op.clone(copies))
+    return copies[value]
 
 
 def _by_stage(readers: Sequence[Operation], forward_stages: Mapping[Operation, int]) -> list[list[Operation]]:
     """A weight's readers in groups, in the order of their stages."""
-    forward = [op for op in readers if op in forward_stages and not is_op(op, dist.shard_tensor)]
+    forward = [op for op in readers if op in forward_stages]
     if not forward:
         return []
     groups: dict[int, list[Operation]] = {}
@@ -84,29 +124,24 @@ def _forward_counterpart(reader: Operation, forward: Sequence[Operation]) -> Ope
     return max(of_its_kind or forward, key=values_in_common)
 
 
-def _repeat_update(function: func.FuncOp, named: Interface, update: Update, prefix: str) -> SSAValue | None:
-    """Copy the update with all the state that it writes. Gives the copy of the parameter, unless that is not stored."""
-    writes = {name: write for name, write in named.writes.items() if write.value.owner is update.op}
-    updated: dict[SSAValue, Variable] = {}
-    for value in update.op.operands:
-        source = source_of(value)
-        if source is not None and source["name"] in writes:
-            updated[value] = named.state[source["name"]]
-    if update.param not in updated:
-        return None
-    copies = {value: _copy_state(function, state, prefix) for value, state in updated.items()}
-    with Builder(update.op.next_op, like=update.op) as builder:
-        builder.insert(update.op.clone(copies))  # which adds the clone's results to `copies`
-        for name, write in writes.items():
-            pd.write_back(copies[write.value], name=prefix + name)
-    return copies[update.param]
+def _copy_family(function: func.FuncOp, family: Family, roles: Roles, prefix: str) -> dict[SSAValue, SSAValue]:
+    """Copy a parameter, its master and its moments, and the ops that update them. Gives each value's copy."""
+    named = interface(function)
+    members = [member.variable for member in family.members.values() if member.variable.name in named.writes]
+    copies: dict[SSAValue, SSAValue] = {}
+    for state in members:
+        copies[state.value] = add_state(function, prefix + state.name, state.value, initial_from=state.name)
+    writes = [named.writes[state.name].op for state in members]
 
+    def is_part_of_update(op: Operation) -> bool:
+        return roles.get(op) is Role.OPTIMIZE or _viewed_state(op) is not None
 
-def _copy_state(function: func.FuncOp, state: Variable, prefix: str) -> SSAValue:
-    """New state with the same first value and the same constraint."""
-    copy = add_state(function, prefix + state.name, state.value, initial_from=state.name)
-    annotation = annotation_of(state.value)
-    if annotation is None:
-        return copy
-    with Builder(annotation):
-        return dist.shard_tensor(copy, placement=annotation["placement"]).value
+    updating = backward_slice(writes, is_part_of_update)
+    for op in [op for op in roles if op in updating and op not in writes]:
+        is_copied = any(result in copies for result in op.results)
+        if not is_copied and any(value in copies for value in values_read(op)):
+            Builder(op).insert(op.clone(copies))  # which adds the clone's results to `copies`
+    for write in writes:
+        with Builder(write):
+            pd.write_back(copies.get(write.operands[0], write.operands[0]), name=prefix + write["name"])
+    return copies
