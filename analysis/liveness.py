@@ -1,6 +1,6 @@
 """How long each value is needed. Reading only its shape does not keep a tensor's data alive."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import accumulate
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -18,14 +18,20 @@ def last_readers(
 class Lifetimes:
     """When the values of a block, and of the blocks within it, can be freed. It holds for every rank and step."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, consumed: Iterable[SSAValue] = (), handed_over: Iterable[SSAValue] = ()) -> None:
+        """The block is the last to read the outer values `consumed`. Its terminator does not keep `handed_over`."""
         self.dying: dict[Operation | Block, list[SSAValue]] = {}
         """The values that are not needed after an op. Under a block: its arguments that nothing reads."""
-        self._add(block)
+        self._add(block, consumed, set(handed_over))
 
-    def _add(self, block: Block) -> None:
-        last = last_readers(block.ops)
-        for argument in block.args:
+    def _add(self, block: Block, consumed: Iterable[SSAValue] = (), handed_over: Container[SSAValue] = ()) -> None:
+        def reads(op: Operation) -> Iterable[SSAValue]:
+            if op is block.last_op:
+                return (value for value in data_read(op) if value not in handed_over)
+            return data_read(op)
+
+        last = last_readers(block.ops, reads)
+        for argument in (*block.args, *consumed):
             self.dying.setdefault(last.get(argument, block), []).append(argument)
         for op in block.ops:
             for result in op.results:

@@ -1,15 +1,31 @@
 """What each stage of a pipelined program runs, and in which order."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects.define.definition import pd
+from ..dialects.define.definition import dist, pd
 from ..dialects.dist.jobs import SCHEDULED, JobOp, holders
 from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_batch
-from ..dialects.ir.operation import is_op
+from ..dialects.ir.control_flow import yielded
+from ..dialects.ir.operation import DefinedOp, is_op
 from .dataflow import outer_reads
+from .liveness import Lifetimes
+
+
+class JobMemory(NamedTuple):
+    """When a job frees what."""
+
+    consumed: list[SSAValue]
+    """The outer values that nothing on its stage reads after it. Each goes with its last reader within the job."""
+    summed: dict[SSAValue, DefinedOp]
+    """Its values that only a sum over the micro-batches takes, each with that accumulation."""
+    first_run: Lifetimes
+    later_runs: Lifetimes
+    """Once the sums exist, each of `summed` is added to its sum as soon as the job is done with it."""
 
 
 class Stages:
@@ -43,6 +59,33 @@ class Stages:
         having = self.of[value.owner]
         readers = self.readers.get(value, ())
         return {stage: reader for reader in readers for stage in self.of[reader] if stage not in having}
+
+    def memory_of(self, job: JobOp) -> JobMemory:
+        consumed = [value for value in self.reads[job] if self._is_last_reader(job, value)]
+        summed: dict[SSAValue, DefinedOp] = {}
+        inner_values = yielded(job.body)
+        times_yielded = Counter(inner_values)
+        for inner, result in zip(inner_values, job.results):
+            reader, *others = self.readers.get(result, [job])
+            is_own = inner.owner.parent is job.body.block and times_yielded[inner] == 1
+            if is_own and not others and isinstance(reader, DefinedOp) and is_op(reader, dist.all_reduce):
+                summed[inner] = reader
+        first_run = Lifetimes(job.body.block, consumed)
+        later_runs = Lifetimes(job.body.block, consumed, summed) if summed else first_run
+        return JobMemory(consumed, summed, first_run, later_runs)
+
+    def readers_on(self, stage: int, value: SSAValue) -> list[Operation]:
+        """In the program's order. An accumulation is not among them: it takes its part as that is made."""
+        return [op for op in self.readers.get(value, ()) if stage in self.of[op] and not is_accumulation(op)]
+
+    def _is_last_reader(self, job: JobOp, value: SSAValue) -> bool:
+        """Whatever the schedule, a job runs after those whose results it reads."""
+        *earlier, last = self.readers_on(job.stage, value)
+        if last is not job or not is_per_micro_batch(job):
+            return last is job
+        if not is_per_micro_batch(value.owner):
+            return False
+        return all(any(job in self.readers.get(result, ()) for result in other.results) for other in earlier)
 
     def runs(self, stage: int) -> Iterator[tuple[Operation, int | None]]:
         """Each op of a stage, with its micro-batch. Inputs and state come first, and accumulation goes with jobs."""

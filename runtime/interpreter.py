@@ -70,6 +70,8 @@ class Interpreter:
         self.courier = Courier(context)
         self.served: Mapping[Op, Callable[[DefinedOp, Sequence[np.ndarray]], Step]] = {}
         """Ops whose results the rank gives, and may wait for."""
+        self.takers: Mapping[SSAValue, Callable[[np.ndarray], None]] = {}
+        """Who gets a value's tensor just before it is freed."""
 
     def run(self, block: Block, arguments: Sequence[np.ndarray] = ()) -> Step:
         """Returns what the block yields."""
@@ -174,6 +176,8 @@ class Interpreter:
     def free(self, after: Operation | Block) -> None:
         for value in self.lifetimes.dying.get(after, ()):
             if (array := self.values.get(value)) is not None:
+                if value in self.takers:
+                    self.takers[value](array)
                 self.memory.release(array)
                 like = array if isinstance(array, np.ndarray) else np.zeros(0)
                 self.values[value] = placeholder(like.shape, like.dtype)

@@ -1,6 +1,7 @@
 """Run one stage of a pipelined step."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..dialects.dist.ops import combine
 from ..dialects.dist.pipeline import is_accumulation, is_per_micro_batch
 from ..dialects.dist.placement import MICRO
 from ..dialects.dist.program import mesh_of
+from ..dialects.ir.control_flow import yielded
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import describe
 from .interpreter import Interpreter, Step
@@ -33,6 +35,7 @@ class Stage:
         self.number = mesh.coordinates(rank)[self.pipeline.axis]
         self.peers = mesh.group(rank, mesh.along([self.pipeline.axis]))
         self.runs = list(self.all.runs(self.number))
+        self.memory = {op: self.all.memory_of(op) for op in self.all.ops_on[self.number] if isinstance(op, JobOp)}
         values = (value for op in self.all.ops for value in op.results)
         self.ids: dict[SSAValue, int] = {value: index for index, value in enumerate(values)}
 
@@ -41,7 +44,10 @@ class StageStep:
     def __init__(self, stage: Stage, interpreter: Interpreter, step: int) -> None:
         self.stage, self.interpreter, self.step = stage, interpreter, step
         self.held: dict[Slot, np.ndarray] = {}
+        self.sums: dict[Operation, np.ndarray] = {}
         self.parts: dict[Operation, dict[int, np.ndarray]] = {}
+        """Of what is joined over the micro-batches."""
+        self.runs_done = Counter[Operation]()
         self.jobs: list[str] = []
         self.uses = Counter(self.slot(value, index) for op, index in stage.runs for value in stage.all.reads[op])
 
@@ -68,18 +74,31 @@ class StageStep:
                     self.keep(slot, (yield self.transfer(slot, self.stage.all.of[slot[0].owner][0], op)))
             interpreter.values = {slot[0]: self.held[slot] for slot in slots}
             if isinstance(op, JobOp):
-                interpreter.context.coordinates[MICRO] = index or 0
-                results = yield from interpreter.run(op.body.block)
-                self.jobs += [str(Action(op.kind, index or 0, op.chunk))] * (op.kind in SCHEDULED)
+                results = yield from self.run_job(op, index)
             else:
                 assert isinstance(op, DefinedOp)
                 results = interpreter.compute(op, [self.held[slot] for slot in slots])
             for slot in slots:
                 self.uses[slot] -= 1
-                if not self.uses[slot]:
+                if not self.uses[slot] and slot in self.held:
                     interpreter.memory.release(self.held.pop(slot))
+            self.runs_done[op] += 1
             for value, tensor in zip(op.results, results):
                 yield from self.publish((value, index), tensor)
+
+    def run_job(self, job: JobOp, index: int | None) -> Step:
+        """Gives None for a result that has already gone into its sum."""
+        interpreter, memory = self.interpreter, self.stage.memory[job]
+        summed = memory.summed if self.runs_done[job] else {}
+        interpreter.lifetimes = memory.later_runs if summed else memory.first_run
+        interpreter.takers = {value: partial(self.add_to_sum, op) for value, op in summed.items()}
+        interpreter.context.coordinates[MICRO] = index or 0
+        for value in memory.consumed:
+            del self.held[self.slot(value, index)]  # the interpreter frees it
+        results = yield from interpreter.run(job.body.block)
+        if job.kind in SCHEDULED:
+            self.jobs.append(str(Action(job.kind, index or 0, job.chunk)))
+        return [None if value in summed else tensor for value, tensor in zip(yielded(job.body), results)]
 
     def publish(self, slot: Slot, tensor: Any) -> Step:
         stage, (value, index) = self.stage, slot
@@ -89,25 +108,27 @@ class StageStep:
             for receiver, reader in stage.all.receivers(value).items():
                 yield self.transfer(slot, receiver, reader, tensor)
         for op in filter(is_accumulation, stage.all.readers.get(value, ())):
-            assert isinstance(op, DefinedOp) and index is not None
-            if (total := self.accumulate(op, index, tensor)) is not None:
-                yield from self.publish((op.results[0], None), total)
+            assert isinstance(op, DefinedOp) and isinstance(value.owner, JobOp) and index is not None
+            if op.DEFINITION is dist.all_gather:
+                self.parts.setdefault(op, {})[index] = tensor.copy()
+                self.interpreter.memory.hold(self.parts[op][index])
+            elif tensor is not None:
+                self.add_to_sum(op, tensor)
+            if self.runs_done[value.owner] == stage.pipeline.micro_batches:
+                yield from self.publish((op.results[0], None), self.take_total(op))
 
-    def accumulate(self, op: DefinedOp, index: int, tensor: np.ndarray) -> np.ndarray | None:
-        """The total, once the last micro-batch has come. A sum is held as one tensor meanwhile."""
-        memory, parts = self.interpreter.memory, self.parts.setdefault(op, {})
-        before = list(dict(zip(map(id, parts.values()), parts.values())).values())
-        if op.DEFINITION is dist.all_reduce:
-            parts.update(dict.fromkeys([*parts, index], combine([*before, tensor], op["kind"]).copy()))
-            for old in before:
-                memory.release(old)
+    def add_to_sum(self, op: DefinedOp, tensor: np.ndarray) -> None:
+        if op in self.sums:
+            self.sums[op][...] = combine([self.sums[op], tensor], op["kind"])
         else:
-            parts[index] = tensor.copy()
-        memory.hold(parts[index])
-        if len(parts) < self.stage.pipeline.micro_batches:
-            return None
-        ordered = [parts[index]] if op.DEFINITION is dist.all_reduce else [parts[i] for i in sorted(parts)]
-        for part in ordered:
-            memory.release(part)
-        del self.parts[op]
-        return ordered[0] if op.DEFINITION is dist.all_reduce else np.concatenate(ordered, op["dim"])
+            self.sums[op] = np.array(tensor)
+            self.interpreter.memory.hold(self.sums[op])
+
+    def take_total(self, op: DefinedOp) -> np.ndarray:
+        if op.DEFINITION is dist.all_reduce:
+            self.interpreter.memory.release(self.sums[op])
+            return self.sums.pop(op)
+        parts = self.parts.pop(op)
+        for part in parts.values():
+            self.interpreter.memory.release(part)
+        return np.concatenate([parts[index] for index in sorted(parts)], op["dim"])

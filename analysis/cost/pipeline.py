@@ -19,7 +19,7 @@ from ...dialects.dist.placement import MICRO
 from ...dialects.ir.operation import DefinedOp, is_op
 from ..liveness import Lifetimes
 from ..shapes.ranks import RankShapes
-from ..stages import Stages
+from ..stages import JobMemory, Stages
 from .traffic import Message
 from .walk import Buffer, Trace, Walk
 
@@ -51,6 +51,8 @@ class _Profile:
     """One run of a job, or of an op for an input, state or fetch."""
 
     trace: Trace = field(default_factory=Trace)
+    first_trace: Trace | None = None
+    """Of the first run, if that differs: its results start the sums to which later runs add theirs."""
     bytes_by_lifetime: dict[_Lifetime, int] = field(default_factory=dict)
     """Of what it makes or reads."""
     joined_bytes: int = 0
@@ -80,7 +82,8 @@ def stage_cost(stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordin
         likeness = shapes.classes.likeness({**coordinates, MICRO: micro_batch})
         first_alike.append(first_of_likeness.setdefault(likeness, micro_batch))
     walks = {first: Walk(shapes, lifetimes, {**coordinates, MICRO: first}) for first in first_of_likeness.values()}
-    profiles = {first: _profiles(stages, stage, walk) for first, walk in walks.items()}
+    memories = {op: stages.memory_of(op) for op in stages.ops_on[stage] if isinstance(op, JobOp)}
+    profiles = {first: _profiles(stages, stage, walk, memories) for first, walk in walks.items()}
 
     runs: list[_Run] = []
     for op, micro_batch in stages.runs(stage):
@@ -104,14 +107,24 @@ def stage_cost(stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordin
     return StageCost(total, job_flops, walks[0].unsized)
 
 
-def _profiles(stages: Stages, stage: int, walk: Walk) -> dict[Operation, _Profile]:
+def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, JobMemory]) -> dict[Operation, _Profile]:
     """Walk each op of a stage once."""
     profiles: dict[Operation, _Profile] = {}
     lifetime_of: dict[Buffer, _Lifetime] = {}
+    values_in: dict[Buffer, set[SSAValue]] = {}
+    position = {op: index for index, op in enumerate(stages.ops_on[stage])}
+
+    def trace_job(job: JobOp, lifetimes: Lifetimes) -> tuple[Trace, list[Buffer]]:
+        """A buffer is held once for each of its values that this job or a later one reads."""
+        for buffer in {walk.buffers[value] for value in stages.reads[job]}:
+            readers = (stages.readers_on(stage, value) for value in values_in[buffer])
+            buffer.holders = sum(position[ops[-1]] >= position[job] for ops in readers if ops)
+        walk.lifetimes = lifetimes
+        return walk.trace(job.body.block)
 
     def use(value: SSAValue, buffer: Buffer, user: Operation, is_made: bool) -> None:
         walk.buffers[value] = buffer
-        buffer.holders = 1  # no job frees it; the replay does
+        values_in.setdefault(buffer, set()).add(value)
         if not buffer.bytes:
             return
         lifetime = lifetime_of.get(buffer) or _Lifetime(
@@ -135,11 +148,14 @@ def _profiles(stages: Stages, stage: int, walk: Walk) -> dict[Operation, _Profil
         for value in stages.reads[op]:
             use(value, walk.buffers.get(value) or walk.new_buffer(value), op, is_made=False)
         if isinstance(op, JobOp):
-            trace, results = walk.trace(op.body.block)
+            memory = memories[op]
+            trace, results = trace_job(op, memory.later_runs)
+            profiles[op] = _Profile(trace)
+            if memory.summed:
+                profiles[op].first_trace, results = trace_job(op, memory.first_run)
         else:
-            trace = Trace()
+            profiles[op] = _Profile()
             results = walk.run_op(op) if isinstance(op, DefinedOp) and op.results else []
-        profiles[op] = _Profile(trace)
         for value, buffer in zip(op.results, results):
             use(value, buffer, op, is_made=True)
 
@@ -179,6 +195,7 @@ def _replay_memory(runs: Sequence[_Run], micro_batches: int) -> Trace:
     job_count = sum(isinstance(run.op, JobOp) for run in runs)
     points_per_job = max(CURVE_POINTS // max(job_count, 1), 1)
     curves: dict[int, list[int]] = {}
+    has_run: set[Operation] = set()
 
     def allocate(lifetime: _Lifetime, micro_batch: int | None, size: int) -> int:
         """The bytes that this adds."""
@@ -190,7 +207,8 @@ def _replay_memory(runs: Sequence[_Run], micro_batches: int) -> Trace:
         return 0 if lifetime.is_joined else size
 
     for profile, op, index in runs:
-        trace = profile.trace
+        trace = profile.trace if op in has_run else profile.first_trace or profile.trace
+        has_run.add(op)
         used = [
             (lifetime, index if lifetime.is_per_micro_batch else None, size)
             for lifetime, size in profile.bytes_by_lifetime.items()

@@ -9,7 +9,7 @@ from ...dialects.dist.program import mesh_of
 
 
 class Layout(NamedTuple):
-    """Chunks are dealt out to the stages in rounds. In a V, every second round runs from the last stage to the first."""
+    """Chunks are dealt out to the stages in rounds. In a V, every second round goes the other way."""
 
     stages: int
     rounds: int = 1

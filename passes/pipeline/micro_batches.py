@@ -99,7 +99,9 @@ def _unconstrained_placements(function: func.FuncOp, constraints: Sequence[Defin
         result.op.detach()
         result.op.erase()
     placements = solve(clone)
-    made = {op: placements[value.op].results[value.index] for op, value in values.items() if isinstance(value, OpResult)}
+    made = {
+        op: placements[value.op].results[value.index] for op, value in values.items() if isinstance(value, OpResult)
+    }
     return {op: placement for op, placement in made.items() if placement is not None}
 
 

@@ -54,7 +54,9 @@ class AutoParallelSyncSharedParamsPass(Pass):
         for family in families(function).values():
             if family.parameter.name not in written or family.of_kind(Kind.TIED_COPY):
                 continue
-            readers = [op for op in dict.fromkeys(_readers(family.parameter.value)) if roles.get(op) is not Role.OPTIMIZE]
+            readers = [
+                op for op in dict.fromkeys(_readers(family.parameter.value)) if roles.get(op) is not Role.OPTIMIZE
+            ]
             # The first stage keeps the weight itself.
             for index, stage_readers in enumerate(_by_stage(readers, forward_stages)[1:], start=1):
                 prefix = "shared_" if index == 1 else f"shared{index}_"
@@ -140,7 +142,7 @@ def _copy_family(function: func.FuncOp, family: Family, roles: Roles, prefix: st
     for op in [op for op in roles if op in updating and op not in writes]:
         is_copied = any(result in copies for result in op.results)
         if not is_copied and any(value in copies for value in values_read(op)):
-            Builder(op).insert(op.clone(copies))  # which adds the clone's results to `copies`
+            Builder(op.next_op).insert(op.clone(copies))  # which adds the clone's results to `copies`
     for write in writes:
         with Builder(write):
             pd.write_back(copies.get(write.operands[0], write.operands[0]), name=prefix + write["name"])
