@@ -1,7 +1,8 @@
 """The steps that resharding is made of: each is one collective, one transfer, or a local op that sends nothing.
 
 A move's cost is what a rank sends, as a multiple of the shard that it holds before the move. Throughout, `at` is the
-placement before the move, and `dims` are the dimensions that may be split or gathered.
+placement before the move, and `dims` are the dimensions that may be split or gathered. There are a few moves for each
+axis and dimension, and none undoes a split that is already where the target has it.
 """
 
 import itertools
@@ -12,7 +13,6 @@ from ..dialects.define.definition import Op, dist
 from ..dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ..dialects.dist.submeshes import EVERY, EVERYWHERE, SubMesh, transfer
 
-_MOST_PERMUTED = 5
 _JOINING_MICRO_BATCHES = 1e7
 """Micro-batches do not exist together, so joining them is the last resort."""
 
@@ -46,6 +46,13 @@ def without_partial(at: Placement, axes: Axes) -> Placement:
     return Placement(at.dims, tuple((axis, kind) for axis, kind in at.partial if axis not in axes))
 
 
+def common_prefix(first: Axes, second: Axes) -> Axes:
+    for index, (one, other) in enumerate(zip(first, second)):
+        if one != other:
+            return first[:index]
+    return first[: len(second)]
+
+
 def moves_within_mesh(
     mesh: Mesh, at: Placement, target: Placement, axes: Axes, dims: Sequence[int]
 ) -> Iterator[PricedMove]:
@@ -53,9 +60,9 @@ def moves_within_mesh(
     idle = [axis for axis in axes if axis not in at.axes and (axis != MICRO or axis in target.axes)]
     yield from _slices(at, idle, dims)
     yield from _to_partials(at, target, idle)
-    yield from _reductions(mesh, at, dims)
-    yield from _gathers(mesh, at, dims)
-    yield from _permutations(mesh, at, axes)
+    yield from _reductions(mesh, at, target, dims)
+    yield from _gathers(mesh, at, target, dims)
+    yield from _permutation(mesh, at, target, axes)
 
 
 def _slices(at: Placement, idle: Sequence[str], dims: Sequence[int]) -> Iterator[PricedMove]:
@@ -70,25 +77,29 @@ def _to_partials(at: Placement, target: Placement, idle: Sequence[str]) -> Itera
             yield 0, Move(dist.to_partial, (axis,), (("kind", kind),), Placement(at.dims, partial))
 
 
-def _reductions(mesh: Mesh, at: Placement, dims: Sequence[int]) -> Iterator[PricedMove]:
-    """All-reduce and reduce-scatter, over any of the partial axes in any order."""
-    kinds = {axis: kind for axis, kind in at.partial if axis != MICRO}
-    for count in range(1, len(kinds) + 1):
-        for axes in itertools.permutations(kinds, count):
-            ranks = mesh.ways(axes)
-            kind = ("kind", kinds[axes[0]])
-            reduced = without_partial(at, axes)
-            yield 2 * (ranks - 1) / ranks, Move(dist.all_reduce, axes, (kind,), reduced)
-            for dim in dims:
-                scattered = split_further(reduced, dim, axes)
-                yield (ranks - 1) / ranks, Move(dist.reduce_scatter, axes, (("dim", dim), kind), scattered)
+def _reductions(mesh: Mesh, at: Placement, target: Placement, dims: Sequence[int]) -> Iterator[PricedMove]:
+    """All-reduce and reduce-scatter: over one axis, over those that share their fate in the target, or over all."""
+    kinds = {axis: kind for axis, kind in at.partial if axis != MICRO and (axis, kind) not in target.partial}
+    if not kinds:
+        return
+    singles = [(axis,) for axis in kinds]
+    scattered_together = [tuple(axis for axis in wanted if axis in kinds) for wanted in target.dims]
+    dropped = tuple(axis for axis in kinds if axis not in target.axes)
+    for axes in filter(None, dict.fromkeys([*singles, dropped, tuple(kinds), *scattered_together])):
+        ranks = mesh.ways(axes)
+        kind = ("kind", kinds[axes[0]])
+        reduced = without_partial(at, axes)
+        yield 2 * (ranks - 1) / ranks, Move(dist.all_reduce, axes, (kind,), reduced)
+        for dim in dims:
+            scattered = split_further(reduced, dim, axes)
+            yield (ranks - 1) / ranks, Move(dist.reduce_scatter, axes, (("dim", dim), kind), scattered)
 
 
-def _gathers(mesh: Mesh, at: Placement, dims: Sequence[int]) -> Iterator[PricedMove]:
+def _gathers(mesh: Mesh, at: Placement, target: Placement, dims: Sequence[int]) -> Iterator[PricedMove]:
     """All-gather and all-to-all, over the minor axes of a dimension."""
-    for dim in dims:
-        for kept in range(len(at.dims[dim])):
-            axes = at.dims[dim][kept:]
+    for dim, own in enumerate(at.dims):
+        for kept in range(len(common_prefix(own, target.dims[dim])), len(own)):
+            axes = own[kept:]
             penalty = 0.0
             if MICRO in axes:
                 if len(axes) > 1:
@@ -96,7 +107,7 @@ def _gathers(mesh: Mesh, at: Placement, dims: Sequence[int]) -> Iterator[PricedM
                 # No smaller for a smaller shard, or it would pay to scatter first.
                 penalty = _JOINING_MICRO_BATCHES * mesh.ways(at.settled.axes)
             ranks = mesh.ways(axes)
-            gathered = _with_dim(at, dim, at.dims[dim][:kept])
+            gathered = _with_dim(at, dim, own[:kept])
             yield penalty + ranks - 1, Move(dist.all_gather, axes, (("dim", dim),), gathered)
             for other in dims:
                 if other != dim:
@@ -105,17 +116,30 @@ def _gathers(mesh: Mesh, at: Placement, dims: Sequence[int]) -> Iterator[PricedM
                     yield 2 * penalty + (ranks - 1) / ranks, Move(dist.all_to_all, axes, attributes, exchanged)
 
 
-def _permutations(mesh: Mesh, at: Placement, axes: Axes) -> Iterator[PricedMove]:
-    """Axes of equal size trade places."""
-    movable = [axis for axis in axes if axis not in dict(at.partial) and axis != MICRO]
-    if len(movable) > _MOST_PERMUTED:
+def _permutation(mesh: Mesh, at: Placement, target: Placement, axes: Axes) -> Iterator[PricedMove]:
+    """Axes of equal size trade places, so that each dimension begins with as many of the target's as it can."""
+    partial = dict(at.partial)
+    movable = [axis for axis in axes if axis not in partial and axis != MICRO]
+    renamed: dict[str, str] = {}
+    for own, wanted in zip(at.dims, target.dims):
+        for old, new in zip(own, wanted):
+            if old == new:
+                continue
+            if old not in movable or new not in movable or mesh.ways([old]) != mesh.ways([new]):
+                break
+            renamed[old] = new
+    if not renamed:
         return
-    for order in itertools.permutations(movable):
-        renamed = {old: new for old, new in zip(movable, order) if old != new}
-        old_axes, new_axes = tuple(renamed), tuple(renamed.values())
-        if renamed and mesh.along(old_axes).sizes == mesh.along(new_axes).sizes:
-            dims = tuple(tuple(renamed.get(axis, axis) for axis in own) for own in at.dims)
-            yield 1, Move(dist.permute, old_axes, (("to", new_axes),), Placement(dims, at.partial))
+    # An axis whose place is taken gets the place that its chain of renamings leaves free.
+    for first in [old for old in renamed if old not in renamed.values()]:
+        last = first
+        while last in renamed:
+            last = renamed[last]
+        renamed[last] = first
+    old_axes = tuple(axis for axis in movable if axis in renamed)
+    new_axes = tuple(renamed[axis] for axis in old_axes)
+    dims = tuple(tuple(renamed.get(axis, axis) for axis in own) for own in at.dims)
+    yield 1, Move(dist.permute, old_axes, (("to", new_axes),), Placement(dims, at.partial))
 
 
 def moves_between_sub_meshes(

@@ -14,6 +14,7 @@ from ..types import DYNAMIC
 Axes = tuple[str, ...]
 MICRO = "micro"
 """The axis along which micro-batches run in sequence. It has no ranks."""
+MOST_RANKS = 1 << 20
 
 
 def shard_size(size: int, ways: int) -> int:
@@ -42,6 +43,9 @@ class Mesh(NamedTuple):
                 raise ShapeError(f"mesh axis {name} has size {size!r}; it must be a positive whole number")
             if name in ("", "_"):
                 raise ShapeError(f"a mesh axis cannot be named {name!r}")
+        ranks = math.prod(size for name, size in sizes.items() if name != MICRO)
+        if ranks > MOST_RANKS:
+            raise ShapeError(f"the mesh has {ranks} ranks; the limit is {MOST_RANKS}")
         return Mesh(tuple(sizes), tuple(sizes.values()))
 
     @property

@@ -54,7 +54,8 @@ class Choice:
         for group in relation.linear:
             pending = {entry for index in group for entry in self.operands[index].partial}
             commuting = sorted((axis, kind) for axis, kind in pending if kind in relation.commutes)
-            for count in range(1, len(commuting) + 1):
+            # One, all but one, or all: the other subsets would double the time with every axis.
+            for count in sorted({1, len(commuting) - 1, len(commuting)} - {0, -1}):
                 for kept in itertools.combinations(commuting, count):
                     if len({kind for _, kind in kept}) == 1:
                         yield kept, group

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.dist.placement import Axes, OpPlacement, Placement
+from ...dialects.dist.placement import OpPlacement, Placement
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of_type
+from ..moves import common_prefix
 
 Placements = dict[Operation, OpPlacement]
 
@@ -28,17 +29,10 @@ def data_needs(op: Operation, placement: OpPlacement) -> Iterable[tuple[SSAValue
     return [need for index, need in enumerate(needs) if index not in shape_only]
 
 
-def _common_prefix(first: Axes, second: Axes) -> Axes:
-    for index, (one, other) in enumerate(zip(first, second)):
-        if one != other:
-            return first[:index]
-    return first[: len(second)]
-
-
 @lru_cache(maxsize=1 << 12)
 def common_splits(first: Placement, second: Placement) -> Placement:
     """The splits that both have, so that either follows by slicing."""
-    return Placement(tuple(map(_common_prefix, first.dims, second.dims)))
+    return Placement(tuple(map(common_prefix, first.dims, second.dims)))
 
 
 @lru_cache(maxsize=1 << 12)

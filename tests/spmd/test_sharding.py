@@ -341,7 +341,8 @@ def test_annotate_takes_any_kind_of_program(open_as):
 
 @st.composite
 def reshardings(draw):
-    mesh = Mesh.of(dict(zip("abc", draw(st.sampled_from([(2,), (3,), (2, 2), (2, 3), (3, 3), (2, 2, 2)])))))
+    sizes = [(2,), (3,), (2, 2), (2, 3), (3, 3), (2, 2, 2), (2, 3, 2, 2), (2,) * 5]
+    mesh = Mesh.of(dict(zip("abcde", draw(st.sampled_from(sizes)))))
     shape = draw(st.lists(st.integers(1, 9), min_size=1, max_size=3))
 
     def placement():
@@ -364,7 +365,7 @@ def assemble(shards, placement, mesh, shape):
     return whole
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(reshardings())
 def test_every_route_gives_the_right_shards(case):
     mesh, shape, source, target = case
@@ -384,6 +385,18 @@ def test_every_route_gives_the_right_shards(case):
             shards.append(context.run(kernel, x, over=over, **dict(move.attributes)))
         np.testing.assert_array_equal(assemble(shards, at, mesh, shape), whole)
     assert at == target
+
+
+def test_a_route_over_many_axes_gathers_nothing_that_it_can_exchange():
+    axes = tuple("abcdefghij")
+    found = route(Mesh.of(dict.fromkeys(axes, 2)), Placement((axes, ())), Placement(((), axes[::-1])))
+    assert {move.op for move in found.moves} <= {dist.all_to_all, dist.permute}
+    assert found.share * 2 ** len(axes) <= len(axes) / 2  # in shards; a gather sends 1023
+
+
+def test_a_mesh_has_a_limit():
+    with pytest.raises(PirkitError, match="2097152 ranks; the limit is 1048576"):
+        Plan.of({"mesh": {"a": 2048, "b": 1024}})
 
 
 @pytest.mark.parametrize("ways", range(2, 13))

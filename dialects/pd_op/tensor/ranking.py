@@ -33,7 +33,7 @@ def position_of_extreme(name: str, find: Callable[..., np.ndarray], extreme: str
     @defined.body
     def _(x: Tensor, *, axis: int, keepdims: bool, flatten: bool, dtype: str) -> Tensor:
         """The least position that holds the extreme, or a NaN."""
-        axes = list(range(x.ndim)) if flatten else [axis_of(axis, x.ndim)]
+        axes = list(range(x.ndim)) if flatten or not x.ndim else [axis_of(axis, x.ndim)]
         misses = pd.not_equal(x, getattr(pd, extreme)(x, axis=axes, keepdim=True))
         misses = pd.logical_and(misses, pd.equal(x, x)) if is_float(x.dtype) else misses
         ranks = pd.cast(misses, dtype="int64") * _FAR
