@@ -3,19 +3,28 @@
 import contextlib
 import json
 import os
+import shutil
+import signal
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from ..dialects.errors import PirkitError
+from .claims import expect_no_input, is_input, note_inputs
 from .limits import memory_bytes, show_bytes
 
 STDIN = "<stdin>"
+Content = bytes | Callable[[BinaryIO], None]
+"""A file's bytes, or a function that writes them."""
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 
 
 def read_bytes(path: str | os.PathLike[str] | None, limit: int | None = None) -> bytes:
     """The default limit is the machine's memory."""
     limit, name = limit or memory_bytes(), path or STDIN
+    note_inputs(path)
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path is None else open(path, "rb") as file:
             size, chunks = os.path.getsize(path) if path else 0, list[bytes]()
@@ -42,24 +51,82 @@ def decode(data: bytes, name: str) -> str:
 
 
 @contextlib.contextmanager
-def drafts(*paths: Path, durable: bool = False) -> Iterator[list[Path]]:
-    """Files to write in place of `paths`. If the block succeeds they replace them, in order and each atomically.
-
-    With `durable`, that also holds if the machine loses power.
-    """
-    files = [path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in paths]
+def _handling(signals: Sequence[int], handler: Callable[[int], None]) -> Iterator[None]:
+    """Only the main thread can handle a signal, and only a handler that Python knows can be put back."""
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [number for number in signals if is_main and signal.getsignal(number) is not None]
+    before = {number: signal.signal(number, lambda number, frame: handler(number)) for number in taken}
     try:
-        yield files
-        for file, path in zip(files, paths):
-            if durable:
-                _flush(file, path.parent)
-            file.replace(path)
-            if durable:
-                _flush(path.parent)
+        yield
     finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def _removing(files: Sequence[Path]) -> Iterator[None]:
+    """The files go when the block ends, even if a signal ends the process."""
+
+    def remove() -> None:
         for file in files:
             with contextlib.suppress(OSError):
                 file.unlink()
+
+    def end(number: int) -> None:
+        remove()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with _handling([number for number in _ENDING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL], end):
+        try:
+            yield
+        finally:
+            remove()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A signal waits until the block has ended."""
+    waiting: list[int] = []
+    try:
+        with _handling([*_ENDING_SIGNALS, signal.SIGINT], waiting.append):
+            yield
+    finally:
+        for number in waiting:
+            signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def drafts(*paths: Path, durable: bool = False) -> Iterator[list[Path]]:
+    """Files to write in place of `paths`. If the block succeeds they replace them, in order and each atomically.
+
+    A replaced file keeps its mode and owner. With `durable`, the order also holds if the machine loses power.
+    """
+    # A name that is near the system's limit has no room for more.
+    files = [path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}.tmp") for path in paths]
+    with _removing(files):
+        replaced = {file: path for file, path in zip(files, paths) if path.is_file()}
+        for file in replaced:
+            file.touch(0o600)  # private until it has the mode of the file that it replaces
+        yield files
+        for file, path in replaced.items():
+            _inherit(file, path)
+        with _uninterrupted():
+            for file, path in zip(files, paths):
+                if durable:
+                    _flush(file, path.parent)
+                file.replace(path)
+                if durable:
+                    _flush(path.parent)
+
+
+def _inherit(file: Path, original: Path) -> None:
+    """Some file systems keep no owner or mode, and only root may give a file away."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(file, -1, original.stat().st_gid)
+        os.chown(file, original.stat().st_uid, -1)
+    with contextlib.suppress(OSError):
+        shutil.copymode(original, file)
 
 
 def _flush(*paths: Path) -> None:
@@ -73,17 +140,28 @@ def _flush(*paths: Path) -> None:
             os.close(handle)
 
 
-def write_files(files: Mapping[Path, bytes], *, durable: bool = False) -> None:
-    """Replace the files only once all of them are written."""
+def _write(path: Path, content: Content) -> None:
+    with path.open("wb") as stream:
+        if isinstance(content, bytes):
+            stream.write(content)
+        else:
+            content(stream)
+
+
+def write_files(files: Mapping[Path, Content], *, durable: bool = False) -> None:
+    """Replace the files only once all of them are written. An input of the command may only stay as it is."""
     path, regular = None, list[Path]()
     try:
-        for path, data in files.items():
+        unchanged = {path for path in files if is_input(path) and path.read_bytes() == files[path]}
+        for path in files.keys() - unchanged:
+            expect_no_input(path)
+        for path, content in files.items():
             if path.exists() and not path.is_file():
-                path.write_bytes(data)  # a device or a pipe; a folder fails here
-            else:
+                _write(path, content)  # a device or a pipe; a folder fails here
+            elif path not in unchanged:
                 regular.append(path)
         with drafts(*map(Path.resolve, regular), durable=durable) as temporaries:
             for path, temporary in zip(regular, temporaries):
-                temporary.write_bytes(files[path])
+                _write(temporary, files[path])
     except OSError as error:
         raise PirkitError(f"{error.filename2 or path}: cannot write it: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """What the commands share: users' files of definitions, and errors without tracebacks."""
 
+import contextlib
 import io
 import os
 import sys
@@ -12,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError, PirkitWarning
 from ..drr.language import Pattern
+from ..formats.claims import note_inputs, one_command
 from ..passes.base import PatternPass
 from ..passes.registry import find_pass, register_pass
 from ..runtime.user_files import import_file
@@ -23,6 +25,7 @@ _loaded: set[str] = set()
 def load_definitions(paths: Sequence[str]) -> None:
     """Import users' files. Their ops and rules register themselves; each pass and pattern gets a pass name."""
     for index, path in enumerate(paths):
+        note_inputs(path)
         _loaded.add(os.path.abspath(path))
         module = import_file(path, index)
         found = list(vars(module).values())
@@ -42,6 +45,12 @@ def _in_users_file(error: BaseException) -> str | None:
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
 
 
+def _drop_output() -> None:
+    """Or Python would try to write the rest as it exits, and report that too."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def run_command(name: str, body: Callable[[], None]) -> int:
     """Bad input, and faults in a loaded file, are one message. A fault of ours keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -55,19 +64,23 @@ def run_command(name: str, body: Callable[[], None]) -> int:
             show(message, category, *rest)
 
     try:
-        with collector_paused(), warnings.catch_warnings():
+        with one_command(), collector_paused(), warnings.catch_warnings():
             warnings.showwarning = show_warning
             body()
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
     except Exception as error:
         where, message = _in_users_file(error), str(error)
         if isinstance(error, MemoryError):
             message = f"out of memory: {message}"
+        elif isinstance(error, OSError) and error.strerror and where is None:
+            message = f"{error.filename or 'cannot write the output'}: {error.strerror}"
+            if error.filename is None:
+                _drop_output()
         elif not isinstance(error, PirkitError):
             if where is None:
                 raise

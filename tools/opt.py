@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from ..dialects.define.targets import TARGETS
 from ..dialects.errors import PirkitError
 from ..dialects.ps.job import interface_of
+from ..formats.claims import allow_replacing, claim_output, is_same_file, note_inputs
 from ..formats.files import STDIN, write_files
 from ..formats.locating import find_program
 from ..formats.mlir.text import new_context, print_mlir
@@ -76,6 +77,7 @@ class _Invocation:
             self.pipeline = []
         self.to_paddle = args.output_file is not None and args.output_file.lower().endswith(".json")
         self._expect_fitting_outputs()
+        self._claim_outputs()
         self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
 
         self.texts: list[str] = []
@@ -93,6 +95,17 @@ class _Invocation:
             from .report.document import is_page
 
             is_page(args.report)
+
+    def _claim_outputs(self) -> None:
+        args, weights = self.args, weights_beside(self.path)
+        output = None if args.output_file == "-" else args.output_file
+        if is_same_file(output, self.path) and args.rank is None and not args.describe:
+            allow_replacing(self.path, weights if self.to_paddle else None)
+        note_inputs(self.path, weights, args.inputs, args.params)
+        claim_output("-o", output)
+        if output and args.rank is not None:
+            claim_output("--rank", Path(output).with_suffix(".groups.json"))
+        claim_output("--report", args.report)
 
     def run(self) -> None:
         args = self.args

@@ -11,6 +11,7 @@ from ..dialects.errors import PirkitError
 from ..dialects.ir.program import main_function
 from ..dialects.ps.job import interface_of, is_job
 from ..dialects.types import show_shape
+from ..formats.claims import claim_output, note_inputs
 from ..formats.files import write_files
 from ..formats.programs import load, weights_beside
 from ..formats.weights.tensors import read_tensors, read_weights, write_npz
@@ -67,6 +68,9 @@ def _run(args: argparse.Namespace) -> None:
         params = Run(program).conformed_state(given, source)
     else:
         params = conformed(variables.state, given, "parameter", source)
+    note_inputs(weights_beside(args.program))
+    claim_output("-o", args.output_file)
+    claim_output("--stats", args.stats)
     with collector_running(), showing_progress("running"):
         result = run(program, inputs, params, steps=args.steps, seed=args.seed, engine=args.engine, load=args.load)
     if args.engine == "mpi" and launched_rank():

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from ...dialects.errors import PirkitError
-from ...formats.files import drafts
+from ...formats.files import drafts, write_files
 
 MAX_PROCESSES = 256
 LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo"}
@@ -66,8 +66,7 @@ def local_launcher(count: int) -> list[str]:
 
 def _store(path: Path, value: Any) -> None:
     """Whoever sees the file sees all of it."""
-    with drafts(path) as [draft], draft.open("wb") as stream:
-        pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)
+    write_files({path: lambda stream: pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)})
 
 
 def _fetch(path: Path) -> Any:
@@ -263,7 +262,7 @@ def serve_calls(
             _store(folder / f"result-{rank}", work(task))
             del task  # it may hold all of the rank's first state
     except Exception as error:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(PirkitError):
             _store(folder / f"error-{rank:04}", as_error(error, rank))
             watcher.join()  # leaving now would make the others fail too, and hide the cause
         os._exit(1)
