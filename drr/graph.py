@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +17,15 @@ class SourceGraph(Protocol):
     """What a value needs of the `Source` that it belongs to."""
 
     def shape(self, text: str, binds: bool = True) -> ShapeSpec: ...
-    def op(self, name: str) -> Callable[..., Any]: ...
+    def arithmetic(self, function: Callable[..., Any], left: Any, right: Any) -> Any: ...
+
+
+def _operators(function: Callable[..., Any]) -> tuple[Callable[[Term, Any], Any], Callable[[Term, Any], Any]]:
+    """The methods for a term on the left and on the right of an operator."""
+    return (
+        lambda term, other: term._operate(function, term, other),
+        lambda term, other: term._operate(function, other, term),
+    )
 
 
 class Term:
@@ -29,15 +38,30 @@ class Term:
     def terms(self) -> list[Term]:
         return list(terms_in(list(self.parts())))
 
+    def _operate(self, function: Callable[..., Any], left: Any, right: Any) -> Any:
+        tensor = next((side for side in (left, right) if isinstance(side, Value)), None)
+        if tensor is None or isinstance(left, Computed | Size) or isinstance(right, Computed | Size):
+            return Computed(function, [left, right])
+        return tensor.source.arithmetic(function, left, right)
+
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __matmul__, __rmatmul__ = _operators(operator.matmul)
+    __pow__, __rpow__ = _operators(operator.pow)
+
+    def __neg__(self) -> Any:
+        return self._operate(operator.mul, self, -1)
+
 
 class Deferred(Term):
-    """A term that Python's own operators cannot work on. An `if` on one would take one branch for every match."""
+    """A term that Python cannot test. An `if` on one would take one branch for every match."""
 
     def _unknown(self, *_: object) -> NoReturn:
-        refuse(f"{self!r:.60} has no value until a match: use ops such as dst.add, or dst.compute or src.require")
+        refuse(f"{self!r:.60} has no value until a match: test it in src.require or dst.compute")
 
-    __bool__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = __matmul__ = _unknown
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _unknown
+    __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
 
 
 @dataclass(eq=False, repr=False)
@@ -67,6 +91,13 @@ class Value(Term):
     spec: ShapeSpec | None = None
     examples: Sequence[ShapeSpec] = ()
     source: SourceGraph
+    formula: Computed | None = None
+    """For the value of an operator: how to build it, should it turn out to belong to the result."""
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it stands for any number of tensors."""
+        return False
 
     def like(self, *shapes: str) -> Value:
         """Give the pattern's check shapes to try for an input. It requires nothing."""
@@ -78,26 +109,6 @@ class Value(Term):
         self.spec = self.source.shape(shape)
         return self
 
-    def __add__(self, other: Value) -> Value:
-        return self.source.op("add")(self, other)
-
-    def __sub__(self, other: Value) -> Value:
-        return self.source.op("subtract")(self, other)
-
-    def __mul__(self, other: Value) -> Value:
-        return self.source.op("multiply")(self, other)
-
-    def __truediv__(self, other: Value) -> Value:
-        return self.source.op("divide")(self, other)
-
-    def __matmul__(self, other: Value) -> Value:
-        return self.source.op("matmul")(self, other)
-
-    def _after_a_number(self, other: object) -> NoReturn:
-        refuse(f"an operand must be a source value, not {other!r}; src.constant and src.scale match numbers")
-
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _after_a_number
-
 
 @dataclass(eq=False, repr=False)
 class Input(Value):
@@ -105,7 +116,13 @@ class Input(Value):
     dtype: str | None = None
     optional: bool = False
     positive: bool = False
+    weight: bool = False
+    many: bool = False
     name: str = "input"
+
+    @property
+    def is_list(self) -> bool:
+        return self.many
 
     def __repr__(self) -> str:
         return self.name
@@ -137,6 +154,10 @@ class Result(Value):
     op: SourceOp
     index: int
     item: int | None = None
+
+    @property
+    def is_list(self) -> bool:
+        return self.item is None and self.op.definition.results[self.index].is_list
 
     def __getitem__(self, item: int) -> Result:
         """One tensor of a list result."""

@@ -1,91 +1,148 @@
-"""Random programs that are instances of a pattern's source graph, for checking the pattern."""
+"""Programs that are instances of a pattern's source graph, for checking the pattern."""
 
-import random
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from ..dialects.autodiff import NoGradient, backpropagate
 from ..dialects.define.definition import pd
 from ..dialects.define.dims import flatten
-from ..dialects.define.kinds import DTYPE
-from ..dialects.define.signature import REQUIRED
+from ..dialects.define.kinds import DTYPE, checked
+from ..dialects.define.signature import REQUIRED, AttrSpec
 from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import Builder, Symbol
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.program import new_program
-from ..dialects.types import is_float, to_dtype
+from ..dialects.types import DYNAMIC, is_float
+from .draws import Choices, open_values
 from .graph import ANY, Capture, Either, Input, Outline, Result, SourceOp, Value, origin_of, terms_in
 from .language import Pattern
 from .shapes import ShapeSpec
 
 _REDRAWS = 8
-_MATRIX = ShapeSpec(("rows", "columns"))
+_OPEN = 5
+"""The size at run time of what is declared dynamic. No product of the other sizes is a multiple of it."""
+_SIZES = (1, 2, 3, 4, _OPEN, 0)
+_SIZE_WEIGHTS = {
+    "usual": (0, 1, 1, 1, 0, 0),
+    "single": (2, 1, 1, 1, 0, 0),
+    "dynamic": (0, 1, 1, 1, 4, 0),
+    "empty": (0, 1, 1, 1, 0, 1),
+}
+_ANY_SHAPE = tuple(map(ShapeSpec.parse, ("rows columns", "columns", "", "rows 1", "1 columns", "depth rows columns")))
+_GROUP_SIZE = 3
+
+
+class Feed(NamedTuple):
+    """An input of an instance. `shape` is the one at run time."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    is_positive: bool = False
+    is_weight: bool = False
 
 
 @dataclass(frozen=True)
 class Instance:
     program: ModuleOp
-    inputs: dict[str, np.ndarray]
+    feeds: dict[str, Feed]
+    gradients: frozenset[str]
+    """The fetches that are gradients."""
+
+    @property
+    def edge(self) -> str | None:
+        """The edge case that its sizes are, if any."""
+        sizes = [size for feed in self.feeds.values() for size in feed.shape]
+        return "empty" if 0 in sizes else "dynamic" if DYNAMIC in _declared(sizes) else None
 
 
 class _Sampler:
-    def __init__(self, draw: random.Random, dtype: str) -> None:
-        self.draw = draw
-        self.dtype = dtype
-        self.rng = np.random.default_rng(draw.getrandbits(64))
-        self.known: dict[Any, Any] = {}
-        self.inputs: dict[str, np.ndarray] = {}
-        self.tensors: list[Symbol] = []
+    """`sizes` is a key of `_SIZE_WEIGHTS`. Other than usual sizes come with other ranks, and with broadcasting."""
 
-    def data(self, name: str, shape: tuple[int, ...], dtype: str, positive: bool = False) -> Symbol:
-        name = name if name not in self.inputs else f"{name}.{len(self.inputs)}"
-        if positive:
-            values = self.rng.uniform(0.2, 0.9, shape)
-        elif is_float(to_dtype(dtype)):
-            values = self.rng.standard_normal(shape)
-        else:
-            values = self.rng.integers(2, size=shape)
-        self.inputs[name] = np.asarray(values).astype(dtype)
-        return pd.data(name=name, shape=shape, dtype=dtype)
+    def __init__(self, pattern: Pattern, choices: Choices, dtype: str, sizes: str) -> None:
+        self.pattern = pattern
+        self.choices = choices
+        self.dtype = dtype
+        self.sizes = sizes
+        self.member = 0
+        """Which match of a group is being built."""
+        self.known: dict[Any, Any] = {}
+        self.feeds: dict[str, Feed] = {}
+        self.tensors: list[Symbol] = []
+        attributes = (value for op in pattern.source.ops for value in op.attributes.values())
+        open_count = sum(isinstance(value, Capture) and not value.is_closed for value in attributes)
+        self.daring = min(0.6, 2 / max(open_count, 1))
+        """How often an open attribute leaves its samples. If many did so at once, few instances would be rewritten."""
+
+    def pick(self, key: Hashable, options: Sequence[Any], weights: Sequence[float] | None = None) -> Any:
+        return self.choices.pick((self.member, key), options, weights)
+
+    def shape(self, spec: ShapeSpec, owner: Hashable) -> tuple[int, ...]:
+        def size(name: Hashable) -> int:
+            return self.pick((owner, name), _SIZES, _SIZE_WEIGHTS[self.sizes])
+
+        def rank() -> int:
+            return self.pick("rank", range(4), (0, 1, 1, 0) if self.sizes == "usual" else None)
+
+        return spec.sample(self.known, size, rank, lambda place: self.pick((owner, "is 1", place), (True, False)))
+
+    def feed(self, name: str, feed: Feed) -> Symbol:
+        name = name if name not in self.feeds else f"{name}.{len(self.feeds)}"
+        self.feeds[name] = feed
+        if feed.is_weight:
+            return pd.parameter(name=name, shape=feed.shape, dtype=feed.dtype)
+        return pd.data(name=name, shape=_declared(feed.shape), dtype=feed.dtype)
 
     def get(self, term: Any) -> Any:
         if isinstance(term, list):
             return [self.get(item) for item in term]
-        if not isinstance(term, Value | Capture):
+        if not isinstance(term, Value):
             return term
         if term not in self.known:
             made = self.make(term)
             self.known[term] = made
         return self.known[term]
 
-    def make(self, term: Value | Capture) -> Any:
-        if isinstance(term, Capture):
-            return self.draw.choice(term.samples) if term.samples else ANY
+    def make(self, term: Value) -> Any:
         if isinstance(term, Either):
-            return self.get(term.options[self.get(term.which)])
+            if term.which not in self.known:
+                self.known[term.which] = self.pick(term.which, term.which.samples[::-1])
+            return self.get(term.options[self.known[term.which]])
         if isinstance(term, Input):
-            if term.optional and self.draw.random() < 0.5:
+            if term.optional and self.pick((term, "is absent"), (True, False)):
                 return None
-            specs = term.examples or [term.spec or _MATRIX]
-            shape = self.draw.choice(specs).sample(self.known, self.draw)
-            self.tensors.append(self.data(term.name, shape, term.dtype or self.dtype, term.positive))
-            return self.tensors[-1]
+            if term.is_list:
+                return [self.input(term, item) for item in range(self.pick((term, "length"), (1, 2, 3, 4)))]
+            return self.input(term)
         assert isinstance(term, Result)
         if term.op not in self.known:
             built = self.build(term.op, term)
             self.known[term.op] = built
         entry = self.known[term.op][term.index]
-        return entry if term.item is None else entry[term.item]
+        if term.item is None:
+            return entry
+        if not -len(entry) <= term.item < len(entry):
+            raise ShapeError(f"{term.op.definition.name} gives only {len(entry)} tensors")
+        return entry[term.item]
+
+    def input(self, term: Input, item: int = 0) -> Symbol:
+        specs = term.examples or ([term.spec] if term.spec else _ANY_SHAPE)
+        weights = None
+        if specs is _ANY_SHAPE:
+            others = 0 if self.sizes == "usual" else 1 / (len(self.pattern.inputs) + 1)
+            weights = [1, *[others] * (len(specs) - 1)]
+        shape = self.shape(self.pick((term, item, "shape"), specs, weights), (term, item))
+        self.tensors.append(self.feed(term.name, Feed(shape, term.dtype or self.dtype, term.positive, term.weight)))
+        return self.tensors[-1]
 
     def build(self, op: SourceOp, wanted: Result) -> tuple[Any, ...]:
         """Attributes and sizes that this op is the first to draw are drawn again until they fit its operands."""
         operands = [self.get(operand) for operand in op.operands]
         before = dict(self.known)
-        for _ in range(_REDRAWS):
+        for _ in range(_REDRAWS if self.choices.draw else 0):
             try:
                 return self.build_once(op, operands, wanted)
             except ShapeError:
@@ -93,48 +150,83 @@ class _Sampler:
         return self.build_once(op, operands, wanted)
 
     def build_once(self, op: SourceOp, operands: list[Any], wanted: Result) -> tuple[Any, ...]:
-        attributes = {name: self.get(value) for name, value in op.attributes.items()}
-        for name in [name for name, value in attributes.items() if value is ANY]:
-            spec = op.definition.attribute[name]
-            if spec.kind is DTYPE:
-                attributes[name] = self.dtype
-            elif spec.default is REQUIRED and wanted.spec:
-                attributes[name] = wanted.spec.sample(self.known, self.draw)
-            else:
-                del attributes[name]
+        shape = next((tensor.shape for tensor in flatten(operands) if tensor is not None), ())
+        attributes = dict(op.attributes)
+        for name, term in op.attributes.items():
+            if not isinstance(term, Capture):
+                continue
+            key = (op, name) if term is ANY else term
+            if term is ANY and name == "dtype" and not operands:
+                self.known[key] = self.dtype  # a constant, which its readers need in their own dtype
+            elif key not in self.known:
+                self.known[key] = self.attribute(key, term, op.definition.attribute[name], shape, wanted)
+            attributes[name] = self.known[key]
         made = op.definition(*operands, **attributes)
         return made if isinstance(made, tuple) else (made,)
 
-    def outputs(self, pattern: Pattern) -> list[Symbol]:
+    def attribute(self, key: Hashable, term: Capture, spec: AttrSpec, shape: Sequence[int], wanted: Result) -> Any:
+        if spec.is_random_key and term.samples in ((), (None,)):
+            return len(self.known)
+        usual = [checked(spec.kind, spec.name, sample) for sample in term.samples]
+        if not usual and spec.kind is DTYPE:
+            usual = [self.dtype]
+        elif not usual and spec.default is not REQUIRED:
+            usual = [spec.default]
+        elif not usual and spec.name == "shape" and wanted.spec:
+            return _declared(self.shape(wanted.spec, key))
+        others = [] if term.is_closed else open_values(spec, usual, shape)
+        if not usual and not others:
+            raise ShapeError(f"attribute {spec.name} needs samples: write attribute(...)")
+        weights = [(1 - self.daring) / len(usual) for _ in usual] + [self.daring / len(others) for _ in others]
+        return self.pick(key, [*usual, *others], weights)
+
+    def outputs(self) -> list[Symbol]:
         """A replaced value that only one spelling has is fetched only if that spelling was drawn."""
-        for root in (pattern.root, *pattern.further_roots):
+        for root in (self.pattern.root, *self.pattern.further_roots):
             self.get(root)
-        real = (old for old, new in pattern.replacements.items() if not isinstance(new, Outline))
+        real = (old for old, new in self.pattern.replacements.items() if not isinstance(new, Outline))
         present = (old for old in real if origin_of(old) in self.known)
         return [tensor for tensor in flatten(map(self.get, present)) if tensor is not None]
 
+    def further_members(self, key: Sequence[Any]) -> list[Symbol]:
+        shared = set(terms_in(key))
+        outputs: list[Symbol] = []
+        for member in range(1, _GROUP_SIZE):
+            self.member = member
+            self.known = {term: value for term, value in self.known.items() if term in shared}
+            outputs += self.outputs()
+        return outputs
 
-def sample_instance(pattern: Pattern, draw: random.Random, dtype: str, with_backward: bool) -> Instance:
-    """Raises ShapeError if the spellings, sizes and attributes that were drawn do not fit together."""
+    def gradients(self, out: Symbol, forward: Sequence[DefinedOp]) -> list[Symbol]:
+        """Of the first output, for most of the inputs."""
+        floats = [x.value for x in self.tensors if is_float(x.dtype)]
+        sources = [x for at, x in enumerate(floats) if self.pick(("is frozen", at), (True, False), (1, 6)) is False]
+        shape = tuple(_OPEN if size == DYNAMIC else size for size in out.shape)
+        seed = self.feed("out_grad", Feed(shape, out.dtype.name))
+        try:
+            found = backpropagate(forward, {out.value: seed.value}, sources)
+        except NoGradient:
+            return []
+        return [Symbol(gradient) for gradient in found if gradient is not None]
+
+
+def _declared(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(DYNAMIC if size and size % _OPEN == 0 else size for size in shape)
+
+
+def sample_instance(pattern: Pattern, choices: Choices, dtype: str, sizes: str, with_backward: bool) -> Instance:
+    """Raises ShapeError if the spellings, sizes and attributes that were chosen do not fit together."""
     block = Block()
-    sampler = _Sampler(draw, dtype)
+    sampler = _Sampler(pattern, choices, dtype, sizes)
     spells_gradients = any(op.definition.forward for op in pattern.source.ops)
     with Builder(block) as builder:
-        outputs = sampler.outputs(pattern)
-        if (key := pattern.source.group_key) is not None:
-            for _ in range(2):
-                shared = set(terms_in(key))
-                sampler.known = {term: value for term, value in sampler.known.items() if term in shared}
-                outputs += sampler.outputs(pattern)
+        outputs = sampler.outputs()
+        gradients: list[Symbol] = []
+        if pattern.source.group_key is not None:
+            outputs += sampler.further_members(pattern.source.group_key)
         elif with_backward and not spells_gradients and is_float(outputs[0].dtype):
-            forward = [op for op in builder.ops if isinstance(op, DefinedOp)]
-            seed = sampler.data("out_grad", outputs[0].shape, outputs[0].dtype.name)
-            sources = [x.value for x in sampler.tensors if is_float(x.dtype) and draw.random() < 0.85]
-            try:
-                gradients = backpropagate(forward, {outputs[0].value: seed.value}, sources)
-            except NoGradient:
-                return sample_instance(pattern, draw, dtype, with_backward=False)
-            outputs += [Symbol(gradient) for gradient in gradients if gradient is not None]
-        for index, output in enumerate(outputs):
-            pd.fetch(output, name=f"out{index}", col=index)
-    return Instance(new_program(block), sampler.inputs)
+            gradients = sampler.gradients(outputs[0], [op for op in builder.ops if isinstance(op, DefinedOp)])
+        names = [f"out{index}" for index in range(len(outputs) + len(gradients))]
+        for index, output in enumerate([*outputs, *gradients]):
+            pd.fetch(output, name=names[index], col=index)
+    return Instance(new_program(block), sampler.feeds, frozenset(names if spells_gradients else names[len(outputs) :]))

@@ -24,12 +24,12 @@ from .graph import (
     Result,
     Size,
     SourceOp,
-    Term,
     Value,
     origin_of,
     reachable,
     terms_in,
 )
+from .operators import spelled, with_formulas
 from .shapes import ShapeSpec
 
 # Attributes that change no result, so a pattern need not mention them.
@@ -38,10 +38,20 @@ EDGE_CASES = ("zero", "tied", "tiny", "large", "infinite", "empty", "dynamic")
 
 
 def tensor(
-    shape: str | None = None, dtype: str | None = None, *, optional: bool = False, positive: bool = False
+    shape: str | None = None,
+    dtype: str | None = None,
+    *,
+    optional: bool = False,
+    positive: bool = False,
+    weight: bool = False,
+    many: bool = False,
 ) -> Any:
-    """A pattern's input, as a parameter's default. `positive` only guides the data of the pattern's check."""
-    return Input(shape, dtype, optional, positive)
+    """A pattern's input, as a parameter's default. `positive` only guides the data of the pattern's check.
+
+    A `weight` is a constant, a parameter that the program never writes, or computed from those alone.
+    With `many`, the input is a list of any length, and each of its tensors is as described.
+    """
+    return Input(shape, dtype, optional, positive, weight, many)
 
 
 def attribute(*samples: Any) -> Any:
@@ -76,9 +86,10 @@ def _check_source_call(definition: Op, operands: Sequence[Any], attributes: Mapp
     for spec, operand in zip(definition.operands, operands):
         if operand is None:
             continue
-        is_list = isinstance(operand, list)
-        items = operand if is_list else [operand]
-        if is_list != spec.is_list or not all(isinstance(item, Value) for item in items):
+        is_spelled_out = isinstance(operand, list) and spec.is_list
+        items = operand if is_spelled_out else [operand]
+        wants_list = spec.is_list and not is_spelled_out
+        if not all(isinstance(item, Value) and item.is_list == wants_list for item in items):
             wanted = "a list of source values" if spec.is_list else "a source value"
             refuse(f"operand {spec.name} of {definition.name} must be {wanted}, not {operand!r}")
     for name, value in attributes.items():
@@ -92,8 +103,18 @@ def _check_result_call(definition: Op, operands: Sequence[Any]) -> None:
         if operand is not None and not all(isinstance(item, Value | Computed) for item in items):
             refuse(f"operand {spec.name} of {definition.name} must be a tensor, not {operand!r}")
     for operand in terms_in(operands):
-        if isinstance(operand, Result) and not operand.op.is_kept:
+        if isinstance(operand, Result) and not operand.op.is_kept and operand.formula is None:
             refuse(f"{operand.op.definition.name} is removed by the rewrite, so the result cannot read it")
+
+
+def _keys_left_out(definition: Op, given: Mapping[str, Any]) -> list[str]:
+    return [spec.name for spec in definition.attributes if spec.is_random_key and spec.name not in given]
+
+
+def _key_at(position: int, keys: Sequence[int | None]) -> int:
+    """None is the key of an op that was not matched. A new op beyond the matched ones gets a stream beside theirs."""
+    found = [key for key in keys if key is not None]
+    return found[position] if position < len(found) else max(found, default=0) + (position << 32)
 
 
 class Source:
@@ -106,6 +127,9 @@ class Source:
         self.group_key: list[Any] | None = None
         self.size_names: set[str] = set()
         self.differences: dict[str, str] = {}
+        self.from_operators: set[SourceOp] = set()
+        self.random_keys: list[Capture] = []
+        """Of the random ops whose key the pattern leaves out. New random ops take them over."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return self.op(name)
@@ -123,12 +147,22 @@ class Source:
                 for spec in definition.attributes
                 if spec.name in given or spec.name not in _INERT
             }
+            for name in _keys_left_out(definition, given):
+                attributes[name] = Capture((None,), name=name)
+                self.random_keys.append(attributes[name])
             made = SourceOp(definition, operands, attributes)
             self.ops.append(made)
             results = [self._own(Result(made, index)) for index in range(len(definition.results))]
             return results[0] if len(results) == 1 else tuple(results)
 
         return add
+
+    def arithmetic(self, function: Callable[..., Any], left: Any, right: Any) -> Value:
+        first = len(self.ops)
+        value = spelled(self, function, left, right)
+        value.formula = Computed(function, [left, right])
+        self.from_operators.update(self.ops[first:])
+        return value
 
     def _own(self, value: Any) -> Any:
         value.source = self
@@ -215,6 +249,10 @@ class Source:
 class Destination:
     """`dst`: the ops to build, as `dst.fused_gemm_epilogue(x, w, b)`."""
 
+    def __init__(self, random_keys: Sequence[Capture] = ()) -> None:
+        self._random_keys = random_keys
+        self._keys_taken = 0
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return self.op(name)
 
@@ -224,6 +262,9 @@ class Destination:
         def add(*args: Any, **keywords: Any) -> Any:
             operands, attributes = _bind(definition, args, keywords)
             _check_result_call(definition, operands)
+            for name in _keys_left_out(definition, attributes):
+                attributes[name] = Computed(_key_at, [self._keys_taken, self._random_keys])
+                self._keys_taken += 1
             made = Computed(definition, operands, attributes)
             count = len(definition.results)
             return made if count == 1 else tuple(made[index] for index in range(count))
@@ -325,7 +366,9 @@ def _parameters(function: Callable[..., Any], source: Source) -> dict[str, Any]:
 
 
 def _validate(made: Pattern) -> None:
-    if not all(isinstance(old, Result | Either) and isinstance(new, Term) for old, new in made.replacements.items()):
+    if not all(
+        isinstance(old, Result | Either) and any(True for _ in terms_in(new)) for old, new in made.replacements.items()
+    ):
         refuse(f"{made.name} must return a table from results of source ops to their replacements")
     matched = reachable(list(made.replacements))
     for op in made.source.ops:
@@ -360,10 +403,13 @@ def pattern(function: Callable[..., Any] | None = None, /, *, benefit: int = 1, 
     def define(function: Callable[..., Any]) -> Pattern:
         source = Source()
         parameters = _parameters(function, source)
-        replacements = function(source, Destination(), **parameters)
+        replacements = function(source, Destination(source.random_keys), **parameters)
         if not isinstance(replacements, dict) or not replacements:
             refuse(f"{function.__name__} must return a table, such as {{out: fused}}")
-        inputs = tuple(term for term in reachable(list(replacements)) if isinstance(term, Input))
+        matched = reachable(list(replacements))
+        source.ops = [op for op in source.ops if op in matched or op not in source.from_operators]
+        replacements, *_ = with_formulas([replacements, source.conditions, source.observers], matched)
+        inputs = tuple(term for term in matched if isinstance(term, Input))
         made = Pattern(name or function.__name__, source, inputs, replacements, benefit, function.__doc__)
         _validate(made)
         return made

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from ..analysis.weights import Weights
 from ..dialects.define.definition import AT_RUN_TIME
 from ..dialects.ir.builder import Symbol
 from ..dialects.ir.operation import DefinedOp
@@ -20,7 +21,9 @@ from .shapes import REST
 
 Bindings = dict[Any, Any]
 """What each term, and each name in a shape, stands for. The newest entry is the last, so that it can be undone."""
-Pairs = list[tuple[Value, SSAValue | None]]
+Found = SSAValue | tuple[SSAValue, ...]
+"""What a value of the pattern stands for: a tensor, or a list of them."""
+Pairs = list[tuple[Value, Found | None]]
 """Each operand in the pattern, with the program's."""
 
 _COMPLETE = 1000
@@ -45,18 +48,24 @@ class _Failure(NamedTuple):
     """Few failures are ever shown, so the text is made only then."""
 
 
-def result_of(value: Result, op: DefinedOp) -> SSAValue | None:
+def tensors_in(found: Found | None) -> Sequence[SSAValue]:
+    if found is None:
+        return ()
+    return found if isinstance(found, tuple) else (found,)
+
+
+def result_of(value: Result, op: DefinedOp) -> Found | None:
     if value.item is None and not op.DEFINITION.has_list_result:
         return tuple.__getitem__(op.results, value.index)  # xDSL's own indexing is slow
     entry = op.nested_results()[value.index]
     if value.item is None:
-        return None if isinstance(entry, list) else entry
+        return tuple(entry) if isinstance(entry, list) else entry
     if isinstance(entry, list) and -len(entry) <= value.item < len(entry):
         return entry[value.item]
     return None
 
 
-def bound_value(value: Term, bound: Bindings) -> SSAValue | None:
+def bound_value(value: Term, bound: Bindings) -> Found | None:
     if value not in bound and isinstance(value, Result) and value.op in bound:
         return result_of(value, bound[value.op])
     return bound.get(value)
@@ -68,6 +77,8 @@ def term_value(term: Term, bound: Bindings) -> Any:
     if isinstance(term, Size):
         return bound.get(term.name)
     found = bound.get(term) or bound_value(term, bound)
+    if isinstance(found, tuple):
+        return [Symbol(value) for value in found]
     return None if found is None or is_absent(found) else Symbol(found)
 
 
@@ -87,8 +98,9 @@ class Matcher:
     and leaves `bound` as it found it.
     """
 
-    def __init__(self, pattern: Pattern, root: DefinedOp) -> None:
+    def __init__(self, pattern: Pattern, root: DefinedOp, weights: Weights) -> None:
         self.pattern = pattern
+        self.weights = weights
         self.root = root
         self.bound: Bindings = {}
         self.ops: dict[Operation, SourceOp] = {}
@@ -116,7 +128,7 @@ class Matcher:
         pattern = self.pattern
         starts = [result_of(result, self.root) for op, result in pattern.root_ops if op is self.root.DEFINITION]
         for start in dict.fromkeys(starts):
-            if start is None:
+            if not tensors_in(start):
                 continue
             for _ in self.match_value(pattern.root, start, self.root):
                 for _ in self.match_further_roots(pattern.further_roots):
@@ -134,7 +146,7 @@ class Matcher:
             for _ in self.match_value(roots[0], candidate, self.root):
                 yield from self.match_further_roots(roots[1:])
 
-    def candidates(self, value: Term) -> Iterator[SSAValue]:
+    def candidates(self, value: Term) -> Iterator[Found]:
         """What a value might be, going down from whatever is bound above it."""
         if (known := bound_value(value, self.bound)) is not None:
             yield known
@@ -148,7 +160,10 @@ class Matcher:
 
     def possible_ops(self, wanted: SourceOp) -> Iterator[DefinedOp]:
         """Search from the operand with the fewest uses: one that every layer reads would make it quadratic."""
-        by_operand = [list(self.candidates(operand)) for operand in terms_in(wanted.operands)]
+        by_operand = [
+            [value for found in self.candidates(operand) for value in tensors_in(found)]
+            for operand in terms_in(wanted.operands)
+        ]
         rarest = min(filter(None, by_operand), key=_count_uses, default=[])
         for value in rarest:
             for use in value.uses:
@@ -156,23 +171,23 @@ class Matcher:
                 if isinstance(reader, DefinedOp) and reader.DEFINITION is wanted.definition:
                     yield reader
 
-    def bind(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> bool:
+    def bind(self, wanted: Value, actual: Found | None, reader: Operation) -> bool:
         """All that can be told of a value without looking at the op that makes it."""
         if wanted in self.bound:
-            if self.bound[wanted] is actual:
+            if self.bound[wanted] == actual:
                 return True
             self.fail(reader, lambda: f"it reads another value where the pattern has {wanted!r:.60} again")
             return False
         self.bound[wanted] = actual
         if actual is not None:
             is_constrained = wanted.spec is not None or isinstance(wanted, Input)
-            return not is_constrained or self.type_fits(wanted, actual, reader)
+            return not is_constrained or all(self.type_fits(wanted, value, reader) for value in tensors_in(actual))
         if isinstance(wanted, Input) and wanted.optional:
             return True
         self.fail(reader, lambda: f"its operand {wanted!r:.60} is absent")
         return False
 
-    def match_value(self, wanted: Value, actual: SSAValue | None, reader: Operation) -> Iterator[None]:
+    def match_value(self, wanted: Value, actual: Found | None, reader: Operation) -> Iterator[None]:
         mark = len(self.bound)
         was_bound = wanted in self.bound
         if self.bind(wanted, actual, reader):
@@ -187,16 +202,16 @@ class Matcher:
                 yield
         self.undo(mark)
 
-    def producer(self, wanted: Result, actual: SSAValue, reader: Operation) -> DefinedOp | None:
+    def producer(self, wanted: Result, actual: Found, reader: Operation) -> DefinedOp | None:
         """The op that makes the value, if it is of the right kind and the value is the right one of its results."""
-        op = actual.owner
-        if isinstance(op, DefinedOp) and op.DEFINITION is wanted.op.definition and result_of(wanted, op) is actual:
+        op = tensors_in(actual)[0].owner
+        if isinstance(op, DefinedOp) and op.DEFINITION is wanted.op.definition and result_of(wanted, op) == actual:
             return op
         name = op.name if isinstance(op, Operation) else "a block argument"
         self.fail(reader, lambda: f"its operand comes from {name}, not {wanted.op.definition.name}")
         return None
 
-    def match_either(self, wanted: Either, actual: SSAValue, reader: Operation) -> Iterator[None]:
+    def match_either(self, wanted: Either, actual: Found, reader: Operation) -> Iterator[None]:
         """Values that take their spelling together share `which`, so it may be settled already."""
         if wanted.which in self.bound:
             yield from self.match_value(wanted.options[self.bound[wanted.which]], actual, reader)
@@ -215,6 +230,11 @@ class Matcher:
             return False
         if wanted.spec is not None and not wanted.spec.bind(tensor.shape, self.bound):
             self.fail_shape(wanted, actual, reader)
+            return False
+        if isinstance(wanted, Input) and wanted.weight and actual not in self.weights:
+            self.fail(
+                reader, lambda: f"{wanted.name} is not a weight: it depends on an input, or the program writes it"
+            )
             return False
         return True
 
@@ -285,6 +305,9 @@ class Matcher:
         for spec, expected, actual in zip(op.DEFINITION.operands, wanted.operands, entries):
             if expected is None and actual is None:
                 continue
+            if spec.is_list and isinstance(expected, Value):
+                pairs.append((expected, tuple(actual) if actual else None))
+                continue
             if expected is None or (spec.is_list and len(expected) != len(actual or ())):
                 self.fail_count(spec.name, op)
                 return None
@@ -314,10 +337,10 @@ class Matcher:
 
     def conditions_hold(self) -> bool:
         for wanted, spec in self.pattern.arithmetic:
-            actual = self.bound.get(wanted)
-            if actual is not None and not spec.holds(meta_of(actual).shape, self.bound):
-                self.fail_shape(wanted, actual, self.root)
-                return False
+            for actual in tensors_in(self.bound.get(wanted)):
+                if not spec.holds(meta_of(actual).shape, self.bound):
+                    self.fail_shape(wanted, actual, self.root)
+                    return False
         for condition, test in self.pattern.source.conditions:
             if not evaluate_in(self.bound, test):
                 self.fail(self.root, lambda condition=condition: f"it needs {condition}", is_complete=True)

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ..analysis.dead_code import erase_unused, is_unused
 from ..analysis.order import Order
+from ..dialects.define.dims import flatten
 from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import ON, Builder, value_of
 from ..dialects.ir.operation import DefinedOp
@@ -18,7 +19,7 @@ from .backward import Backward, build_backward, find_backward
 from .errors import Refusal
 from .graph import Outline, SourceOp, Term, evaluate, terms_in
 from .language import Pattern
-from .matcher import Bindings, bound_value, evaluate_in, term_value
+from .matcher import Bindings, bound_value, evaluate_in, tensors_in, term_value
 from .ordering import Arrangement, producer_of
 
 
@@ -39,8 +40,8 @@ class Replacement:
         self.outputs: list[SSAValue] = []
         for bound in matches:
             self.matched.update({op: term for term, op in bound.items() if isinstance(term, SourceOp)})
-            values = [bound_value(old, bound) for old in pattern.replacements]
-            self.outputs += [value for value in values if value is not None]
+            for old in pattern.replacements:
+                self.outputs += tensors_in(bound_value(old, bound))
         removed = [op for op, term in self.matched.items() if not term.is_shared]
         self.forward = sorted(removed, key=order.position.__getitem__)
 
@@ -91,14 +92,18 @@ class Replacement:
         computed: dict[Any, Any] = {}
         replaced: dict[SSAValue, SSAValue] = {}
         for old, new in self.pattern.replacements.items():
-            values = [bound_value(old, bound) for bound in self.matches]
+            found = [bound_value(old, bound) for bound in self.matches]
+            values = [value for entry in found for value in tensors_in(entry) or [None]]
             present = [value for value in values if value is not None]
             if not present:
                 continue
             if isinstance(new, Outline):
                 self._expect_only_shape_read(present)
             made = evaluate(new, computed, lookup)
-            for value, item in zip(values, made if isinstance(made, list) else [made]):
+            items = list(flatten([made]))
+            if old.is_list and len(items) != len(values):
+                raise ShapeError(f"it has {len(items)} tensors for a list of {len(values)}")
+            for value, item in zip(values, items):
                 if value is not None and item is not None and value.first_use is not None:
                     replaced[value] = value_of(item)
         return replaced

@@ -9,7 +9,9 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..analysis.order import Order
+from ..analysis.weights import Weights
 from ..dialects.define.definition import Op
+from ..dialects.define.dims import flatten
 from ..dialects.ir.builder import ON, Symbol
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import describe
@@ -35,8 +37,9 @@ class Outcome:
 
 
 class _BlockRewriter:
-    def __init__(self, block: Block, outcome: Outcome, explain: bool) -> None:
+    def __init__(self, block: Block, weights: Weights, outcome: Outcome, explain: bool) -> None:
         self.block = block
+        self.weights = weights
         self.outcome = outcome
         self.explain = explain
         self.ops = list(ops_of_block(block))
@@ -88,7 +91,7 @@ class _BlockRewriter:
 
     def attempt(self, pattern: Pattern, root: DefinedOp, groups: Groups) -> list[Operation]:
         """Rewrite the first match at `root` that can be rewritten. A pattern with a key only joins its group."""
-        matcher = Matcher(pattern, root)
+        matcher = Matcher(pattern, root, self.weights)
         for bound in matcher.matches():
             if pattern.source.group_key is not None:
                 groups.setdefault(_group_of(pattern, root, bound), []).append(dict(bound))
@@ -137,7 +140,7 @@ def _group_of(pattern: Pattern, root: Operation, bound: Bindings) -> tuple[Any, 
 
 def _is_current(bound: Bindings) -> bool:
     """Whether no rewrite since the match has removed a part of it."""
-    for item in bound.values():
+    for item in flatten(bound.values()):
         op = item.owner if isinstance(item, SSAValue) else item
         if isinstance(op, Operation) and op.parent is None:
             return False
@@ -158,7 +161,7 @@ def apply_patterns(root: AnyProgram | Operation, patterns: Iterable[Pattern], *,
     patterns = list(patterns)
     blocks = [block for region in root.regions for block in region.blocks]
     for block in blocks:
-        rewriter = _BlockRewriter(block, outcome, explain)
+        rewriter = _BlockRewriter(block, Weights(block.parent_op() or root), outcome, explain)
         rewriter.run(patterns)
         # A pattern neither matches nor makes an op with regions.
         blocks += [inner for op in rewriter.ops for region in op.regions for inner in region.blocks]

@@ -4,9 +4,8 @@ A name is one size throughout a pattern, and `...` is one run of sizes. `_` is a
 """
 
 import math
-import random
 import re
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -101,18 +100,32 @@ class ShapeSpec:
                 return False
         return True
 
-    def sample(self, sizes: MutableMapping[str, Any], draw: random.Random) -> tuple[int, ...]:
-        def size(name: str) -> int:
+    def sample(
+        self,
+        sizes: MutableMapping[Any, Any],
+        draw_size: Callable[[Hashable], int],
+        draw_rank: Callable[[], int],
+        is_one: Callable[[int], bool],
+    ) -> tuple[int, ...]:
+        """A shape that fits. `sizes` holds the names that have been drawn, and gains the others."""
+
+        def size(name: str, place: int) -> int:
             if name.isdigit():
                 return int(name)
-            return draw.randint(2, 4) if name == "_" else sizes.setdefault(name, draw.randint(2, 4))
+            if name == "_":
+                return draw_size(place)
+            if name not in sizes:
+                sizes[name] = draw_size(name)
+            return sizes[name]
 
         shape: list[int] = []
-        for term in self.terms:
+        for place, term in enumerate(self.terms):
             if term == REST:
-                shape += sizes.setdefault(REST, tuple(draw.randint(2, 3) for _ in range(draw.randint(1, 2))))
-            elif term.endswith("|1") and draw.random() < 0.5:
+                if REST not in sizes:
+                    sizes[REST] = tuple(draw_size((REST, axis)) for axis in range(draw_rank()))
+                shape += sizes[REST]
+            elif term.endswith("|1") and is_one(place):
                 shape.append(1)
             else:
-                shape.append(math.prod(map(size, _factors(term))))
+                shape.append(math.prod(size(name, place) for name in _factors(term)))
         return tuple(shape)

@@ -2,14 +2,36 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ..dialects.errors import ShapeError
+from ..dialects.types import to_dtype
 from .building import interface
 from .initializer import Initializer
 from .objects.graph import Value
 from .objects.insertion import default_main_program, program_guard
 
-__all__ = ["create_parameter", "create_persistable_value", "default_main_program", "parameter", "program_guard"]
+__all__ = [
+    "DataType",
+    "create_parameter",
+    "create_persistable_value",
+    "default_main_program",
+    "parameter",
+    "program_guard",
+]
+
+
+class _DataType:
+    def __getattr__(self, name: str) -> np.dtype:
+        try:
+            return to_dtype(name.lower())
+        except ShapeError:
+            raise AttributeError(f"there is no DataType.{name}") from None
+
+
+DataType = _DataType()
+"""Paddle's names of dtypes, as `DataType.FLOAT32`. Each is the NumPy dtype that a value's `dtype` gives."""
 
 
 def create_parameter(

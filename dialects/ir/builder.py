@@ -80,6 +80,9 @@ class Symbol:
     def __matmul__(self, other: Any) -> Symbol:
         return pd.matmul(self, other)
 
+    def __pow__(self, other: Any) -> Symbol:
+        return pd.pow(self, y=other) if isinstance(other, int | float) else pd.elementwise_pow(self, other)
+
 
 def value_of(tensor: Any) -> SSAValue:
     if isinstance(tensor, Symbol):

@@ -47,6 +47,8 @@ def _unit(src: Source, dst: Destination, x: Value, layout: Any, name: str) -> Un
     raw, *statistics, scale, bias = dst.fused_scale_bias_relu_conv_bn(
         x, w, None, None, *norm.vectors, **window | norm.options
     )
+    src.differs_on("infinite", "the norm becomes x * scale + bias, where an infinite scale gives inf - inf")
+    src.differs_on("large", "x * scale + bias cancels where a channel's mean is far larger than its spread")
     scratch = dst.full(shape=[0], value=0, dtype="uint8")
     saved = {conv: raw, norm.out: dst.same_shape(raw), **dict(zip(norm.statistics, [*statistics, scratch]))}
     return Unit(

@@ -23,10 +23,12 @@ from support import (
 PATTERNS = {pattern.name: pattern for fusion in FUSIONS for pattern in fusion.patterns}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+SWEEP = [pytest.param(dtype, 40, marks=pytest.mark.sweep) for dtype in ("float32", "float64", "float16", "bfloat16")]
+
+
+@pytest.mark.parametrize(("dtype", "instances"), [("float32", 7), *SWEEP])
 @pytest.mark.parametrize("name", PATTERNS)
-def test_pattern_is_proved(name, dtype):
-    instances = 16 if dtype == "float32" else 4
+def test_pattern_is_proved(name, dtype, instances):
     proof = prove(PATTERNS[name], instances=instances, dtype=dtype)
     assert proof.instances == instances
     assert bool(proof.with_backward) == PATTERNS[name].derives_backward

@@ -1,0 +1,180 @@
+"""Look for a counterexample to a pattern, and shrink it until a person can read it."""
+
+import itertools
+import random
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...dialects.errors import PirkitError, ShapeError
+from ...dialects.types import is_float
+from ...dialects.verification import verify
+from ...drr.draws import Choices
+from ...drr.instances import sample_instance
+from ...drr.language import Pattern
+from ...drr.rewriter import apply_patterns
+from ...formats.mlir.text import print_mlir
+from .data import ORDINARY, Case, Tensors, cases
+from .trial import Trial
+
+_ATTEMPTS_PER_INSTANCE = 40
+_SIZES = ("usual", "usual", "single", "dynamic", "empty", "usual", "dynamic", "single", "usual")
+"""The kinds of sizes that instances take in turn. Their number is odd, so that each comes with a backward pass too."""
+_PATIENCE = 25
+"""After so many instances of one kind of sizes were not rewritten, a usual one takes its place."""
+_DRAWS_PER_STEP = 4
+_MOST_STEPS = 150
+
+
+class Disproved(PirkitError):
+    """A pattern changes a result, or no instance of it could be rewritten."""
+
+
+class _NotRewritten(PirkitError):
+    pass
+
+
+@dataclass(frozen=True)
+class Proof:
+    instances: int
+    with_backward: int
+    """In how many of them the derived backward half was rewritten too."""
+
+
+@dataclass(frozen=True)
+class _Counterexample:
+    choices: Mapping[Hashable, int]
+    trial: Trial
+    case: Case
+    inputs: Tensors
+    result: str
+    difference: str
+
+
+class _Search:
+    def __init__(self, pattern: Pattern, dtype: str, seed: int) -> None:
+        self.pattern = pattern
+        self.dtype = dtype
+        self.excused = pattern.source.differences
+        self.rng = np.random.default_rng(seed)
+
+    def trial(self, choices: Choices, sizes: str, with_backward: bool) -> tuple[Trial, bool]:
+        """An instance with its rewrite, and whether that took a backward half."""
+        try:
+            instance = sample_instance(self.pattern, choices, self.dtype, sizes, with_backward)
+        except ShapeError as error:
+            raise _NotRewritten(str(error)) from None
+        rewritten = instance.program.clone()
+        outcome = apply_patterns(rewritten, [self.pattern], explain=True)
+        if not outcome.applied:
+            raise _NotRewritten(outcome.near_misses[0].cause if outcome.near_misses else "")
+        verify(rewritten)
+        return Trial(instance, rewritten), bool(outcome.with_backward.total())
+
+    def attempt(self, choices: Choices, trial: Trial, case: Case) -> _Counterexample | None:
+        inputs = case.inputs(trial.instance.feeds, self.rng)
+        try:
+            failure = trial.failure(case, inputs)
+        except PirkitError as error:
+            if case is ORDINARY:
+                raise _NotRewritten(f"the source does not run: {error}") from None
+            return None
+        return failure and _Counterexample(choices.taken, trial, case, inputs, *failure)
+
+    def shrunk(self, found: _Counterexample) -> _Counterexample:
+        """First the program, by a simpler option for one choice at a time, and then its data."""
+        with_backward = found.result in found.trial.instance.gradients
+        found = self._replayed(found.choices, found.case, with_backward) or found
+        steps = itertools.count()
+        previous = None
+        while found is not previous:
+            previous = found
+            for key in previous.choices:
+                for index in range(min(found.choices.get(key, 0), 4)):
+                    if next(steps) > _MOST_STEPS:
+                        break
+                    if simpler := self._replayed({**found.choices, key: index}, found.case, with_backward):
+                        found = simpler
+                        break
+        return self._with_plain_data(found)
+
+    def _replayed(self, taken: Mapping[Hashable, int], case: Case, with_backward: bool) -> _Counterexample | None:
+        choices = Choices(taken=taken)
+        with suppress(_NotRewritten):
+            trial, _ = self.trial(choices, "usual", with_backward)
+            for tried in dict.fromkeys([ORDINARY, case]):
+                for _ in range(_DRAWS_PER_STEP):
+                    if found := self.attempt(choices, trial, tried):
+                        return found
+        return None
+
+    def _with_plain_data(self, found: _Counterexample) -> _Counterexample:
+        for name, array in found.inputs.items():
+            for plain in self._plainer(array) if is_float(array.dtype) and array.dtype.kind != "c" else ():
+                inputs = {**found.inputs, name: plain}
+                with suppress(PirkitError):
+                    if failure := found.trial.failure(found.case, inputs):
+                        found = replace(found, inputs=inputs, result=failure[0], difference=failure[1])
+                        break
+        return found
+
+    def _plainer(self, array: np.ndarray) -> Iterator[np.ndarray]:
+        if "tied" in self.excused:
+            fewest_digits = 3
+        else:
+            fewest_digits = 1
+            yield np.ones_like(array)
+        for digits in range(fewest_digits, 4):
+            rounded = [float(f"{number:.{digits}g}") for number in array.astype(np.float64).flat]
+            yield np.reshape(rounded, array.shape).astype(array.dtype)
+
+
+def _shown(array: np.ndarray) -> str:
+    return " ".join(np.array2string(array, separator=", ", threshold=64, formatter={"float_kind": str}).split())
+
+
+def _message(pattern: Pattern, found: _Counterexample) -> str:
+    trial, name = found.trial, found.result
+    program = print_mlir(trial.instance.program).rstrip()
+    edge = found.case.edge or trial.instance.edge
+    lines = [f"pattern {pattern.name} changes {name} on {found.case.words}: {found.difference}", program]
+    lines += [f"{feed} = {_shown(array)}" for feed, array in found.inputs.items()]
+    with suppress(PirkitError):
+        before, after = trial.results(found.inputs)
+        lines += [f"{name} before: {_shown(before[name])}", f"{name} after:  {_shown(after[name])}"]
+    if edge:
+        lines.append(f'If that is meant, say so in the pattern: src.differs_on("{edge}", "why").')
+    return "\n".join(lines)
+
+
+def prove(pattern: Pattern, *, instances: int = 20, seed: int = 0, dtype: str = "float32") -> Proof:
+    """Try a pattern on ordinary and hostile data, sizes and attributes. Every other instance has a backward pass.
+
+    Raises `Disproved`, with a small counterexample, if the sides differ. It samples, so a pass is no proof.
+    """
+    search, draw = _Search(pattern, dtype, seed), random.Random(seed)
+    kinds = [kind for kind in _SIZES if kind not in search.excused]
+    checked = with_backward = misses = 0
+    obstacle = ""
+    for _ in range(instances * _ATTEMPTS_PER_INSTANCE):
+        choices = Choices(draw)
+        sizes = kinds[checked % len(kinds)] if misses < _PATIENCE else "usual"
+        try:
+            trial, has_backward = search.trial(choices, sizes, with_backward=checked % 2 == 1)
+            for case in cases(trial.constants, dtype, checked, search.excused):
+                if found := search.attempt(choices, trial, case):
+                    raise Disproved(_message(pattern, search.shrunk(found)))
+        except _NotRewritten as reason:
+            obstacle = obstacle or str(reason)
+            misses += 1
+            continue
+        checked += 1
+        with_backward += has_backward
+        misses = 0
+        if checked == instances:
+            break
+    if not checked:
+        raise Disproved(f"pattern {pattern.name} is not checked: none of its instances was rewritten ({obstacle})")
+    return Proof(checked, with_backward)
