@@ -8,12 +8,24 @@ from xdsl.transforms.dead_code_elimination import would_be_trivially_dead
 from ..dialects.ir.dataflow import erase_unused, is_unused, values_read
 from ..dialects.ir.operation import DefinedOp
 
-__all__ = ["erase_dead_chains", "erase_unused", "is_pure", "is_unused", "remove_dead_code"]
+__all__ = ["dead_ops", "erase_dead_chains", "erase_unused", "is_pure", "is_unused", "remove_dead_code"]
 
 
 def is_pure(op: Operation) -> bool:
     """Whether its results are all that it does. Inputs, state, fetches, terminators and unknown ops are not pure."""
     return not op.DEFINITION.effect if isinstance(op, DefinedOp) else would_be_trivially_dead(op)
+
+
+def dead_ops(block: Block) -> set[Operation]:
+    """The block's own ops that `remove_dead_code` would erase."""
+    dead: set[Operation] = set()
+    read: set[object] = set()
+    for op in reversed(block.ops):
+        if op not in read and is_pure(op):
+            dead.add(op)
+        else:
+            read.update(value.owner for value in values_read(op))
+    return dead
 
 
 def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure) -> None:

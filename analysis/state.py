@@ -20,7 +20,7 @@ from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.program import ops_in
 from ..dialects.types import is_float, meta_of_type, product
 from .dataflow import data_read
-from .training_step import is_grad_op, is_update, params_and_grads
+from .training_step import TrainingStep, is_grad_op, is_update, params_and_grads, source_of
 
 
 class Kind(Enum):
@@ -126,6 +126,17 @@ def copies(function: func.FuncOp) -> dict[str, str]:
             elif kind is Kind.OPTIMIZER_STATE and variable.is_added and variable.op["initial_from"] in family.members:
                 found[name] = variable.op["initial_from"]
     return found
+
+
+def raw_gradients(step: TrainingStep, found: Mapping[str, Family]) -> dict[str, list[SSAValue]]:
+    """By the parameter's name: what the backward pass leaves for the updates of its family."""
+    parameter_of = {name: parameter for parameter, family in found.items() for name in family.members}
+    gradients: dict[str, dict[SSAValue, None]] = {}
+    for update in step.updates:
+        source = source_of(update.param)
+        if source is not None and source["name"] in parameter_of:
+            gradients.setdefault(parameter_of[source["name"]], {})[update.raw_grad] = None
+    return {parameter: list(own) for parameter, own in gradients.items()}
 
 
 def _updates(block: Block) -> Iterator[tuple[dict[str, str], SSAValue]]:

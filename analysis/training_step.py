@@ -12,7 +12,7 @@ from ..dialects.define.dims import flatten
 from ..dialects.errors import PirkitError
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
-from ..dialects.types import meta_of
+from ..dialects.types import is_float, meta_of, meta_of_type
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
 
 UPDATING = "updating_step"
@@ -54,11 +54,17 @@ class TrainingStep:
     updates: list[Update]
     seeds: list[DefinedOp]
     """The ops that start the backward pass: a `full_like` of the loss, or a `full`."""
+    gradient_ops: frozenset[Operation]
+    """The backward ops that a gradient feeds. The others make constants, or recompute."""
 
     def role_of(self, op: Operation) -> Role | None:
         """Also of an op in a region. None for an op that is newer than this analysis."""
         outermost = enclosing_op(op, self.block)
         return None if outermost is None else self.roles.get(outermost)
+
+    def is_gradient(self, value: SSAValue) -> bool:
+        tensor = meta_of_type(value.type)
+        return value.owner in self.gradient_ops and tensor is not None and is_float(tensor.dtype)
 
 
 def is_update(op: Operation) -> bool:
@@ -109,17 +115,25 @@ def _seeds(block: Block) -> list[DefinedOp]:
 
 
 def _roles_of_gradient_readers(block: Block, producers_of: Producers, seeds: list[DefinedOp]) -> Roles:
-    """An op that a gradient feeds is backward if it leads to a grad op or finishes a gradient. The rest optimize."""
+    """An op that a gradient feeds is backward if it leads to a grad op or to one that finishes a gradient."""
     grad_ops = [op for op in block.ops if is_grad_op(op)]
     fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, block.ops)], producers_of.__getitem__)
     leading_to_grad_ops = backward_slice(grad_ops, fed.__contains__, producers_of.__getitem__)
-    roles: Roles = {}
+
+    carrying = set(leading_to_grad_ops)  # the ops whose results are still gradients, or terms of one
+    finishing: list[Operation] = []
     for op in block.ops:
-        if op in fed:
-            follows_optimizer = any(roles.get(producer) is Role.OPTIMIZE for producer in producers_of[op])
-            is_backward = op in leading_to_grad_ops or (not follows_optimizer and _finishes_gradient(op))
-            roles[op] = Role.BACKWARD if is_backward else Role.OPTIMIZE
-    return roles
+        if op not in fed or op in carrying or any(other in fed and other not in carrying for other in producers_of[op]):
+            continue
+        others = [producer for producer in producers_of[op] if producer not in fed]
+        adds_decay = is_op(op, pd.add_n) and not all(is_op(other, pd.full, pd.full_like) for other in others)
+        if _finishes_gradient(op) and not adds_decay:
+            finishing.append(op)
+            carrying.add(op)
+        elif is_op(op, pd.cast, pd.scale, pd.assign):  # each is its own gradient, but may as well begin the update
+            carrying.add(op)
+    backward = leading_to_grad_ops | backward_slice(finishing, fed.__contains__, producers_of.__getitem__)
+    return {op: Role.BACKWARD if op in backward else Role.OPTIMIZE for op in block.ops if op in fed}
 
 
 def _require_by(role: Role, ops: Iterable[Operation], earliest: Roles) -> None:
@@ -143,10 +157,10 @@ def _optimizers_own_writes(producers_of: Producers, known: Roles) -> list[Operat
     return [store_of[op["name"]] for op in reads if isinstance(op, DefinedOp) and op["name"] in store_of]
 
 
-def _roles(block: Block, seeds: list[DefinedOp]) -> Roles:
-    producers_of = {op: list(producers(op)) for op in block.ops}
-    roles = _roles_of_gradient_readers(block, producers_of, seeds)
-    roles |= dict.fromkeys(_optimizers_own_writes(producers_of, roles), Role.OPTIMIZE)
+def _roles(block: Block, producers_of: Producers, seeds: list[DefinedOp], of_gradient_readers: Roles) -> Roles:
+    roles = of_gradient_readers | dict.fromkeys(
+        _optimizers_own_writes(producers_of, of_gradient_readers), Role.OPTIMIZE
+    )
 
     # Any other op has the earliest role of its readers.
     earliest: Roles = {}
@@ -196,17 +210,31 @@ def analyse(function: func.FuncOp) -> TrainingStep:
     """Of any program: one that does not train has only forward ops."""
     block = function.body.block
     seeds = _seeds(block)
-    roles = _roles(block, seeds)
+    producers_of = {op: list(producers(op)) for op in block.ops}
+    of_gradient_readers = _roles_of_gradient_readers(block, producers_of, seeds)
+    roles = _roles(block, producers_of, seeds, of_gradient_readers)
     updates: list[Update] = []
     for op in block.ops:
         if isinstance(op, DefinedOp) and is_update(op):
             updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
-    return TrainingStep(block, roles, updates, seeds)
+    gradient_ops = frozenset(op for op, role in of_gradient_readers.items() if role is Role.BACKWARD)
+    return TrainingStep(block, roles, updates, seeds, gradient_ops)
+
+
+def merges_gradients(function: func.FuncOp) -> bool:
+    return any(UPDATING in op.attributes for op in function.body.block.ops)
+
+
+def refuse_merged(function: func.FuncOp, user: str) -> None:
+    """For a pass, named `user`, that must find the updates beside the backward pass."""
+    if merges_gradients(function):
+        raise PirkitError(f"{place(function)}: {user} must run before auto-parallel-gradient-merge-pass")
 
 
 def training_step(function: func.FuncOp, user: str) -> TrainingStep:
     """For a pass, named `user`, that has no meaning without an optimizer."""
     step = analyse(function)
+    refuse_merged(function, user)
     if not step.updates:
         raise PirkitError(f"{place(function)}: {user} needs a training step, but the program has no optimizer op")
     return step

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 from xdsl.dialects import func
-from xdsl.ir import Operation, SSAValue, Use
+from xdsl.ir import Operation, OpResult, SSAValue, Use
 
-from ...analysis.training_step import Role, TrainingStep, analyse, source_of
+from ...analysis.dead_code import dead_ops
+from ...analysis.training_step import Role, TrainingStep, analyse, refuse_merged, source_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.interface import Variable, interface
-from ...dialects.ir.builder import LAYER_PATH, Builder
+from ...dialects.ir.builder import LAYER_PATH, ON, Builder
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.types import to_dtype
+from ...spmd.annotation.constraints import annotation_of
 from ...spmd.annotation.plan import matching
 from ...verify.precision import HALF_TOLERANCES
 from ..base import Form, Pass, PassType, Report
@@ -31,7 +34,9 @@ class AMPPass(Pass):
     """Run products and convolutions in 16 bits. Parameters and results stay float32."""
 
     name = "auto-parallel-amp"
-    priority, needs, type = -30, Form.WHOLE, PassType.CALC_OPT
+    priority = -30
+    needs = Form.WHOLE
+    type = PassType.CALC_OPT
     only_rounds = True
     is_pure: ClassVar[bool] = False
 
@@ -72,28 +77,46 @@ class AMPPass(Pass):
         return AMPLists(*given, self.dtype, name=self.name)
 
     def pinned(self, function: func.FuncOp) -> set[Operation]:
-        variables, names = interface(function), set[str]()
+        """The ops that read or make one of `custom_black_varnames`."""
+        variables = interface(function)
         known = [*variables.inputs, *variables.state, *variables.fetches]
+        names: set[str] = set()
         for glob in self.custom_black_varnames:
-            if not (found := matching(glob, known)):
+            found = matching(glob, known)
+            if not found:
                 raise PirkitError(
                     f"{place(function)}: {self.name}: custom_black_varnames: {glob!r} matches no input, "
                     f"parameter or fetch{suggest(glob, known)}"
                 )
             names.update(found)
-        readers = {op for op in function.walk() if any((s := source_of(v)) and s["name"] in names for v in op.operands)}
-        makers = (variable.value.owner for name, variable in variables.fetches.items() if name in names)
+
+        def is_named(value: SSAValue) -> bool:
+            source = source_of(value)
+            return source is not None and source["name"] in names
+
+        readers = {op for op in function.walk() if any(map(is_named, op.operands))}
+        makers = [fetch.value.owner for name, fetch in variables.fetches.items() if name in names]
         return readers | {op for op in makers if isinstance(op, Operation)}
 
+    @property
+    def scales_loss(self) -> bool:
+        return self.dtype == "float16" and (self.use_dynamic_loss_scaling or self.init_loss_scaling != 1)
+
+    def scaling_schedule(self) -> dict[str, Any] | None:
+        """The attributes of `update_loss_scaling`; None for a fixed scale."""
+        options = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio")
+        return {option: getattr(self, option) for option in options} if self.use_dynamic_loss_scaling else None
+
     def run(self, function: func.FuncOp, report: Report) -> None:
-        lists, is_pinned = self.lists(), self.pinned(function).__contains__
-        policy = Policy(to_dtype(self.dtype), lists.white_list, lists.black_list, is_pinned, self.is_pure)
+        if self.scales_loss or self.is_pure:
+            refuse_merged(function, self.name)
+        lists = self.lists()
+        kept = self.pinned(function)
+        policy = Policy(to_dtype(self.dtype), lists.white_list, lists.black_list, kept, self.is_pure)
         step = analyse(function)
-        is_scaled = self.dtype == "float16" and (self.use_dynamic_loss_scaling or self.init_loss_scaling != 1)
-        if is_scaled and step.updates:
-            options = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio")
-            schedule = {option: getattr(self, option) for option in options} if self.use_dynamic_loss_scaling else None
-            report.count("gradients unscaled", scale_loss(function, step, self.init_loss_scaling, schedule))
+        if self.scales_loss and step.updates:
+            unscaled = scale_loss(function, step, self.init_loss_scaling, self.scaling_schedule())
+            report.count("gradients unscaled", unscaled)
             step = analyse(function)
         caster = Caster(policy, function.body.block, step.roles)
         self.lower_parameters(function, step, caster)
@@ -104,12 +127,6 @@ class AMPPass(Pass):
 
     def lower_parameters(self, function: func.FuncOp, step: TrainingStep, caster: Caster) -> None:
         """They stay float32."""
-
-
-def _uses(value: SSAValue) -> Iterator[Use]:
-    """Looking through annotations."""
-    for use in list(value.uses):
-        yield from _uses(use.operation.results[0]) if is_op(use.operation, dist.shard_tensor) else [use]
 
 
 @dataclass(frozen=True)
@@ -131,24 +148,38 @@ class FP16Pass(AMPPass):
         yield "level", self.level.lower() in ("o2", "o3"), "o2 or o3"
 
     def pinned(self, function: func.FuncOp) -> set[Operation]:
+        kept = super().pinned(function)
         if not self.use_fp16_guard:
-            return super().pinned(function)
-        ops = list(function.walk())
+            return kept
+        ops = set(function.walk())
         guarded = {op for op in ops if "__use_fp16__" in str(python_value(op.attributes.get(LAYER_PATH)))}
         if not guarded:
             raise PirkitError(f"{place(function)}: {self.name}: use_fp16_guard is set, but no op is under a guard")
-        return super().pinned(function) | (set(ops) - guarded)
+        return kept | (ops - guarded)
 
     def lower_parameters(self, function: func.FuncOp, step: TrainingStep, caster: Caster) -> None:
         variables = interface(function)
+        keeps_masters = self.level.lower() != "o3" and not self.use_optimizer_fp16
+        dead = dead_ops(step.block)
         for name, variable in variables.state.items():
             if variable.op.DEFINITION is not pd.parameter or variable.meta.dtype != SINGLE:
                 continue
-            uses = [use for use in _uses(variable.value) if step.roles.get(use.operation, Role.FORWARD) is Role.FORWARD]
-            if uses and all(_takes_16_bits(use, caster.policy) for use in uses):
-                if name in variables.writes and self.level.lower() != "o3" and not self.use_optimizer_fp16:
-                    _add_master(function, step, variable, variables.writes[name])
-                caster.lower_state(variable.op)
+            forward = [use for use in _uses(variable.value) if step.role_of(use.operation) is Role.FORWARD]
+            live = [use for use in forward if use.operation not in dead]
+            if not forward or not all(_takes_16_bits(use, caster.policy) for use in live or forward):
+                continue
+            if keeps_masters and name in variables.writes:
+                _add_master(function, step, variable, variables.writes[name], caster.policy.dtype)
+            caster.lower_state(variable.op)
+
+
+def _uses(value: SSAValue) -> Iterator[Use]:
+    """Looking through annotations."""
+    for use in list(value.uses):
+        if is_op(use.operation, dist.shard_tensor, dist.reshard):
+            yield from _uses(use.operation.results[0])
+        else:
+            yield use
 
 
 def _takes_16_bits(use: Use, policy: Policy) -> bool:
@@ -159,16 +190,33 @@ def _takes_16_bits(use: Use, policy: Policy) -> bool:
     return bool(name) and not policy.keeps_single(op, name)
 
 
-def _add_master(function: func.FuncOp, step: TrainingStep, read: Variable, write: Variable) -> None:
-    """The update moves to the copy, whatever the optimizer; the parameter becomes the rounded result."""
+def _add_master(function: func.FuncOp, step: TrainingStep, read: Variable, write: Variable, dtype: np.dtype) -> None:
+    """The update moves to a float32 copy, whatever the optimizer; the parameter becomes the rounded result."""
     name = f"{read.name}@MASTER"
     master = add_state(function, name, read.value, initial_from=read.name)
-    constraints = [use.operation for use in read.value.uses if is_op(use.operation, dist.shard_tensor)]
-    if constraints and isinstance(constraints[0], DefinedOp):
-        with Builder(constraints[0]):
-            master = dist.shard_tensor(master, placement=constraints[0]["placement"]).value
+    if ON in read.op.attributes and isinstance(master, OpResult):
+        master.op.attributes[ON] = read.op.attributes[ON]
+
+    # Where ZeRO ran first, the new value is a shard that is then gathered. It is rounded before it travels.
+    shard = _shard_behind(write.value)
+    constraint = shard or annotation_of(read.value)
+    if constraint is not None:
+        with Builder(read.op.next_op, like=constraint):
+            master = dist.shard_tensor(master, placement=constraint["placement"]).value
     for use in list(_uses(read.value)):
-        if step.roles.get(use.operation) is Role.OPTIMIZE:
+        if step.role_of(use.operation) is Role.OPTIMIZE:
             use.operation.operands[use.index] = master
-    with Builder(write.op):
-        pd.write_back(write.op.operands[0], name=name)
+
+    reader = shard or write.op
+    with Builder(reader):
+        new = reader.operands[0]
+        pd.write_back(new, name=name)
+        reader.operands = [pd.cast(new, dtype=dtype).value]
+
+
+def _shard_behind(value: SSAValue) -> DefinedOp | None:
+    gather = value.owner
+    if not isinstance(gather, DefinedOp) or not is_op(gather, dist.reshard):
+        return None
+    shard = gather.operands[0].owner
+    return shard if isinstance(shard, DefinedOp) and is_op(shard, dist.shard_tensor) else None

@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects import func
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ...analysis.dataflow import backward_slice
+from ...analysis.dataflow import backward_slice, producers
 from ...analysis.training_step import UPDATING
 from ...dialects.define.definition import pd
-from ...dialects.ir.builder import Builder
+from ...dialects.dist.submeshes import EVERYWHERE, SubMesh, SubMeshAttr
+from ...dialects.interface import interface
+from ...dialects.ir.builder import ON, Builder
 from ...dialects.ir.control_flow import IfOp, YieldOp, yielded
 from ...dialects.ir.operation import is_op
 from ...dialects.types import meta_of
+from ...spmd.propagation.sub_meshes import SubMeshes, assign_sub_meshes
 from ..outlining import enclose
 
 
@@ -29,6 +33,41 @@ def guarded(ops: Sequence[Operation], condition: SSAValue, otherwise: Mapping[SS
     with Builder(skipped):
         skipped.add_op(YieldOp.create(operands=[otherwise.get(value) or _zeros(value) for value in leaving]))
     return made
+
+
+def guard_updates(function: func.FuncOp, ops: Sequence[Operation], condition: SSAValue) -> None:
+    """Move ops to the function's end, under the condition. On other steps, the state that they make stays as it is.
+
+    Each sub-mesh has an `if` of its own, so that no state leaves it.
+    """
+    variables = interface(function)
+    moved = set(ops)
+    writes = [write for write in variables.writes.values() if write.value.owner in moved]
+    unchanged = {write.value: variables.state[write.name].value for write in writes if write.name in variables.state}
+    builder = Builder(function.body.block.last_op)
+    for op in [*ops, *(write.op for write in writes)]:
+        op.detach()
+        builder.insert(op)
+    for sub_mesh, group in _by_sub_mesh(ops, assign_sub_meshes(function)):
+        guard = guarded(group, condition, unchanged)
+        if sub_mesh != EVERYWHERE:
+            guard.attributes[ON] = SubMeshAttr(sub_mesh)
+        builder.insert(guard)
+    for write in writes:
+        write.op.detach()
+        builder.insert(write.op)
+
+
+def _by_sub_mesh(ops: Sequence[Operation], sub_meshes: SubMeshes) -> list[tuple[SubMesh, list[Operation]]]:
+    """Groups that can run in this order. Each change of sub-mesh along a chain, as for a global norm, starts one."""
+    rounds: dict[Operation, int] = {}
+    groups: dict[tuple[int, SubMesh], list[Operation]] = {}
+    for op in ops:
+        here = sub_meshes.get(op, EVERYWHERE)
+        earlier = [producer for producer in producers(op) if producer in rounds]
+        rounds[op] = max((rounds[other] + (sub_meshes.get(other, EVERYWHERE) != here) for other in earlier), default=0)
+        groups.setdefault((rounds[op], here), []).append(op)
+    return [(key[1], groups[key]) for key in sorted(groups, key=lambda key: key[0])]
 
 
 def _zeros(value: SSAValue) -> SSAValue:

@@ -8,6 +8,7 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import data_read, values_read
+from ...analysis.dead_code import dead_ops
 from ...analysis.training_step import Role, analyse, is_grad_op, source_of
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import INT32, python_value
@@ -148,6 +149,9 @@ class RecomputePass(Pass):
             raise PirkitError("the program has no backward pass")
         if any(BACKWARD_ID in op.attributes for op in roles):
             raise PirkitError("the program already recomputes")
+        dead = dead_ops(function.body.block)
+        if any(is_grad_op(op) and op not in dead for op in roles):  # or else its gradients are yet to be fetched
+            roles = {op: role for op, role in roles.items() if op not in dead}
         segments = self._chosen(Forward(roles), list(interface(function).state))
         cloner = _Cloner(roles, segments)
         for refinement in map(Refinement, self.refined_ops_patterns):

@@ -11,7 +11,7 @@ from ...analysis.cost.sizes import assumed_bytes
 from ...analysis.dataflow import data_read, values_read
 from ...analysis.liveness import live_at_cuts
 from ...analysis.training_step import Role, source_of
-from ...dialects.define.definition import OPS
+from ...dialects.define.definition import OPS, dist
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError, suggest
 from ...dialects.ir.operation import DefinedOp
@@ -48,6 +48,12 @@ def cheapest_cuts(crossing: Sequence[int], saved: Sequence[int]) -> list[int]:
     return chosen
 
 
+def _is_held_anyway(op: Operation) -> bool:
+    """An input or a state, under any annotations. A weight that ZeRO gathers is not held, but gathered again."""
+    is_gathered = isinstance(op, DefinedOp) and op.DEFINITION is dist.reshard and op["fresh"]
+    return not is_gathered and any(map(source_of, op.results))
+
+
 class Forward:
     """The forward ops that depend on an input or on state. Tables such as masks are small and shared, so they stay."""
 
@@ -56,7 +62,7 @@ class Forward:
         made: dict[SSAValue, int] = {}
         for op, role in roles.items():
             has_effect = isinstance(op, DefinedOp) and op.DEFINITION.effect
-            if role is Role.FORWARD and not has_effect and not any(map(source_of, op.results)):
+            if role is Role.FORWARD and not has_effect and not _is_held_anyway(op):
                 if any(value in made or source_of(value) for value in values_read(op)):
                     made.update(dict.fromkeys(op.results, len(self.ops)))
                     self.ops.append(op)

@@ -10,7 +10,7 @@ from ...dialects.define.kinds import python_value
 from ...dialects.ir.builder import LAYER_PATH
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import ops_in
-from ...dialects.types import meta_of_type
+from ...dialects.types import meta_of, meta_of_type
 
 
 def activations_of(function: func.FuncOp) -> dict[str, list[SSAValue]]:
@@ -52,8 +52,14 @@ def _forward_ops_on_inputs(function: func.FuncOp) -> Iterator[tuple[DefinedOp, l
             if is_input or not on_inputs.isdisjoint(producers):
                 on_inputs.add(op)
                 yield op, parameters
-            else:
+            elif not _is_reduced_to_a_number(op):
                 parameters_behind[op] = parameters
+
+
+def _is_reduced_to_a_number(op: DefinedOp) -> bool:
+    """A penalty on a weight no longer stands for that weight."""
+    result = _main_result(op)
+    return result is not None and meta_of(result).ndim == 0 and any(meta_of(value).ndim for value in op.operands)
 
 
 def _main_result(op: DefinedOp) -> SSAValue | None:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...analysis.dataflow import outer_reads
 from ...dialects.dist.placement import Mesh, OpPlacement, Placement
 from ...dialects.dist.submeshes import EVERYWHERE, SubMesh, SubMeshAttr
 from ...dialects.errors import require
@@ -42,6 +43,8 @@ class SubMeshLowering(Lowering):
         placement = placements[op]
         used = {axis for at in (*placement.operands, *placement.results) if at for axis in at.axes}
         require(used.isdisjoint(here.axes), f"its dist_attr {placement} needs ranks outside {here}")
+        if op.regions and here != EVERYWHERE:
+            self._bring_outer_reads(op, here)
         self._bring_operands(op, placement, here)
         with self._running_on(here):
             super().lower_op(op, placements, first_needs)
@@ -63,6 +66,17 @@ class SubMeshLowering(Lowering):
                 with self._running_on(here):
                     self.copies[value] = {need: self.resharder.shape_at(value, need)}
 
+    def _bring_outer_reads(self, op: Operation, here: SubMesh) -> None:
+        """Other ranks do not enter the op's regions, so they send first. Any reduction waits for its reader."""
+        for value in outer_reads(op):
+            made_on = self._sub_mesh_of(value.owner)
+            held = self._copies_by_sub_mesh.setdefault(value, {made_on: self.copies[value]})
+            made = next(iter(held[made_on]))
+            if made is not None and made_on != here:
+                dims = tuple(tuple(axis for axis in axes if axis not in here.axes) for axes in made.dims)
+                partial = tuple(entry for entry in made.partial if entry[0] not in here.axes)
+                self._bring(value, Placement(dims, partial), here)
+
     def _bring(self, value: SSAValue, target: Placement, goal: SubMesh) -> None:
         """From the nearest copy on any sub-mesh, once for all readers."""
         held = self._copies_by_sub_mesh[value]
@@ -74,6 +88,8 @@ class SubMeshLowering(Lowering):
             return resharding_cost(self.mesh, tensor, placement, target, sub_mesh, goal)
 
         origins = [(at, sub_mesh) for sub_mesh, copies in held.items() for at in copies if at is not None]
+        if self._sub_mesh_of(self.resharder.current_op.parent_op()) != EVERYWHERE:
+            origins = [(at, sub_mesh) for at, sub_mesh in origins if sub_mesh == goal]
         source, start = min(origins, key=cost_from)
         current = held[start][source]
         for move in route(self.mesh, source, target, start, goal).moves:

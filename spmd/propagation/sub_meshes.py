@@ -2,6 +2,7 @@
 
 Going forward, an op follows its operands. Going backward, an op whose operands were left open follows its readers, as
 far as they agree. State is written where it is read. Control flow and unknown ops run on the whole mesh.
+An op with regions may be given a sub-mesh, and then all within it runs there.
 """
 
 from collections import Counter
@@ -41,10 +42,15 @@ def assign_sub_meshes(function: func.FuncOp) -> SubMeshes:
     replaced_state = {write.op: named.state[name].op for name, write in named.writes.items() if name in named.state}
     mesh = mesh_of(function)
     trivial_axes = [axis for axis, size in zip(mesh.names, mesh.sizes) if size == 1]
-    position: dict[object, int] = {op: index for index, op in enumerate(ops)}
+    position: dict[object, int] = {op: index for index, op in enumerate(ops_in(function.body.block))}
 
     assigned: dict[object, SubMesh] = {}
+    for op in function.body.block.ops:
+        if op.regions and ON in op.attributes:
+            assigned.update(dict.fromkeys(op.walk(), sub_mesh_of(op).without(trivial_axes)))
     for op in ops:
+        if op in assigned:
+            continue
         sub_mesh = sub_mesh_of(op) if ON in op.attributes else _near_operands(op, assigned, state_ops, position)
         if sub_mesh is not None:
             assigned[op] = _widened_for_constraint(op, sub_mesh.without(trivial_axes))

@@ -231,7 +231,8 @@ class Propagation:
         if not sub_mesh:
             return placement
         dims = [tuple(axis for axis in axes if axis not in sub_mesh.axes) for axes in placement.dims]
-        return Placement(tuple(dims))
+        partial = [(axis, kind) for axis, kind in placement.partial if axis not in sub_mesh.axes]
+        return Placement(tuple(dims), tuple(partial))
 
 
 @lru_cache(maxsize=1 << 12)

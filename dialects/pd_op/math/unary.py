@@ -102,7 +102,14 @@ def cast(x: Tensor, *, dtype: DType) -> Tensor:
     return x.astype(dtype)
 
 
-cast.dims(lambda x, dtype: Dims(x.like(dtype=dtype)))
+@cast.dims
+def _(x: Shaped, *, dtype: str) -> Dims:
+    """A wider float rounds nothing, so the terms of a sum may be cast one by one."""
+    result = x.like(dtype=dtype)
+    widens = is_float(x.dtype) and is_float(result.dtype) and result.dtype.itemsize > x.dtype.itemsize
+    return Dims(result, linear=[[x]] if widens else [])
+
+
 cast.vjp(lambda x, out_grad: pd.cast(out_grad, dtype=x.dtype))
 cast.simplify(lambda x, dtype: x if x.dtype == dtype else None)
 
