@@ -29,9 +29,10 @@ from ...dialects.types import meta_of
 from ..outlining import enclose
 from ..training.guard import Guard, open_guard
 from .assignment import Assignment, JobKey, Period
+from .batch_sizes import accumulate_before_other_axes
 from .dataflow import Dataflow, is_source
 from .layout import Layout
-from .statistics import refuse_blocking_accumulations, use_local_statistics
+from .statistics import without_waiting
 
 
 def cut(function: func.FuncOp, splits_backward: bool, local_statistics: bool) -> str:
@@ -65,6 +66,7 @@ def cut(function: func.FuncOp, splits_backward: bool, local_statistics: bool) ->
 def _schedulable_dataflow(function: func.FuncOp, local_statistics: bool) -> Dataflow:
     """Edit the program until no result varies, and no micro-batch waits for the activations of others."""
     block = function.body.block
+    accumulate_before_other_axes(block)
     flow = Dataflow(block)
     # A loop's counter is made with each micro-batch, but is the same for all, so their maximum will do.
     varying_results = [op for op in block.ops if op in flow.varying and is_op(op, pd.fetch, pd.write_back)]
@@ -74,11 +76,7 @@ def _schedulable_dataflow(function: func.FuncOp, local_statistics: bool) -> Data
         op.operands = [maximum.value]
     if varying_results:
         flow = Dataflow(block)
-    if local_statistics:
-        use_local_statistics(block, flow)
-        flow = Dataflow(block)
-    refuse_blocking_accumulations(flow)
-    return flow
+    return without_waiting(block, flow, local_statistics)
 
 
 class _Cutter:

@@ -7,10 +7,11 @@ optimizer, unless a varying op waits for it, as the loss may wait for a count of
 
 from functools import cached_property
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import data_producers, producers
-from ...dialects.define.definition import pd
+from ...dialects.define.definition import dist, pd
+from ...dialects.define.dims import flatten
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
@@ -19,6 +20,7 @@ from ...dialects.interface import is_state
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
+from ...dialects.types import meta_of_type, product
 
 
 class Dataflow:
@@ -79,6 +81,27 @@ class Dataflow:
 def is_source(op: object) -> bool:
     """Whether the op gives an input or a state."""
     return is_op(op, pd.data, pd.parameter)
+
+
+def is_one_number(value: SSAValue) -> bool:
+    tensor = meta_of_type(value.type)
+    return tensor is not None and product(tensor.shape) == 1
+
+
+def is_zeros(value: SSAValue) -> bool:
+    op = value.owner
+    while isinstance(op, DefinedOp) and is_op(op, pd.cast, pd.assign, dist.slice):
+        op = op.operands[0].owner
+    return isinstance(op, DefinedOp) and is_op(op, pd.full, pd.full_like) and op["value"] == 0
+
+
+def gradient_operands(op: DefinedOp) -> list[int]:
+    """The positions of the gradients that a grad op takes, in which it is linear. Any other op has none."""
+    if op.DEFINITION.forward is None:
+        return []
+    positions = op.call.named(list(range(len(op.operands))))
+    gradients = [entry for name, entry in positions.items() if name.endswith("_grad") and entry is not None]
+    return list(flatten(gradients))
 
 
 def describe_reader(op: Operation) -> str:

@@ -18,17 +18,19 @@ from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
 from ...dialects.ir.program import ops_in
-from ...dialects.types import DYNAMIC, meta_of, product
+from ...dialects.types import DYNAMIC, meta_of
 from ...spmd.annotation.constraints import constrain, insert_after
 from ...spmd.moves import split_further
 from ...spmd.propagation.solver import solve
-from .dataflow import is_source
+from .branches import flatten_scalar_branches
+from .dataflow import is_one_number, is_source
 from .statistics import refuse_batch_norms
 
 
 def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> None:
     """Inputs, state and fetches keep the placements that they would have anyway; each input is then cut once more."""
     block = function.body.block
+    flatten_scalar_branches(block)
     remove_dead_code(block, lambda op: is_pure(op) and not is_op(op, dist.shard_tensor))
     for op in list(block.ops):
         if isinstance(op, DefinedOp) and is_op(op, pd.divide_grad, pd.multiply_grad):
@@ -139,7 +141,7 @@ def _simplify_scalar_gradient(op: DefinedOp) -> None:
     Written as a plain quotient or product, it lets a micro-batch's backward pass start before the whole loss is known.
     """
     used = [result for result in op.results if result.first_use]
-    is_scalar = all(product(meta_of(op[name]).shape) == 1 for name in ("x", "y", "out_grad"))
+    is_scalar = all(is_one_number(op[name]) for name in ("x", "y", "out_grad"))
     if len(used) != 1 or not is_scalar:
         return
     (result,) = used

@@ -1,6 +1,7 @@
 """Statistics of activations over the whole batch, as in batch norm, which no micro-batch can wait for.
 
-They are refused, unless the user asks for `local_statistics`: each micro-batch then takes its own.
+A size is read from the inputs instead, and a factor of the whole loss is applied late. The rest are refused, unless the
+user asks for `local_statistics`: each micro-batch then takes its own.
 """
 
 from xdsl.dialects import func
@@ -17,7 +18,9 @@ from ...dialects.ir.places import describe
 from ...dialects.ir.program import ops_in
 from ...spmd.propagation.rule import rule_for
 from ...spmd.propagation.solver import solve
+from .batch_sizes import read_sizes_from_inputs
 from .dataflow import Dataflow, describe_reader
+from .late_factor import NotProportional, apply_factor_late
 
 
 def refuse_batch_norms(function: func.FuncOp) -> None:
@@ -49,15 +52,43 @@ def _blocking_accumulations(flow: Dataflow) -> list[DefinedOp]:
     return [op for op in accumulations if op in flow.awaited and op in flow.stateful]
 
 
-def refuse_blocking_accumulations(flow: Dataflow) -> None:
+def without_waiting(block: Block, flow: Dataflow, local_statistics: bool) -> Dataflow:
+    """Edit the program until no micro-batch waits for the activations of others, or refuse it."""
+    if blocking := _blocking_accumulations(flow):
+        read_sizes_from_inputs(flow, blocking)
+        flow = Dataflow(block)
+    if blocking := _blocking_accumulations(flow):
+        if local_statistics:
+            _use_local_statistics(block, flow)
+        else:
+            _apply_factor_late(block, flow, blocking)
+        flow = Dataflow(block)
     for op in _blocking_accumulations(flow):
-        message = f"{describe_reader(op)}: it needs activations of the whole batch, which micro-batches cannot give"
-        if op.DEFINITION is dist.all_reduce:
-            message += "; set local_statistics = true to take it over each micro-batch"
-        raise PirkitError(message)
+        raise _refusal(op, "it needs activations of the whole batch, which micro-batches cannot give")
+    return flow
 
 
-def use_local_statistics(block: Block, flow: Dataflow) -> None:
+def _apply_factor_late(block: Block, flow: Dataflow, blocking: list[DefinedOp]) -> None:
+    try:
+        apply_factor_late(block, flow, blocking)
+    except NotProportional as error:
+        cause = "it needs a figure of the whole batch, which micro-batches cannot give"
+        raise _refusal(
+            blocking[0],
+            f"{cause}; nor can that be applied to the summed gradients, as it does not scale all of "
+            f"{describe_reader(error.op)}",
+        ) from None
+
+
+def _refusal(accumulation: DefinedOp, cause: str) -> PirkitError:
+    if accumulation.DEFINITION is dist.all_reduce:
+        remedy = "compute it from the inputs alone, or set local_statistics = true to take it over each micro-batch"
+    else:
+        remedy = "let it work on each sample apart"
+    return PirkitError(f"{describe_reader(accumulation)}: {cause}; {remedy}")
+
+
+def _use_local_statistics(block: Block, flow: Dataflow) -> None:
     """Give each micro-batch its own estimate of a sum over the batch. What runs once still sees the true sum."""
     blocking = {op for op in _blocking_accumulations(flow) if op.DEFINITION is dist.all_reduce}
     estimates: dict[SSAValue, SSAValue] = {}

@@ -39,7 +39,8 @@ class Choice:
         for kept, group in self._ways_to_stay_partial():
             # An operand of the group that is not partial yet must be made so, with zeros on all ranks but one.
             needs_zeros = any(not set(kept) <= set(self.operands[index].partial) for index in group)
-            if needs_zeros and MICRO in dict(kept):
+            # Micro-batches are added up for free, and then need not wait for another operand, such as a divisor.
+            if MICRO in dict(kept) and (needs_zeros or self._reads_more_than(group)):
                 continue
             option = self._cheapest(kept, group)
             cost, best_cost = self._cost(option), self._cost(best)
@@ -47,6 +48,9 @@ class Choice:
             if cost < best_cost or (cost == best_cost and not needs_zeros):
                 best = option
         return best
+
+    def _reads_more_than(self, group: Sequence[int]) -> bool:
+        return len({*group, *self.rule.relation.shape_only}) < len(self.operands)
 
     def _ways_to_stay_partial(self) -> Iterator[tuple[Partial, Sequence[int]]]:
         """Reductions of one kind that can wait until after the op, with the operands in which the op is linear."""
