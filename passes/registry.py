@@ -32,6 +32,7 @@ BUILT_IN = {
     "pipeline-scheduler-FThenB": "pipeline.schedules:PipelineFThenBPass",
     "pipeline-scheduler-VPP": "pipeline.schedules:PipelineVirtualPipelinePass",
     "pipeline-scheduler-ZBH1": "pipeline.schedules:PipelineZeroBubblePipelinePass",
+    "pipeline-scheduler-ZBVPP": "pipeline.schedules:PipelineZeroBubbleVirtualPipelinePass",
     "auto-parallel-amp": "precision.amp:AMPPass",
     "auto-parallel-fp16": "precision.amp:FP16Pass",
     "auto-parallel-master-grad-pass": "precision.master_grad:MasterGradPass",

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
@@ -22,6 +23,8 @@ _MOST_SHARE = 1.2
 """How much of an even share, of the work and of the weights, a chunk may take."""
 _SLACK = 0.2
 """How far a cut may move from the even one, as a fraction of a chunk, to send fewer bytes."""
+_STEP = 0.05
+"""Cuts that miss those bounds by about as much count as equally good."""
 
 Above = Callable[[Operation], Iterable[Operation]]
 """Gives the ops and the state that an op reads."""
@@ -70,8 +73,8 @@ def _balanced(ops: Sequence[Operation], chunks: int, above: Above) -> dict[Opera
         overloads = sum(overload(load, start, cut, later_chunks) for load in (work_before, weights_before))
         goal = work_before[start] + (work_before[-1] - work_before[start]) / (later_chunks + 1)
         distance = abs(work_before[cut] - goal)
-        beyond_slack = max(distance - _SLACK * share, 0)
-        return overloads, beyond_slack, bytes_crossing[cut], cut in parts_segment, distance
+        beyond_slack = max(distance / share - _SLACK, 0) if share else 0
+        return math.ceil(overloads / _STEP), math.ceil(beyond_slack / _STEP), bytes_crossing[cut], cut in parts_segment, distance
 
     cuts = [0]
     for later_chunks in range(chunks - 1, 0, -1):

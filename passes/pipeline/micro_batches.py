@@ -19,11 +19,13 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
 from ...dialects.ir.program import ops_in
 from ...dialects.types import DYNAMIC, meta_of
+from ...drr.rewriter import apply_patterns
 from ...spmd.annotation.constraints import constrain, insert_after
 from ...spmd.moves import split_further
 from ...spmd.propagation.solver import solve
 from .branches import flatten_scalar_branches
 from .dataflow import is_one_number, is_source
+from .selections import reduce_selected
 from .statistics import refuse_batch_norms
 
 
@@ -31,6 +33,7 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
     """Inputs, state and fetches keep the placements that they would have anyway; each input is then cut once more."""
     block = function.body.block
     flatten_scalar_branches(block)
+    apply_patterns(function, [reduce_selected])
     remove_dead_code(block, lambda op: is_pure(op) and not is_op(op, dist.shard_tensor))
     for op in list(block.ops):
         if isinstance(op, DefinedOp) and is_op(op, pd.divide_grad, pd.multiply_grad):

@@ -7,7 +7,7 @@ lowering, `run` cuts that program into the jobs of each stage. Only the order of
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
@@ -42,6 +42,8 @@ class PipelinePass(Pass):
     priority = 10
     type = PassType.PARALLEL_OPT
     cuts_jobs = True
+    lays_chunks_in_v: ClassVar[bool] = False
+    """Whether every second round of chunks runs from the last stage back to the first."""
 
     num_micro_batches: int = 4
     pp_degree: int | None = None
@@ -91,6 +93,8 @@ class PipelinePass(Pass):
         settings = dict(given.data) if isinstance(given, DictionaryAttr) else {}
         settings["axis"] = TEXT.encode(axis)
         settings["chunks"] = INT64.encode(self.chunks)
+        if self.lays_chunks_in_v:
+            settings["layout"] = TEXT.encode("v")
         function.attributes[PIPELINE] = DictionaryAttr(settings)
         function.attributes[MESH] = MeshAttr(mesh)
         split_batch(function, self.num_micro_batches, self.local_statistics)

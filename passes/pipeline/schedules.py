@@ -1,10 +1,12 @@
-"""The five schedules. Each says what one stage does, in order."""
+"""The schedules. Each says what one stage does, in order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...dialects.dist.jobs import Action
+from ...dialects.dist.jobs import Action, Schedule
+from .layout import Layout
 from .scheduler import PipelinePass
+from .v_schedule import v_schedule
 
 
 def alternating(forward: list[Action], backward: list[Action], warmup: int) -> Iterator[Action]:
@@ -101,3 +103,23 @@ class PipelineZeroBubblePipelinePass(Pipeline1F1BPass):
             if action.kind == "B" and action.micro_batch >= stage:
                 yield weights.pop(0)
         yield from weights
+
+
+@dataclass(frozen=True)
+class PipelineZeroBubbleVirtualPipelinePass(PipelineZeroBubblePipelinePass):
+    """Pipeline: zero bubble with the chunks in a V, so that the first stage also has the loss."""
+
+    name = "pipeline-scheduler-ZBVPP"
+    lays_chunks_in_v = True
+
+    vpp_degree: int = 2
+
+    @property
+    def chunks(self) -> int:
+        return self.vpp_degree
+
+    def schedule(self, stages: int) -> Schedule:
+        return v_schedule(Layout(stages, self.chunks, is_v=True), self.num_micro_batches)
+
+    def actions(self, stage: int, stages: int) -> Iterator[Action]:
+        return iter(self.schedule(stages).stages[stage])
