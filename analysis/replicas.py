@@ -7,6 +7,7 @@ from ..dialects.dist.attributes import ShardedAttr
 from ..dialects.dist.program import SHARDED
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.program import ops_in
+from .dataflow import values_needed
 
 _NONE = frozenset[str]()
 
@@ -29,7 +30,7 @@ def varying_axes(block: Block) -> dict[SSAValue, frozenset[str]]:
     while has_changed:  # a loop feeds its results back to its arguments
         has_changed = False
         for op in ops_in(block):
-            read = list(op.operands)
+            read = list(op.operands if op.regions else values_needed(op))
             made = list[SSAValue](op.results)
             for inner in (inner for region in op.regions for inner in region.blocks):
                 if inner.last_op is not None:

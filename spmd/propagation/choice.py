@@ -39,8 +39,7 @@ class Choice:
         for kept, group in self._ways_to_stay_partial():
             # An operand of the group that is not partial yet must be made so, with zeros on all ranks but one.
             needs_zeros = any(not set(kept) <= set(self.operands[index].partial) for index in group)
-            # Micro-batches are added up for free, and then need not wait for another operand, such as a divisor.
-            if MICRO in dict(kept) and (needs_zeros or self._reads_more_than(group)):
+            if MICRO in dict(kept) and (needs_zeros or self._accumulates_first(group)):
                 continue
             option = self._cheapest(kept, group)
             cost, best_cost = self._cost(option), self._cost(best)
@@ -49,8 +48,10 @@ class Choice:
                 best = option
         return best
 
-    def _reads_more_than(self, group: Sequence[int]) -> bool:
-        return len({*group, *self.rule.relation.shape_only}) < len(self.operands)
+    def _accumulates_first(self, group: Sequence[int]) -> bool:
+        """Micro-batches are added up for free, and then none has to wait for another operand, such as a divisor."""
+        is_wanted_partial = any(at is not None and MICRO in dict(at.partial) for at in self.preferred)
+        return not is_wanted_partial and len({*group, *self.rule.relation.shape_only}) < len(self.operands)
 
     def _ways_to_stay_partial(self) -> Iterator[tuple[Partial, Sequence[int]]]:
         """Reductions of one kind that can wait until after the op, with the operands in which the op is linear."""
