@@ -29,7 +29,7 @@ def main():
         figures = f"state {rank['state_bytes'] / parameters:.2f} x parameters, peak {rank['peak_bytes']:,} bytes"
         print(f"  {name:18} {figures}, traffic {traffic / plain:.2f}, {len(rank['collectives'])} messages")
     print(f"pp={STAGES}, {MICRO_BATCHES} micro-batches: the timeline, and the first stage's working memory")
-    for name in ("FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1"):
+    for name in ("FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1", "ZBVPP"):
         passes = {f"pipeline_scheduler_{name}": {"num_micro_batches": MICRO_BATCHES}}
         rank, reports = measure(step, checker, {"mesh": {"pp": STAGES}, "passes": passes})
         ticks = reports[-1].notes[-1].partition(",")[0]

@@ -74,7 +74,13 @@ def _balanced(ops: Sequence[Operation], chunks: int, above: Above) -> dict[Opera
         goal = work_before[start] + (work_before[-1] - work_before[start]) / (later_chunks + 1)
         distance = abs(work_before[cut] - goal)
         beyond_slack = max(distance / share - _SLACK, 0) if share else 0
-        return math.ceil(overloads / _STEP), math.ceil(beyond_slack / _STEP), bytes_crossing[cut], cut in parts_segment, distance
+        return (
+            math.ceil(overloads / _STEP),
+            math.ceil(beyond_slack / _STEP),
+            bytes_crossing[cut],
+            cut in parts_segment,
+            distance,
+        )
 
     cuts = [0]
     for later_chunks in range(chunks - 1, 0, -1):

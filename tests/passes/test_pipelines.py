@@ -8,55 +8,26 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pirkit.dialects import Builder, PirkitError, Symbol, pd
-from pirkit.dialects.autodiff import backpropagate
+from pirkit.dialects import PirkitError, pd
 from pirkit.dialects.dist.pipeline import Pipeline
 from pirkit.dialects.interface import interface
-from pirkit.dialects.ir.program import main_function, new_program
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import parse
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.passes import Action, PassManager, PipelinePass, new_pass
 from pirkit.runtime import run
+from small_steps import pipeline, sgd_step
 from support import ROOT, Model, apply, assert_close, build, command, floats, sent
-from xdsl.ir import Block
 
-SCHEDULERS = ["FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1"]
+SCHEDULERS = ["FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1", "ZBVPP"]
 LLAMA = Model("llama_adamw")
-
-
-def sgd_step(loss_of, inputs, weights, clip=None):
-    """A step of SGD with rate 1, so that each weight moves by its gradient."""
-    block = Block()
-    with Builder(block) as builder:
-        data = {name: pd.data(name=name, shape=x.shape, dtype=x.dtype) for name, x in inputs.items()}
-        parameters = {name: pd.parameter(name=name, shape=w.shape, dtype=w.dtype) for name, w in weights.items()}
-        loss = loss_of(**data, **parameters)
-        forward, seed = list(builder.ops), pd.full_like(loss, value=1)
-        found = backpropagate(forward, {loss.value: seed.value}, [w.value for w in parameters.values()])
-        gradients = list(map(Symbol, found))
-        if clip:
-            limit, norm = (
-                pd.full(shape=[], value=clip),
-                pd.sqrt(pd.sum(pd.stack([*map(pd.squared_l2_norm, gradients)]))),
-            )
-            factor = limit / pd.maximum(norm, limit)
-            gradients = [gradient * factor for gradient in gradients]
-        for (name, weight), gradient in zip(parameters.items(), gradients):
-            pd.write_back(pd.sgd(weight, pd.full(shape=[], value=1), gradient)[0], name=name)
-        pd.fetch(loss, name="loss")
-    return new_program(block)
-
-
-def pipeline(scheduler, size, count, passes=None, **settings):
-    passes = {f"pipeline_scheduler_{scheduler}": {"num_micro_batches": count}, **(passes or {})}
-    return {"mesh": {"pp": size}, "pipeline": {"axis": "pp", **settings}, "passes": passes}
 
 
 def vector(*values):
     return np.array(values, "float32")
 
 
-@pytest.mark.parametrize(("scheduler", "ticks"), list(zip(SCHEDULERS, [33, 33, 33, 28.5, 27])))
+@pytest.mark.parametrize(("scheduler", "ticks"), list(zip(SCHEDULERS, [33, 33, 33, 28.5, 27, 25.5])))
 def test_timeline_and_activations_in_flight(scheduler, ticks):
     program = Model("mlp_sgd").load()
     step = new_pass(f"pipeline_scheduler_{scheduler}", {"num_micro_batches": 8, "pp_degree": 4})
@@ -64,7 +35,7 @@ def test_timeline_and_activations_in_flight(scheduler, ticks):
     assert report.notes[-1].startswith(f"{ticks} ticks")
     jobs = Model("mlp_sgd").verify(program)[0]["jobs"]
     in_flight = max(itertools.accumulate({"F": 1, "B": -1, "W": 0}[job[0]] for job in jobs))
-    assert in_flight == {"FThenB": 8, "1F1B": 4, "Eager1F1B": 7, "VPP": 11, "ZBH1": 4}[scheduler]
+    assert in_flight == {"FThenB": 8, "1F1B": 4, "Eager1F1B": 7, "VPP": 11, "ZBH1": 4, "ZBVPP": 8}[scheduler]
 
 
 def test_zero_bubble_defers_the_weights_gradients():

@@ -3,6 +3,7 @@
 // RUN: pirkit-opt %s -p 'pipeline-scheduler-Eager1F1B{num_micro_batches=4}' | filecheck %s --check-prefix=EAGER
 // RUN: pirkit-opt %s -p 'pipeline-scheduler-ZBH1{num_micro_batches=2}' | filecheck %s --check-prefix=ZBH1
 // RUN: pirkit-opt %S/../../models/mlp_sgd/model.json -p 'pipeline-scheduler-VPP{pp_degree=2}' | filecheck %s --check-prefix=VPP
+// RUN: pirkit-opt %S/../../models/mlp_sgd/model.json -p 'pipeline-scheduler-ZBVPP{pp_degree=2}' | filecheck %s --check-prefix=ZBV
 // RUN: pirkit-opt %s -p 'pipeline-scheduler-Eager1F1B{num_micro_batches=2}' --verify-diagnostics | filecheck %s --check-prefix=FEW
 // RUN: pirkit-opt %s -p pipeline-scheduler-VPP --verify-diagnostics | filecheck %s --check-prefix=SMALL
 
@@ -24,6 +25,11 @@
 // ZBH1: dist.job W(stage = 1, chunk = 0)
 // ZBH1: pd_op.matmul_grad({{.*}}) : none, tensor<4x4xf32>
 // VPP: schedule = ["F0 F1 F0.1 F1.1 F2 B0.1 F3 B1.1 F2.1 B0 F3.1 B1 B2.1 B3.1 B2 B3",
+// ZBV: dist.job F(stage = 0, chunk = 0)
+// ZBV: dist.job F(stage = 1, chunk = 0)
+// ZBV: dist.job F(stage = 1, chunk = 1)
+// ZBV: dist.job F(stage = 0, chunk = 1)
+// ZBV: dist.job W(stage = 0, chunk = 1)
 // FEW: num_micro_batches is 2, but 2 stages need at least 3
 // SMALL: too few for 4 pipeline chunks
 func.func @main() attributes {mesh = #dist.mesh<dp = 2, pp = 2>} {
