@@ -110,7 +110,7 @@ class StageStep:
         for op in filter(is_accumulation, stage.all.readers.get(value, ())):
             assert isinstance(op, DefinedOp) and isinstance(value.owner, JobOp) and index is not None
             if op.DEFINITION is dist.all_gather:
-                self.parts.setdefault(op, {})[index] = tensor.copy()
+                self.parts.setdefault(op, {})[index] = np.array(tensor)
                 self.interpreter.memory.hold(self.parts[op][index])
             elif tensor is not None:
                 self.add_to_sum(op, tensor)
