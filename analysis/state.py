@@ -139,6 +139,16 @@ def raw_gradients(step: TrainingStep, found: Mapping[str, Family]) -> dict[str, 
     return {parameter: list(own) for parameter, own in gradients.items()}
 
 
+def learning_rates(function: func.FuncOp) -> list[str]:
+    """The state from which the optimizers take their learning rates. None, if the program changes any itself."""
+    updates = (op for op in ops_in(function.body.block) if isinstance(op, DefinedOp) and is_update(op))
+    rates = {value for op in updates for value in flatten([op.call.named(op.operands).get("learning_rate")]) if value}
+    names = {_nearest_state(rate) for rate in rates}
+    if None in names or not names.isdisjoint(interface(function).writes):
+        return []
+    return sorted(map(str, names))
+
+
 def _updates(block: Block) -> Iterator[tuple[dict[str, str], SSAValue]]:
     """For each parameter of each optimizer op, at any depth: its state operands and its gradient."""
     for op in ops_in(block):

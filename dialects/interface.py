@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects import func
@@ -49,15 +49,16 @@ class Variable(NamedTuple):
         pipeline_axis = settings_of(function)["axis"]
         return coordinates[pipeline_axis] in stages
 
-    def shard_of(self, whole: np.ndarray, mesh: Mesh, rank: int) -> np.ndarray:
-        """Of a partial value, the first rank holds all."""
-        slices = self.placement.piece(whole.shape, mesh, rank)
-        shard = whole[(*slices, ...)]
+    def filler_on(self, mesh: Mesh, rank: int) -> Any:
+        """Of a partial value, the first rank holds all, and the others this number. None for a rank that holds data."""
         coordinates = mesh.coordinates(rank)
-        for axis, kind in self.placement.partial:
-            if coordinates[axis] != 0:
-                return np.full_like(shard, identity_of(kind, shard.dtype))
-        return shard
+        kinds = (kind for axis, kind in self.placement.partial if coordinates[axis] != 0)
+        return next((identity_of(kind, self.meta.dtype) for kind in kinds), None)
+
+    def shard_of(self, whole: np.ndarray, mesh: Mesh, rank: int) -> np.ndarray:
+        shard = whole[(*self.placement.piece(whole.shape, mesh, rank), ...)]
+        filler = self.filler_on(mesh, rank)
+        return shard if filler is None else np.full_like(shard, filler)
 
     @property
     def is_added(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..dialects.errors import PirkitError
 
 _PROGRAMS = (".json", ".pdmodel", ".mlir", ".pir")
-_WEIGHTS = (".pdiparams", ".pdparams", ".safetensors")
+_WEIGHTS = (".pdiparams", ".pdparams", ".safetensors", ".safetensors.index.json")
 _USUAL_STEMS = ("model", "inference")
 OP_LINE = re.compile(r'^[ \t]*\((?:%[\w, %]*)?\)[ \t]*=[ \t]*"', re.MULTILINE)
 """The start of an op in Paddle's printed text, which may lie anywhere in a log."""

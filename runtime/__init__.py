@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from ..verify.checker import Checker, CheckFailed, NotChecked
     from ..verify.patterns import Disproved, prove
     from .runner import Result, run
+    from .trainer import Trainer
 
-__all__ = ["CheckFailed", "Checker", "Disproved", "NotChecked", "Result", "bytes_sent", "prove", "run"]
+__all__ = ["CheckFailed", "Checker", "Disproved", "NotChecked", "Result", "Trainer", "bytes_sent", "prove", "run"]
 __getattr__ = on_first_use(
     __name__,
     {
@@ -20,6 +21,7 @@ __getattr__ = on_first_use(
         "Disproved": "..verify.patterns",
         "prove": "..verify.patterns",
         "Result": ".runner",
+        "Trainer": ".trainer",
         "bytes_sent": "..analysis.cost.traffic",
         "run": ".runner",
     },

@@ -1,46 +1,20 @@
 """Run a program on whole tensors, whatever the passes did to it."""
 
-import importlib
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from xdsl.dialects import func
 
-from ..dialects.dist.placement import Mesh
-from ..dialects.dist.program import has_sub_meshes, is_local, mesh_of, on_whole_mesh
-from ..dialects.errors import PirkitError, suggest
-from ..dialects.interface import interface
-from ..dialects.ir.operation import is_op
-from ..dialects.ir.places import describe
-from ..dialects.ir.program import main_function, ops_in
-from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
-from ..dialects.ps.job import expect_no_job, is_job
-from ..dialects.types import Meta, meta_of_type
-from ..formats.limits import memory_bytes, show_bytes
+from ..dialects.errors import PirkitError
+from ..dialects.ir.program import main_function
+from ..dialects.ps.job import is_job
 from ..formats.programs import AnyProgram, module_of, open_program, weights_with
-from .engines.ranks import Ranks
-from .engines.sim import SimulatedRanks
+from ..formats.weights.checkpoint import STEP
+from ..formats.weights.names import STATE
+from .live import LiveProgram, expect_engine, expect_runnable
 from .rank import Tensors
-from .shards import assemble, conformed, shards_for
-
-Engine = Callable[[func.FuncOp, Sequence[str]], Ranks]
-"""Starts the ranks of a function. Ranks in other processes first import the files of ops."""
-
-
-def _imported(module: str, name: str) -> Engine:
-    """Imported on first use, to keep the start quick."""
-    return lambda *job: getattr(importlib.import_module(f"{__package__}.{module}"), name)(*job)
-
-
-ENGINES: dict[str, Engine] = {
-    "sim": SimulatedRanks,
-    "mpi": _imported("engines.mpi.engine", "start_mpi"),
-    "paddle": _imported("engines.paddle.engine", "start_paddle"),
-}
-MAX_RANKS = 4096
+from .shards import conformed
 
 
 @dataclass(frozen=True)
@@ -51,26 +25,16 @@ class Result:
     """Each fetch by name, and `state/<name>` for each persistable that the program writes."""
     ranks: list[dict[str, Any]]
     """For each rank, what its last step did: `state_bytes`, `peak_bytes` and `collectives`."""
+    _position: Tensors = field(default_factory=dict, repr=False)
 
     @property
     def state(self) -> Tensors:
-        """What the program wrote, under the names that `params` and `Program.weights` use."""
-        return {name.removeprefix("state/"): x for name, x in self.outputs.items() if name.startswith("state/")}
+        """What the next step needs, under the names that `params` and `Program.weights` use.
 
-
-def expect_runnable(function: func.FuncOp) -> None:
-    """Refuse, before anything is allocated, what no inputs can make run."""
-    memory, seen = memory_bytes(), set[Meta | None]([None])
-    for op in ops_in(function.body.block):
-        if is_op(op, *RING_OPS):
-            raise PirkitError(f"{describe(op)}: {NEEDS_PEERS}")
-        if op.name == "ps.fake_init":
-            continue
-        for tensor in {meta_of_type(value.type) for value in op.results} - seen:
-            seen.add(tensor)
-            if tensor and (size := math.prod(map(abs, tensor.shape)) * tensor.dtype.itemsize) > memory:
-                needs = f"{tensor} takes {show_bytes(size)}, but this machine has {show_bytes(memory)}"
-                raise PirkitError(f"{describe(op)}: {needs}")
+        That is what the program wrote, and if it trains with random ops, the number of steps so far as `@STEP`.
+        """
+        written = {name.removeprefix(STATE): x for name, x in self.outputs.items() if name.startswith(STATE)}
+        return written | self._position
 
 
 def run(
@@ -92,50 +56,33 @@ def run(
     """
     program = open_program(program)
     module, params = module_of(program), weights_with(program, params)
-    function = main_function(module)
-    if engine not in ENGINES:
-        raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")
-    if steps is not None and steps < 1:
-        raise PirkitError(f"cannot run {steps} steps")
-    if engine == "paddle":
-        expect_no_job(module, "the paddle engine")
-        if has_sub_meshes(function):
-            function = on_whole_mesh(function)
-    mesh = mesh_of(function) if is_local(function) else Mesh()
-    if function.body.block.args:
-        raise PirkitError(f"{describe(function)}: to be run, a program takes its inputs from pd_op.data ops")
-    if mesh.size > MAX_RANKS:
-        raise PirkitError(f"{describe(function)}: cannot run {mesh.size} ranks here; the limit is {MAX_RANKS}")
-    expect_runnable(function)
-    step_count = steps or 1
+    count = step_count(steps)
     if is_job(module):
         from .ps.running import run_steps
 
-        return _result(*run_steps(module, inputs, params, step_count, seed, engine, load), steps)
+        expect_engine(module, engine)
+        expect_runnable(main_function(module))
+        fetches, state, stats = run_steps(module, inputs, params, count, seed, engine, load)
+        return Result(stacked(fetches, steps) | {STATE + name: x for name, x in state.items()}, stats)
 
-    variables = interface(function)
-    whole = conformed(variables.inputs, inputs, "input", "inputs")
-    whole |= conformed(variables.state, params, "parameter", "params")
-    input_shards = [shards_for(rank, mesh, variables.inputs, whole) for rank in range(mesh.size)]
-    state_shards = [shards_for(rank, mesh, variables.state, whole) for rank in range(mesh.size)]
-    with np.errstate(all="ignore"), ENGINES[engine](function, load) as running:
-        running.load(state_shards)
-        ranks = running.run(input_shards, seed, range(step_count))
-        written = running.read(list(variables.writes))
-    fetches = {
-        name: [assemble(name, variable, mesh, [rank.fetches[step] for rank in ranks]) for step in range(step_count)]
-        for name, variable in variables.fetches.items()
-    }
-    state = {name: assemble(f"state/{name}", variable, mesh, written) for name, variable in variables.writes.items()}
-    return _result(fetches, state, [rank.stats for rank in ranks], steps)
+    live = LiveProgram(module, params, "params", seed or None, engine, load)
+    inputs = conformed(live.variables.inputs, inputs, "input", "inputs")
+    with live:
+        outputs = stacked(live.run(inputs, count), steps)
+        outputs |= {STATE + name: x for name, x in live.read(live.variables.writes)}
+    return Result(outputs, live.stats, {STEP: live.position()[STEP]} if live.counts_steps else {})
 
 
-def _result(
-    fetches: Mapping[str, Sequence[np.ndarray]], state: Tensors, stats: list[dict[str, Any]], steps: int | None
-) -> Result:
+def step_count(steps: int | None) -> int:
+    if steps is not None and steps < 1:
+        raise PirkitError(f"cannot run {steps} steps")
+    return steps or 1
+
+
+def stacked(fetches: Mapping[str, Sequence[np.ndarray]], steps: int | None) -> Tensors:
     outputs: Tensors = {}
     for name, series in fetches.items():
         if len({value.shape for value in series}) > 1:
             raise PirkitError(f"fetch {name!r} changes shape between steps, so the steps cannot be stacked")
         outputs[name] = np.stack(series) if steps else series[0]
-    return Result(outputs | {f"state/{name}": value for name, value in state.items()}, stats)
+    return outputs

@@ -23,8 +23,8 @@ from ..formats.mlir.text import print_mlir
 from ..formats.programs import AnyProgram, module_of, open_program, weights_of, weights_with
 from ..runtime.comparison import ROUNDING, unit_of
 from ..runtime.interpreter import CannotRun
+from ..runtime.live import MAX_RANKS
 from ..runtime.rank import Tensors
-from ..runtime.runner import MAX_RANKS
 from ..runtime.shards import conformed
 from .merging import has_dropout, merged_steps, repeated, written_on_every_step
 from .outcomes import Noise, Outcome, Tolerance, first_difference, paired_results

@@ -23,8 +23,10 @@ from ...dialects.interface import interface
 from ...dialects.ir.program import main_function
 from ...dialects.types import is_bfloat16
 from ...formats.files import read_bytes, write_files
-from ...formats.programs import AnyProgram
-from ...formats.weights.tensors import read_pdparams
+from ...formats.programs import AnyProgram, weights_with
+from ...formats.weights.checkpoint import STEP, read_checkpoint
+from ...formats.weights.pickles import read_pdparams
+from ...formats.weights.stored import read_all
 from ...pir import Program
 from ...pir.files import as_program
 from ...runtime.shards import conformed
@@ -66,10 +68,11 @@ def save_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str], 
     variables = {
         name: variable for name, variable in interface(function).state.items() if optimizer is not None or name in own
     }
-    state = conformed(variables, model.weights, "state", "save_group_sharded_model: the program's weights")
+    state = conformed(variables, weights_with(model, None), "state", "save_group_sharded_model: the program's weights")
     files, digest = dict[Path, bytes](), b""
     if optimizer is not None:
-        data = _pickled({name: x for name, x in state.items() if name not in own})
+        steps = {STEP: model.weights[STEP]} if STEP in model.weights else {}
+        data = _pickled({name: x for name, x in state.items() if name not in own} | steps)
         digest = _digest(data)
         files[_pending(folder, digest)] = data
     record = np.array([_VERSION, *digest], np.uint8)
@@ -115,7 +118,9 @@ def load_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str]) 
     model = as_program(model)
     function, folder = main_function(model.module), Path(output)
     variables, own = interface(function).state, _model_state(function)
-    tensors, has_optimizer = _read(folder)
+    stored, has_optimizer = _read(folder)
+    checkpoint = read_checkpoint(model.module, [stored])
+    tensors = read_all(checkpoint.tensors, folder)
     # State that copies other state, such as a tied weight on a second stage, comes and goes with the mesh.
     copies = {name for name, variable in variables.items() if variable.is_added and variable.op["initial_from"]}
     absent = {
@@ -126,10 +131,11 @@ def load_group_sharded_model(model: AnyProgram, output: str | os.PathLike[str]) 
     state = conformed(
         {name: variables[name] for name in variables if name not in absent}, tensors, "state", str(folder)
     )
-    if unused := sorted(tensors.keys() - variables.keys()):
+    if unused := sorted(entry.name for entry in checkpoint.unused):
         message = f"{folder}: the program has no state for {len(unused)} of the tensors, such as {unused[0]!r}"
         warnings.warn(message, PirkitWarning, stacklevel=2)
     for name in (name for name in absent if variables[name].is_added):
         model.weights.pop(name, None)
-    model.weights.update(state)
+    model.weights.pop(STEP, None)
+    model.weights.update(state | {name: tensors[name] for name in tensors.keys() & {STEP}})
     return model

@@ -17,7 +17,8 @@ from ...dialects.ps.job import interface_of
 from ...dialects.types import is_half, show_shape
 from ...dialects.verification import verify
 from ...formats.mlir.text import print_mlir
-from ...formats.weights.layers import layered, replaced
+from ...formats.weights.checkpoint import SEED, STEP
+from ...formats.weights.layers import layered, with_copies
 from ..errors import NotFoundError
 from .cloning import IrMapping
 from .handles import users_line
@@ -87,18 +88,20 @@ class ProgramBase:
         """The state, by name, as far as it has values."""
         weights = layered(self.module, self.weights)
         found = {name: variable.value_in(weights) for name, variable in self._interface().state.items()}
-        return {name: array for name, array in found.items() if array is not None}
+        return {name: array for name, array in (found | {STEP: weights.get(STEP)}).items() if array is not None}
 
     def set_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Replace some of the weights; none, unless all of them fit. Masters, tied copies and folded state follow."""
         variables = stored_state(self._interface().state) | self._interface().state
         arrays = {name: np.asarray(array) for name, array in state.items()}
         for name, array in arrays.items():
+            if name in (STEP, SEED):
+                continue
             wanted = named("state", variables, name).meta
             is_rounded = array.dtype == np.float32 and is_half(wanted.dtype)  # the original weights of a 16-bit program
             if not wanted.admits(array.shape, wanted.dtype if is_rounded else array.dtype):
                 raise ShapeError(f"{users_line()}: {name!r} is {wanted}, not {show_shape(array.shape)} {array.dtype}")
-        weights = replaced(self.module, self.weights, arrays)
+        weights = layered(self.module, self.weights, with_copies(self.module, arrays, self.weights))
         self.weights.clear()
         self.weights.update(weights)
 

@@ -1,6 +1,6 @@
 """What an engine is: the ranks of one program, which keep their state from one call to the next.
 
-An engine is a function `start(function, load) -> Ranks`, listed in `runner.ENGINES`. One whose ranks are processes
+An engine is a function `start(function, load) -> Ranks`, listed in `live.ENGINES`. One whose ranks are processes
 writes only a `Rank`, and hands it to `StartedRanks` or `LaunchedRanks`.
 """
 
@@ -21,6 +21,11 @@ Shards = Mapping[str, ArrayLike]
 class Ranks(ABC):
     """Each sequence has an entry for each rank. Leaving a `with` block closes them."""
 
+    is_sound = True
+    """False once a failure has ended them."""
+    is_first = True
+    """Whether this process writes the job's files. Under a launcher only rank 0 does."""
+
     @abstractmethod
     def load(self, state: Sequence[Shards]) -> None:
         """Replace the state that is named, and keep the rest."""
@@ -36,6 +41,9 @@ class Ranks(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the ranks. This may come after a failure, and more than once."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """This process has failed by itself. Under a launcher, the others must not wait for it."""
 
     def __enter__(self) -> Self:
         return self
@@ -78,24 +86,24 @@ class StartedRanks(_RanksInProcesses):
 
     def __init__(self, job: RankProcesses, makers: Sequence[Callable[[], Rank]], cleanup: Callable[[], None]) -> None:
         self.count, self._job, self._cleanup = job.count, job, cleanup
-        self._is_sound = False
+        self.is_sound = False
         try:
             job.ask(makers)
         except BaseException:
             cleanup()
             raise
-        self._is_sound = True
+        self.is_sound = True
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        self._is_sound = False
+        self.is_sound = False
         results = self._job.ask([(method, own) for own in arguments])
-        self._is_sound = True
+        self.is_sound = True
         return results
 
     def close(self) -> None:
         try:
-            if self._is_sound:
-                self._is_sound = False
+            if self.is_sound:
+                self.is_sound = False
                 for rank in range(self.count):
                     self._job.give(rank, None)
                 self._job.results()
@@ -127,15 +135,18 @@ class LaunchedRanks(_RanksInProcesses):
 
     def __init__(self, rank: Rank, index: int, count: int, all_gather: Callable[[Any], list[Any]]) -> None:
         self.count, self._rank, self._index, self._all_gather = count, rank, index, all_gather
-        self._is_sound = True
+        self.is_first = index == 0
+
+    def abandon(self) -> None:
+        self.is_sound = False
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        self._is_sound = False
+        self.is_sound = False
         results = self._all_gather(getattr(self._rank, method)(*arguments[self._index]))
-        self._is_sound = True
+        self.is_sound = True
         return results
 
     def close(self) -> None:
-        if self._is_sound:  # after a failure, the others would never come
-            self._is_sound = False
+        if self.is_sound:  # after a failure, the others would never come
+            self.is_sound = False
             self._rank.close()

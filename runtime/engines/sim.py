@@ -122,11 +122,8 @@ class SimulatedRanks(Ranks):
         self._ranks = [InterpretedRank(function, lifetimes, rank) for rank in range(ranks_of(function))]
 
     def load(self, state: Sequence[Shards]) -> None:
-        # Replicas are given one object, and share its array.
-        distinct = {id(shard): shard for own in state for shard in own.values()}
-        arrays = {key: np.asarray(shard) for key, shard in distinct.items()}
         for rank, own in zip(self._ranks, state, strict=True):
-            rank.state = rank.state | {name: arrays[id(shard)] for name, shard in own.items()}
+            rank.state = rank.state | {name: np.asarray(shard) for name, shard in own.items()}
 
     def run(self, inputs: Sequence[Tensors], seed: int, steps: range) -> list[RankResult]:
         before = [rank.state for rank in self._ranks]

@@ -19,7 +19,7 @@ from pirkit.dialects.verification import verify
 from pirkit.formats import load, load_weights, save
 from pirkit.runtime import interpreter
 from pirkit.runtime.interpreter import Interpreter
-from pirkit.runtime.runner import ENGINES
+from pirkit.runtime.live import ENGINES
 from pirkit.runtime.shards import shards_for
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Region

@@ -237,6 +237,12 @@ class _MpiRank:
 
 
 class _LaunchedMpiRanks(LaunchedRanks):
+    def abandon(self) -> None:
+        from mpi4py.run import set_abort_status
+
+        super().abandon()
+        set_abort_status(1)
+
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         with _aborting():
             return super().call(method, arguments)
