@@ -1,6 +1,6 @@
 """Hold, add up and reduce the parameters' gradients in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import func
@@ -12,6 +12,7 @@ from ...analysis.dataflow import values_read
 from ...analysis.dead_code import erase_dead_chains
 from ...analysis.training_step import Role, TrainingStep, is_update, training_step
 from ...dialects.define.definition import dist, pd
+from ...dialects.dist.program import mesh_of
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.pd_op.common.bodies import widen
@@ -21,8 +22,8 @@ from ..base import Pass, PassType, Phase, Report
 from .casting import SINGLE, dtype_of
 
 MASTER_GRAD = "master_grad"
-"""On the cast of a gradient to float32: it moves ahead of the reductions that lowering puts before it."""
-_REDUCTIONS = (dist.all_reduce, dist.reduce_scatter, dist.slice)
+"""On the cast of a gradient to float32: it moves ahead of the gradient's sums, once the program is lowered."""
+_SUMS = (pd.add_n, dist.all_reduce, dist.reduce_scatter, dist.slice)
 
 
 def _in_float32(value: SSAValue) -> Attribute:
@@ -33,13 +34,19 @@ def _widened(value: SSAValue) -> SSAValue:
     """A float32 form, made as early as it can be: before the sum of a gradient's parts, or before its reduction."""
     op = value.owner
     assert isinstance(op, Operation)
-    is_sum = is_op(op, pd.add_n, *_REDUCTIONS) and all(isinstance(term, OpResult) for term in op.operands)
+    is_sum = is_op(op, *_SUMS) and all(isinstance(term, OpResult) for term in op.operands)
     if isinstance(op, DefinedOp) and is_sum:
         operands = [_widened(operand) for operand in op.operands]
         call = op.call.with_metas(tuple(map(meta_of, operands)))
         made = op.from_call(call, operands, [_in_float32(value)], op.result_sizes, op.attributes, op.location)
         Builder(op).insert(made)
         return made.results[0]
+    return _cast(value)
+
+
+def _cast(value: SSAValue) -> SSAValue:
+    op = value.owner
+    assert isinstance(op, Operation)
     with Builder(op.next_op, like=op) as builder:
         builder.attributes[MASTER_GRAD] = UnitAttr()
         return pd.cast(value, dtype=SINGLE).value
@@ -56,21 +63,23 @@ class MasterGradPass(Pass):
     only_rounds = True
 
     def parts(self) -> Sequence[Pass]:
-        return [self, _AfterLowering()]
+        return [_BeforeLowering(), _AfterLowering()]
 
     def run(self, function: func.FuncOp, report: Report) -> None:
+        self._widen(function, report, _widened)
+
+    def _widen(self, function: func.FuncOp, report: Report, widened_form: Callable[[SSAValue], SSAValue]) -> None:
         step = training_step(function, self.name)
         optimizer = [op for op, role in step.roles.items() if role is Role.OPTIMIZE]
         read = dict.fromkeys(value for op in optimizer for value in values_read(op))
         gradients = [value for value in read if is_half(dtype_of(value)) and step.is_gradient(value)]
-        widened = {_widen_for_optimizer(gradient, step) for gradient in gradients}
+        widened = {_hand_to_optimizer(widened_form(gradient), gradient, step) for gradient in gradients}
         _widen_readers([op for op in optimizer if op.parent], widened)
         report.count("gradients in float32", len(gradients))
 
 
-def _widen_for_optimizer(gradient: SSAValue, step: TrainingStep) -> SSAValue:
+def _hand_to_optimizer(widened: SSAValue, gradient: SSAValue, step: TrainingStep) -> SSAValue:
     uses = [use for use in gradient.uses if step.roles.get(use.operation) is Role.OPTIMIZE]
-    widened = _widened(gradient)
     for use in uses:
         reader = use.operation
         if is_op(reader, pd.cast) and dtype_of(reader.results[0]) == SINGLE:
@@ -107,6 +116,14 @@ def _retype_as_float32(value: SSAValue) -> SSAValue:
 
 
 @dataclass(frozen=True)
+class _BeforeLowering(MasterGradPass):
+    """On a mesh a tied weight's terms are cast only afterwards, or lowering would reduce each by itself."""
+
+    def run(self, function: func.FuncOp, report: Report) -> None:
+        self._widen(function, report, _cast if mesh_of(function).names else _widened)
+
+
+@dataclass(frozen=True)
 class _AfterLowering(MasterGradPass):
     """Lowering reduces a gradient where it is smallest, which is before its cast."""
 
@@ -116,7 +133,7 @@ class _AfterLowering(MasterGradPass):
     def run(self, function: func.FuncOp, report: Report) -> None:
         casts = [op for op in function.walk() if MASTER_GRAD in op.attributes]
         for cast in casts:
-            if is_op(cast.operands[0].owner, *_REDUCTIONS):
+            if is_op(cast.operands[0].owner, *_SUMS):
                 cast.results[0].replace_all_uses_with(_widened(cast.operands[0]))
                 erase_dead_chains([cast])
                 report.count("reductions in float32")

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
+import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -19,7 +21,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
-from ...dialects.pd_op.common.bodies import as_dtype, widen
+from ...dialects.pd_op.common.bodies import widen
 from ...dialects.types import meta_of, wide
 from ...spmd.propagation.solver import solve
 from ..base import Form, Pass, PassType, Phase, Report
@@ -69,7 +71,7 @@ class GradientMergePass(Pass):
                 made = placements[gradient.op].results[gradient.index] if placements else None
                 total = _accumulate(function, names[gradient], gradient, made, is_last)
                 start = len(builder.ops)
-                _read_instead(total / self.k_steps if self.avg else total, gradient, deferred)
+                _read_instead(total, self.k_steps if self.avg else 1, gradient, deferred)
                 means += builder.ops[start:]
         guard_updates(function, [*means, *deferred], is_last.value)
         report.count("gradients merged", len(gradients))
@@ -102,8 +104,7 @@ def _state_names(function: func.FuncOp, step: TrainingStep, gradients: Sequence[
     parameter_of: dict[SSAValue, str] = {}
     for parameter, own in raw_gradients(step, families(function)).items():
         for gradient in own:
-            is_scatter = isinstance(gradient, OpResult) and AFTER_ACCUMULATING in gradient.op.attributes
-            parameter_of.setdefault(gradient.owner.operands[0] if is_scatter else gradient, parameter)
+            parameter_of.setdefault(_before_scatter(gradient), parameter)
     names: dict[SSAValue, str] = {}
     counts = Counter[str]()
     for index, gradient in enumerate(gradients):
@@ -111,6 +112,12 @@ def _state_names(function: func.FuncOp, step: TrainingStep, gradients: Sequence[
         counts[stem] += 1
         names[gradient] = f"{stem}@GRAD@MERGE" + (str(counts[stem]) if counts[stem] > 1 else "")
     return names
+
+
+def _before_scatter(gradient: SSAValue) -> SSAValue:
+    if isinstance(gradient, OpResult) and AFTER_ACCUMULATING in gradient.op.attributes:
+        return gradient.op.operands[0]
+    return gradient
 
 
 def _count_steps(function: func.FuncOp, k_steps: int) -> Symbol:
@@ -161,22 +168,29 @@ def _is_master_grad(gradient: SSAValue) -> bool:
     return False
 
 
-def _read_instead(merged: Symbol, gradient: SSAValue, deferred: dict[Operation, None]) -> None:
-    """Let the deferred ops read the merged gradient. It is narrowed last, and only for those that need it so."""
-    block = merged.value.owner.parent
-    narrowed: SSAValue | None = None
+def _read_instead(total: Symbol, divisor: int, gradient: SSAValue, deferred: dict[Operation, None]) -> None:
+    """Let the deferred ops read the merged gradient: scattered first, then divided, and narrowed only if they must."""
+
+    @cache
+    def mean(dtype: np.dtype) -> SSAValue:
+        if dtype != total.dtype:
+            return pd.cast(mean(total.dtype), dtype=dtype).value
+        return (total / divisor if divisor > 1 else total).value
+
+    assert isinstance(gradient, OpResult)
     for use in list(gradient.uses):
         reader = use.operation
-        if enclosing_op(reader, block) not in deferred:
+        if enclosing_op(reader, gradient.op.parent) not in deferred:
             continue
         if isinstance(reader, DefinedOp) and AFTER_ACCUMULATING in reader.attributes:
-            _read_instead(dist.reshard(merged, placement=reader["placement"]), reader.results[0], deferred)
-        elif reader in deferred and is_op(reader, pd.cast) and meta_of(reader.results[0]).dtype == merged.dtype:
-            reader.results[0].replace_all_uses_with(merged.value)
+            scattered = dist.reshard(total, placement=reader["placement"])
+            _read_instead(scattered, divisor, reader.results[0], deferred)
+        elif reader in deferred and is_op(reader, pd.cast) and meta_of(reader.results[0]).dtype == total.dtype:
+            reader.results[0].replace_all_uses_with(mean(total.dtype))
         else:
-            narrowed = narrowed or as_dtype(merged, meta_of(gradient).dtype).value
-            reader.operands[use.index] = narrowed
+            reader.operands[use.index] = mean(meta_of(gradient).dtype)
             continue
         if is_unused(reader):
             del deferred[reader]
-            block.erase_op(reader)
+            reader.detach()
+            reader.erase()

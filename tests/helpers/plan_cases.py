@@ -8,6 +8,7 @@ import random
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from pirkit import pir
 from pirkit.pir import ops
 from xdsl.dialects.builtin import ModuleOp
@@ -253,6 +254,11 @@ def _plan(draw, model, merges):
     elif draw.random() < 0.2:
         passes["auto_parallel_supplement_explicit_dependencies"] = {}
     return plan | {"passes": dict(draw.sample(list(passes.items()), len(passes)))}
+
+
+def seeds(quick, many):
+    """For `parametrize`: all but the first few run only in a sweep."""
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(quick, many))]
 
 
 def draw_case(seed):
