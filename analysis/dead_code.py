@@ -7,6 +7,7 @@ from xdsl.transforms.dead_code_elimination import would_be_trivially_dead
 
 from ..dialects.ir.dataflow import erase_unused, is_unused, values_read
 from ..dialects.ir.operation import DefinedOp
+from ..dialects.ir.program import ops_in
 
 __all__ = ["dead_ops", "erase_dead_chains", "erase_unused", "is_pure", "is_unused", "remove_dead_code"]
 
@@ -37,6 +38,19 @@ def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure
         for region in op.regions:
             for inner in region.blocks:
                 remove_dead_code(inner, may_go)
+
+
+def dead_ops(block: Block) -> set[Operation]:
+    """The ops, at any depth, on whose results no effect depends. Control flow counts as live."""
+    waiting: list[Operation | Block] = [op for op in ops_in(block) if is_unused(op)]
+    dead: set[Operation] = set()
+    while waiting:
+        op = waiting.pop()
+        if isinstance(op, DefinedOp) and op not in dead and is_pure(op):
+            if all(use.operation in dead for result in op.results for use in result.uses):
+                dead.add(op)
+                waiting += [value.owner for value in op.operands]
+    return dead
 
 
 def erase_dead_chains(ends: Iterable[Operation | Block]) -> None:

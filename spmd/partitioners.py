@@ -41,7 +41,8 @@ class Shard:
             return self.shape[dim]
         if self.whole.shape[dim] != DYNAMIC:
             return dist.span(over=self.group(dim), size=self.whole.shape[dim])[1]
-        return _element(pd.shape64(self.local), dim % self.whole.ndim)
+        assert self.local is not None
+        return size_of(self.local, dim % self.whole.ndim)
 
     def whole_size(self, dim: int) -> Any:
         if self.whole.shape[dim] != DYNAMIC:
@@ -63,8 +64,11 @@ class Shard:
         return pd.sum(sizes * pd.cast(is_before, dtype="int64"))
 
 
-def _element(vector: Symbol, index: int) -> Symbol:
-    return pd.slice(vector, axes=[0], starts=[index], ends=[index + 1], decrease_axis=[0])
+def size_of(x: Symbol, dim: int) -> Any:
+    """A number if it is static, or else a scalar."""
+    if x.shape[dim] != DYNAMIC:
+        return x.shape[dim]
+    return pd.slice(pd.shape64(x), axes=[0], starts=[dim], ends=[dim + 1], decrease_axis=[0])
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ class Size(NamedTuple):
         return self.number == 1 and len(self.unknowns) == 1
 
     @property
+    def factors(self) -> set[Size]:
+        """Each of its unknowns alone."""
+        return {Size(1, (unknown,)) for unknown in self.unknowns}
+
+    @property
     def declared(self) -> int:
         return DYNAMIC if self.unknowns else self.number
 
@@ -67,6 +72,12 @@ class SymbolicShapes:
 
     def of(self, value: SSAValue) -> tuple[Size, ...]:
         return self._shapes.get(value) or self._define(value, [None] * meta_of(value).ndim)
+
+    def content(self, value: SSAValue) -> list[Size] | None:
+        return self._contents.get(value)
+
+    def alias(self, value: SSAValue, original: SSAValue) -> None:
+        self._shapes[value] = self.of(original)
 
     def attribute(self, op: DefinedOp, name: str) -> list[Size] | None:
         """A list of sizes that an op holds or is fed, if all are known."""

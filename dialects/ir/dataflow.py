@@ -1,6 +1,6 @@
 """What an op reads, and whether anything reads it. `analysis/` builds on these; they are here for the dialects' use."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
@@ -24,11 +24,13 @@ def data_read(op: Operation) -> Iterator[SSAValue]:
                 yield value
 
 
-def data_uses(value: SSAValue, most: int = 2) -> int:
+def data_uses(value: SSAValue, most: int = 2, ignored: Container[Operation] = ()) -> int:
     """How many operands read the value's data, not only its shape. Counting stops at `most`."""
     count = 0
     for use in value.uses:
         reader = use.operation
+        if reader in ignored:
+            continue
         if not isinstance(reader, DefinedOp) or use.index not in reader.call.shape_only:
             count += 1
             if count == most:

@@ -1,6 +1,6 @@
 """Refuse a `dist_attr` that would change a result. Lowering trusts none: a user or a later pass may have edited it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from xdsl.ir import Operation
 
@@ -31,6 +31,13 @@ def check_against_rule(rule: Rule, mesh: Mesh, placement: OpPlacement) -> None:
             at.check(mesh, len(at.dims))
     if not rule.is_sound(mesh, placement):
         raise ShapeError(f"its dist_attr {placement} would change its result; {PROPAGATE_AGAIN}")
+
+
+def check_pinned(rule: Rule, placement: OpPlacement, made: Sequence[Placement | None]) -> None:
+    """`made` is where the operands were made."""
+    for index, dim in rule.pinned:
+        if expect_placed(made[index]).dims[dim] != expect_placed(placement.operands[index]).dims[dim]:
+            raise ShapeError(f"its dist_attr {placement} moves rows that each rank has routed; {PROPAGATE_AGAIN}")
 
 
 def check_without_rule(op: Operation, placements: Placements) -> None:

@@ -10,6 +10,7 @@ from functools import cache, lru_cache, partial
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from ...analysis.dead_code import dead_ops
 from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.dims import flatten
@@ -25,10 +26,11 @@ from ...dialects.ir.program import ops_of_block
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of, meta_of_type
 from ..annotation.constraints import requested_placement
-from ..partitioners import PARTITIONERS, Shard, Split
+from ..dynamic.splits import DynamicSplits
+from ..partitioners import PARTITIONERS, Partitioner, Shard, Split
 from ..propagation.placements import Placements, data_needs, replicated
 from ..propagation.solver import propagate_body
-from .checks import PROPAGATE_AGAIN, check_without_rule, expect_placed
+from .checks import PROPAGATE_AGAIN, check_pinned, check_without_rule, expect_placed
 from .fallbacks import FallbackLog
 from .recipes import Recipe, recipe_for
 from .resharding import Resharder
@@ -40,11 +42,13 @@ _INTERFACE_OPS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
 class Lowering:
     """Builds new blocks, and leaves the program's own as they are."""
 
-    def __init__(self, mesh: Mesh, block: Block, explain: bool) -> None:
+    def __init__(self, mesh: Mesh, block: Block, explain: bool, on_sub_meshes: bool = False) -> None:
         self.mesh = mesh
         self.builder = Builder(block)
         self.fallbacks = FallbackLog()
-        self.resharder = Resharder(mesh, self.builder, self.fallbacks, explain)
+        self.dead = dead_ops(block)
+        self.dynamic = DynamicSplits(block, self.dead, on_sub_meshes)
+        self.resharder = Resharder(mesh, self.builder, self.dynamic, self.fallbacks, explain)
         self.copies = self.resharder.copies
         self._recipe_for = cache(partial(recipe_for, mesh))
         self._state_placements: dict[str, Placement] = {}
@@ -61,7 +65,7 @@ class Lowering:
         local = Block(arg_types=self._local_types(block.args, arguments))
         self._define(block.args, arguments, local.args)
 
-        ops = list(ops_of_block(block))
+        ops = [op for op in ops_of_block(block) if op not in self.dead]
         first_needs = self.first_needs(ops, placements)
         outer = self.builder.at
         self.builder.at = local
@@ -112,6 +116,8 @@ class Lowering:
             self._lower_constraint(op, placement.results[0])
         elif definition.name.startswith("dist."):
             raise ShapeError("a program with explicit collectives is already local")
+        elif self.dynamic.holders and (size := self.resharder.sizes.read_size(op)):
+            self._define(op.results, placement.results, [size])
         else:
             self._lower_by_recipe(op, placement, attributes)
 
@@ -160,7 +166,10 @@ class Lowering:
                 raise ShapeError(f"{name!r} is stored at {stored}, but its dist_attr has {at}; {PROPAGATE_AGAIN}")
 
     def _lower_by_recipe(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
-        recipe = self._recipe_for(op.call, placement)
+        rule = self.dynamic.rules.get(op)
+        recipe = self._recipe_for(op.call, placement, rule)
+        if rule is not None:
+            check_pinned(rule, placement, [self.resharder.made_at(value) for value in op.operands])
         for index, dim in recipe.restricted:
             self._note_fallback(op, index, dim, placement)
         if recipe.uses_body:
@@ -168,8 +177,11 @@ class Lowering:
             return
         operands = self._local_operands(op, placement, recipe)
         types = self._local_result_types(op, placement, recipe)
-        if recipe.uses_partitioner:
-            results = self._partition(op.call, placement, operands, types)
+        if recipe.is_split and (shaping := self.dynamic.shapings.get(op)):
+            partitioner = partial(self.resharder.sizes.partition, op, shaping)
+            results = self._partition(partitioner, op, recipe, placement, operands, types)
+        elif recipe.uses_partitioner:
+            results = self._partition(PARTITIONERS[op.DEFINITION], op, recipe, placement, operands, types)
         else:
             call = op.call.with_metas(tuple(map(meta_of, operands)))
             results = self._insert_like(op, call, operands, types, attributes)
@@ -196,9 +208,15 @@ class Lowering:
         return local_types
 
     def _partition(
-        self, call: Call, placement: OpPlacement, operands: Sequence[SSAValue], types: Sequence[Attribute]
+        self,
+        partitioner: Partitioner,
+        op: DefinedOp,
+        recipe: Recipe,
+        placement: OpPlacement,
+        operands: Sequence[SSAValue],
+        types: Sequence[Attribute],
     ) -> list[SSAValue | None]:
-        assert call.relation is not None
+        call = op.call
         operand_shards = [
             Shard(tensor, at, self.mesh, Symbol(local))
             for tensor, at, local in zip(call.metas, placement.operands, operands)
@@ -206,9 +224,9 @@ class Lowering:
         ]
         result_shards = [
             Shard(tensor, at, self.mesh) if tensor and at else None
-            for tensor, at in zip(call.relation.result_metas, placement.results)
+            for tensor, at in zip(recipe.result_metas, placement.results)
         ]
-        made = PARTITIONERS[call.op](Split(call, operand_shards, result_shards, self.builder, types))
+        made = partitioner(Split(call, operand_shards, result_shards, self.builder, types))
         nested = made if isinstance(made, list | tuple) else [made]
         return [None if result is None else value_of(result) for result in flatten(nested)]
 
@@ -232,6 +250,8 @@ class Lowering:
 
         for argument, operand in zip(body.block.args, op.operands):
             self.copies[argument] = self.copies[operand]
+            if self.dynamic.leads:
+                self.dynamic.shapes.alias(argument, operand)
         first_needs = self.first_needs(ops, placements)
         for inner_op in ops:
             self._lower_defined(inner_op, placements[inner_op], self.builder.attributes)

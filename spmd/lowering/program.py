@@ -3,6 +3,7 @@
 from xdsl.dialects import builtin, func
 from xdsl.ir import Block
 
+from ...analysis.dead_code import remove_dead_code
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import OpPlacement
 from ...dialects.dist.program import DIST_ATTR, LOCAL, has_sub_meshes, mesh_of
@@ -40,6 +41,8 @@ def lower(function: func.FuncOp, explain: bool = False) -> list[Fallback]:
         lowering = Lowering(mesh, block, explain)
     with lowering.builder:
         local = lowering.lower_block(block, placements)
+    if lowering.dynamic.holders:
+        remove_dead_code(local)  # whole sizes, where a rank's own have taken their place
     function.body.detach_block(block)
     function.body.add_block(local)
     function.attributes[LOCAL] = builtin.UnitAttr()

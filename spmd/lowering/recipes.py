@@ -7,8 +7,9 @@ from xdsl.ir import Attribute
 
 from ...dialects.define.call import Call
 from ...dialects.dist.placement import Mesh, OpPlacement
+from ...dialects.types import Meta
 from ..partitioners import PARTITIONERS
-from ..propagation.rule import rule_for
+from ..propagation.rule import Rule, rule_for
 from .checks import check_against_rule, expect_replicated
 
 OperandDim = tuple[int, int]
@@ -19,8 +20,10 @@ OperandDim = tuple[int, int]
 class Recipe:
     """Unless a partitioner or the body takes its place, the op itself runs on its operands' shards."""
 
+    is_split: bool = False
     uses_partitioner: bool = False
     uses_body: bool = False
+    result_metas: Sequence[Meta | None] = ()
     shape_only: frozenset[int] = frozenset()
     """The operands of which the op reads no data."""
     assumed_equal: Sequence[Sequence[OperandDim]] = ()
@@ -31,8 +34,9 @@ class Recipe:
     """A cache: global result types with their local forms, by the `id`s of the former, which are slow to hash."""
 
 
-def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement) -> Recipe:
-    rule = rule_for(call)
+def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
+    """`rule` takes the place of the call's own."""
+    rule = rule or rule_for(call)
     if rule is None:
         expect_replicated((*placement.operands, *placement.results))
         every_dim = [(index, dim) for index, tensor in enumerate(call.metas) for dim in range(tensor.ndim)]
@@ -53,6 +57,8 @@ def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement) -> Recipe:
 
     has_partitioner = call.op in PARTITIONERS
     return Recipe(
+        is_split=bool(split_factors),
+        result_metas=rule.relation.result_metas,
         uses_partitioner=has_partitioner and bool(split_factors),
         uses_body=not has_partitioner and any(factors[split].aware for split in split_factors),
         shape_only=rule.relation.shape_only,

@@ -11,12 +11,14 @@ from ...dialects.define.definition import pd
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.ir.builder import Builder, value_of
 from ...dialects.types import Meta, meta, meta_of, meta_of_type
+from ..dynamic.splits import DynamicSplits
 from ..moves import Move
 from ..partitioners import PARTITIONERS, Shard, Split
 from ..routes import resharding_cost, route
 from .checks import expect_placed
 from .fallbacks import FallbackLog
 from .reasons import Reason, set_reasons
+from .run_time_sizes import RunTimeSizes
 
 Copies = dict[Placement | None, SSAValue]
 """A global value's local forms. The first is the one that its op made."""
@@ -25,10 +27,13 @@ Copies = dict[Placement | None, SSAValue]
 class Resharder:
     """Gives a global value at any placement. With `explain`, each collective that it adds gets a `Reason`."""
 
-    def __init__(self, mesh: Mesh, builder: Builder, fallbacks: FallbackLog, explain: bool) -> None:
+    def __init__(
+        self, mesh: Mesh, builder: Builder, dynamic: DynamicSplits, fallbacks: FallbackLog, explain: bool
+    ) -> None:
         self.mesh = mesh
         self.builder = builder
         self.copies: dict[SSAValue, Copies] = {}
+        self.sizes = RunTimeSizes(mesh, builder, dynamic, self.copies)
         self.current_op: Operation
         """The op of the program that is being lowered."""
         self.local_meta = cache(self._local_meta)
@@ -85,13 +90,20 @@ class Resharder:
         """Apply to a copy of a value one move of its route from `source` to `target`."""
         if move.op is None:
             return copy
-        attributes = {"over": self.mesh.along(move.axes), **dict(move.attributes)}
-        types = [self.local_meta(meta_of(value), move.result).type]
-        moved = self.builder.apply(move.op, [copy], attributes, types)[0].value
+        local = self.local_meta(meta_of(value), move.result)
+        merged = self.sizes.block_cut_by(move, value)
+        if merged:
+            moved = self.sizes.move_blocks(move, copy, local, *merged)
+        else:
+            attributes = {"over": self.mesh.along(move.axes), **dict(move.attributes)}
+            (moved,) = self.builder.apply(move.op, [copy], attributes, [local.type])
         if self._explain:
             reason = Reason(value, source, target, self.current_op, self._fallbacks.was_just_noted(value))
             set_reasons(self.builder.ops[-1], [reason])
-        return moved
+        if merged:
+            axes = {"start_axis": merged[0], "stop_axis": merged[0] + 1}
+            (moved,) = self.builder.apply(pd.flatten, [moved], axes, [local.type])
+        return moved.value
 
     def add_copy(self, copies: Copies, placement: Placement, copy: SSAValue) -> None:
         copies[placement] = copy

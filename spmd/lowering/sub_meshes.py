@@ -25,7 +25,7 @@ class SubMeshLowering(Lowering):
     """While an op is lowered, `copies` shows only what its own sub-mesh holds of its operands."""
 
     def __init__(self, mesh: Mesh, block: Block, explain: bool, sub_meshes: SubMeshes) -> None:
-        super().__init__(mesh, block, explain)
+        super().__init__(mesh, block, explain, on_sub_meshes=bool(sub_meshes))
         self._sub_meshes = sub_meshes
         self._copies_by_sub_mesh: dict[SSAValue, dict[SubMesh, Copies]] = {}
 

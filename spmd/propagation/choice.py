@@ -56,21 +56,27 @@ class Choice:
     def _ways_to_stay_partial(self) -> Iterator[tuple[Partial, Sequence[int]]]:
         """Reductions of one kind that can wait until after the op, with the operands in which the op is linear."""
         relation = self.rule.relation
+        pinned = self._pinned_axes()
         for group in relation.linear:
             pending = {entry for index in group for entry in self.operands[index].partial}
-            commuting = sorted((axis, kind) for axis, kind in pending if kind in relation.commutes)
+            commuting = sorted(
+                (axis, kind) for axis, kind in pending if kind in relation.commutes and axis not in pinned
+            )
             # One, all but one, or all: the other subsets would double the time with every axis.
             for count in sorted({1, len(commuting) - 1, len(commuting)} - {0, -1}):
                 for kept in itertools.combinations(commuting, count):
                     if len({kind for _, kind in kept}) == 1:
                         yield kept, group
 
+    def _pinned_axes(self) -> Axes:
+        return tuple(axis for index, dim in self.rule.pinned[:1] for axis in self.operands[index].dims[dim])
+
     def _cheapest(self, kept: Partial = (), group: Sequence[int] = ()) -> OpPlacement:
         """The best splits, given what stays partial. The rule's components are decided one after the other."""
         preferred = [None if at is ANY_SPLIT else at for at in self.preferred]
-        barred = (*dict(kept), *self.barred_axes)
+        barred = (*dict(kept), *self.barred_axes, *self._pinned_axes())
         components = self.rule.assignments(self.mesh, [*self.operands, *preferred], barred)
-        chosen: Assignment = {}
+        chosen = self.rule.pinned_assignment(self.operands)
 
         def cost_with(option: Assignment) -> float:
             return self._cost(self.rule.placement(chosen | option, kept, group))

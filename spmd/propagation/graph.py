@@ -1,6 +1,6 @@
 """A program as the sweeps see it: a node for each op, with the facts that no sweep changes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from ...dialects.ir.dataflow import data_uses
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of
+from ..dynamic.splits import DynamicSplits
 from .choice import ANY_SPLIT
 from .rule import Rule, rule_for
 from .sub_meshes import SubMeshes
@@ -63,7 +64,8 @@ class Graph:
     """The nodes of some ops of a block, and of all the blocks within them.
 
     `protected` gives the axes over which a value should not be gathered; what is computed from such values alone
-    inherits that. The values in `returned` have one more reader, outside the block.
+    inherits that. The values in `returned` have one more reader, outside the block. `dead` ops are placed like others,
+    but count as no readers.
     """
 
     def __init__(
@@ -72,21 +74,27 @@ class Graph:
         ops: Iterable[Operation],
         sub_meshes: SubMeshes,
         protected: Mapping[SSAValue, Axes],
+        dynamic: DynamicSplits,
         returned: Iterable[SSAValue] = (),
+        dead: Set[Operation] = frozenset(),
     ) -> None:
         self.block = block
         self.sub_meshes = sub_meshes
         self.nodes: dict[Block, list[Node]] = {}
+        self.dead = dead
+        self._rules = dynamic.rules
         self._protected = dict(protected)
         self._returned = set(returned)
         self._reader_counts: dict[SSAValue, int] = {}
         self._add_block(block, ops)
+        if dynamic.routes:
+            self._keep_routes_off_taken_axes(dynamic.routes)
 
     def reader_count(self, value: SSAValue) -> int:
         """How many ops read the value's data. Only none, one and several are told apart."""
         count = self._reader_counts.get(value)
         if count is None:
-            count = data_uses(value)
+            count = data_uses(value, ignored=self.dead)
             if value in self._returned:
                 count += 1
             self._reader_counts[value] = count
@@ -120,6 +128,13 @@ class Graph:
                     origin_bytes[value] = total
         return discounted
 
+    def _keep_routes_off_taken_axes(self, routes: Mapping[Operation, Sequence[Operation]]) -> None:
+        """Routed rows stay as `nonzero` splits them, so it leaves alone the axes that the experts need."""
+        nodes: dict[Operation, RuleNode] = {node.op: node for node in self.rule_nodes()}
+        for nonzero, ops in routes.items():
+            taken = [axes for op in ops for axes in (nodes[op].barred_axes, *nodes[op].protected_axes)]
+            nodes[nonzero].barred_axes += tuple(sorted({axis for axes in taken for axis in axes}))
+
     def _add_block(self, block: Block, ops: Iterable[Operation]) -> None:
         nodes = self.nodes[block] = []
         for op in ops:
@@ -132,7 +147,7 @@ class Graph:
         if not isinstance(op, DefinedOp):
             return op
         if op.DEFINITION not in PLACED_WITHOUT_RULE:
-            rule = rule_for(op.call)
+            rule = self._rules.get(op) or rule_for(op.call)
             return op if rule is None else self._rule_node(op, rule)
         if is_op(op, pd.data, pd.parameter):
             (value,) = op.results

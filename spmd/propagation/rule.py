@@ -32,6 +32,8 @@ class Rule:
 
     relation: Relation
     can_partition: bool
+    pinned: tuple[tuple[int, int], ...] = ()
+    """Operands with a dimension each, all of one factor, that must stay split as they were made."""
 
     @cached_property
     def tensor_factors(self) -> list[tuple[int, ...]]:
@@ -65,6 +67,9 @@ class Rule:
     @cached_property
     def result_bytes(self) -> list[int]:
         return [bytes_of(tensor, ASSUMED_SIZE) for tensor in self.relation.result_metas]
+
+    def pinned_assignment(self, operands: Sequence[Placement]) -> Assignment:
+        return {self.relation.operands[index][dim]: operands[index].dims[dim] for index, dim in self.pinned[:1]}
 
     def allows(self, mesh: Mesh, index: int, axes: Axes) -> bool:
         """Whether these axes may split the factor with this index."""
@@ -136,8 +141,9 @@ class Rule:
         `seen` has a placement for each operand and then each result. No assignment uses an axis in `barred`.
         """
         by_component: dict[int, _Candidates] = {}
+        pinned = [self.relation.operands[index][dim] for index, dim in self.pinned]
         for factor, axes in self._splits_in(seen):
-            if self.allows(mesh, factor, axes) and set(axes).isdisjoint(barred):
+            if factor not in pinned and self.allows(mesh, factor, axes) and set(axes).isdisjoint(barred):
                 candidates = by_component.setdefault(self.components[factor], {})
                 if axes not in candidates.setdefault(factor, []):
                     candidates[factor].append(axes)

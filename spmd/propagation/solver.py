@@ -11,6 +11,7 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...analysis.dead_code import dead_ops
 from ...dialects.define.definition import dist
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import MICRO, Axes, Mesh, Placement
@@ -20,6 +21,7 @@ from ...dialects.ir.operation import is_op
 from ...dialects.ir.program import ops_of_block
 from ...dialects.types import meta_of
 from ..annotation.constraints import annotation_of, requested_placement
+from ..dynamic.splits import DynamicSplits
 from .graph import PLACED_WITHOUT_RULE, Graph
 from .placements import Placements
 from .sub_meshes import assign_sub_meshes
@@ -42,6 +44,8 @@ class _Problem:
         self.sub_meshes = assign_sub_meshes(function)
         self.block = function.body.block
         self.mesh = mesh_of(function)
+        self.dead = dead_ops(self.block)
+        self.dynamic = DynamicSplits(self.block, self.dead, on_sub_meshes=bool(self.sub_meshes))
         named = interface(function)
         self.inputs = [entry.value for entry in named.inputs.values()]
         self.state = [entry.value for entry in named.state.values()]
@@ -57,7 +61,8 @@ class _Problem:
                 self.constraints[value] = requested_placement(annotation, self.mesh)
 
     def run(self, policy: Policy) -> Propagation:
-        graph = Graph(self.block, ops_of_block(self.block), self.sub_meshes, self._protected_axes())
+        ops = ops_of_block(self.block)
+        graph = Graph(self.block, ops, self.sub_meshes, self._protected_axes(), self.dynamic, dead=self.dead)
         if policy.discounts_expanded:
             graph.discount_expanded_operands()
         if policy.barred_at_weights:
@@ -154,7 +159,7 @@ def propagate_body(
     """Place the ops of an op's body, given where its arguments are and where its results should be."""
     constraints: dict[SSAValue, Placement] = {value: at for value, at in zip(block.args, arguments) if at is not None}
     protected = {value: at.settled.axes for value, at in constraints.items()}
-    graph = Graph(block, ops, sub_meshes={}, protected=protected, returned=results)
+    graph = Graph(block, ops, sub_meshes={}, protected=protected, dynamic=DynamicSplits(), returned=results)
     propagation = Propagation(graph, mesh, constraints, replaced_state={})
     propagation.run(preferred=results)
     return propagation.placements

@@ -71,6 +71,8 @@ class Propagation:
         total = 0.0
         copies: dict[SSAValue, list[Placement]] = {}
         for op, placement in self.placements.items():
+            if op in self.graph.dead:
+                continue
             for value, need in data_needs(op, placement):
                 if need is None:
                     continue
@@ -170,8 +172,11 @@ class Propagation:
         return OpPlacement((replicated(op.condition),), tuple(results))
 
     def _sweep_backward(self, block: Block) -> None:
+        dead = self.graph.dead
         for node in reversed(self.graph.nodes[block]):
             if isinstance(node, RuleNode):
+                if node.op in dead:
+                    continue
                 shape_only = node.rule.relation.shape_only
                 for index, need in enumerate(self.choose(node).operands):
                     if need is not None and index not in shape_only:
@@ -180,7 +185,7 @@ class Propagation:
                 self._split_further(node.value, self._preferred.get(node.value))
             elif node in self._replaced_state:
                 self._match_state(node)
-            elif not is_op(node, pd.fetch, pd.write_back, dist.reshard):  # these ask nothing of their producers
+            elif node not in dead and not is_op(node, pd.fetch, pd.write_back, dist.reshard):  # these ask for nothing
                 self._prefer_as_placed(node)
 
     def _match_state(self, write_back: Operation) -> None:
