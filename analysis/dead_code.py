@@ -17,18 +17,6 @@ def is_pure(op: Operation) -> bool:
     return not op.DEFINITION.effect if isinstance(op, DefinedOp) else would_be_trivially_dead(op)
 
 
-def dead_ops(block: Block) -> set[Operation]:
-    """The block's own ops that `remove_dead_code` would erase."""
-    dead: set[Operation] = set()
-    read: set[object] = set()
-    for op in reversed(block.ops):
-        if op not in read and is_pure(op):
-            dead.add(op)
-        else:
-            read.update(value.owner for value in values_read(op))
-    return dead
-
-
 def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure) -> None:
     """Erase every unread op that `may_go`, in the block and in the regions within it."""
     for op in reversed(list(block.ops)):
@@ -41,15 +29,15 @@ def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure
 
 
 def dead_ops(block: Block) -> set[Operation]:
-    """The ops, at any depth, on whose results no effect depends. Control flow counts as live."""
+    """The ops, at any depth, on whose results no effect depends."""
     waiting: list[Operation | Block] = [op for op in ops_in(block) if is_unused(op)]
     dead: set[Operation] = set()
     while waiting:
         op = waiting.pop()
-        if isinstance(op, DefinedOp) and op not in dead and is_pure(op):
+        if isinstance(op, Operation) and op not in dead and is_pure(op):
             if all(use.operation in dead for result in op.results for use in result.uses):
-                dead.add(op)
-                waiting += [value.owner for value in op.operands]
+                dead.update(op.walk() if op.regions else [op])
+                waiting += [value.owner for value in values_read(op)]
     return dead
 
 

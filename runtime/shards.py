@@ -12,7 +12,7 @@ from ..dialects.dist.ops import combine
 from ..dialects.dist.placement import Mesh
 from ..dialects.errors import PirkitError, suggest
 from ..dialects.interface import Variable, stored_state
-from ..dialects.types import Meta, as_stored, is_float, show_shape
+from ..dialects.types import DYNAMIC, Meta, as_stored, is_float, show_shape
 from ..formats.weights.stored import Region, StoredTensor, Whole, elementwise, read_region, shape_of
 from .comparison import ROUNDING, difference
 
@@ -137,10 +137,16 @@ def assemble(name: str, variable: Variable, mesh: Mesh, held: Sequence[Mapping[s
         over = mesh.along(axis for axis, _ in partial)
         shards = {rank: combine([shards[r] for r in mesh.group(rank, over)], partial[0][1]) for rank in shards}
     lowest = min(shards)
-    shape = [sum(shards[r].shape[i] for r in mesh.group(lowest, mesh.along(axes))) for i, axes in enumerate(dims)]
+    lengths = [[shards[r].shape[i] for r in mesh.group(lowest, mesh.along(axes))] for i, axes in enumerate(dims)]
+    shape = list(map(sum, lengths))
     whole, first = np.empty(shape, shards[lowest].dtype), dict[str, int]()
     for rank, shard in shards.items():
-        key = (*variable.placement.piece(shape, mesh, rank), ...)
+        spans = list(variable.placement.piece(shape, mesh, rank))
+        for dim, axes in enumerate(dims):
+            if variable.meta.shape[dim] == DYNAMIC:  # a size that is merged from the batch is cut between its samples
+                position = mesh.along(axes).rank(mesh.coordinates(rank))
+                spans[dim] = slice(sum(lengths[dim][:position]), sum(lengths[dim][: position + 1]))
+        key = (*spans, ...)
         if whole[key].shape != shard.shape:
             wanted = show_shape(whole[key].shape)
             raise ReplicasDiffer(f"{name}: rank {rank} holds {show_shape(shard.shape)}, but its shard is {wanted}")

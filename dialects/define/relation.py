@@ -34,6 +34,9 @@ class Factor(NamedTuple):
         return [mark for mark in ("whole", "aware", "cooperative", "assumed") if getattr(self, mark)]
 
 
+SPLITTABLE = Factor(whole=False, divides=0, aware=False, cooperative=False, assumed=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Relation:
     """Operands and results are flat. Each is a factor's index for every dimension; an absent result is None."""

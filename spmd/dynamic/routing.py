@@ -15,7 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from ...analysis.shapes.symbolic import Size, SymbolicShapes
 from ...dialects.define.definition import pd
 from ...dialects.define.dims import flatten
-from ...dialects.define.relation import Factor
+from ...dialects.define.relation import SPLITTABLE
 from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.types import meta_of, meta_of_type
@@ -159,7 +159,7 @@ def _joined(rule: Rule, dims: tuple[TensorDim, ...], pinned: tuple[TensorDim, ..
 
     joined = replace(
         relation,
-        factors=(*relation.factors, Factor(whole=False, divides=0, aware=False, cooperative=False, assumed=False)),
+        factors=(*relation.factors, SPLITTABLE),
         operands=tuple(map(renamed, relation.operands)),
         results=tuple(factors and renamed(factors) for factors in relation.results),
         pending=tuple(tuple(entry for entry in own if entry[0] not in old) for own in relation.pending),

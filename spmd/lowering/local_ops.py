@@ -27,7 +27,7 @@ from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of, meta_of_type
 from ..annotation.constraints import requested_placement
 from ..dynamic.splits import DynamicSplits
-from ..partitioners import PARTITIONERS, Partitioner, Shard, Split
+from ..partitioners import Partitioner, Shard, Split
 from ..propagation.placements import Placements, data_needs, replicated
 from ..propagation.solver import propagate_body
 from .checks import PROPAGATE_AGAIN, check_pinned, check_without_rule, expect_placed
@@ -168,6 +168,7 @@ class Lowering:
     def _lower_by_recipe(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
         rule = self.dynamic.rules.get(op)
         recipe = self._recipe_for(op.call, placement, rule)
+        placement = recipe.placement or placement
         if rule is not None:
             check_pinned(rule, placement, [self.resharder.made_at(value) for value in op.operands])
         for index, dim in recipe.restricted:
@@ -177,11 +178,11 @@ class Lowering:
             return
         operands = self._local_operands(op, placement, recipe)
         types = self._local_result_types(op, placement, recipe)
-        if recipe.is_split and (shaping := self.dynamic.shapings.get(op)):
-            partitioner = partial(self.resharder.sizes.partition, op, shaping)
+        partitioner = recipe.partitioner
+        if recipe.is_split and op in self.dynamic.shapings:
+            partitioner = partial(self.resharder.sizes.partition, op)
+        if partitioner is not None:
             results = self._partition(partitioner, op, recipe, placement, operands, types)
-        elif recipe.uses_partitioner:
-            results = self._partition(PARTITIONERS[op.DEFINITION], op, recipe, placement, operands, types)
         else:
             call = op.call.with_metas(tuple(map(meta_of, operands)))
             results = self._insert_like(op, call, operands, types, attributes)

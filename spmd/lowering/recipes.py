@@ -1,15 +1,17 @@
 """How to lower an op at a placement. It is worked out and checked once for all ops that are alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xdsl.ir import Attribute
 
 from ...dialects.define.call import Call
 from ...dialects.dist.placement import Mesh, OpPlacement
 from ...dialects.types import Meta
-from ..partitioners import PARTITIONERS
+from ..attention import by_own_rule, over_heads, runs_in_blocks, sequence_axes, sequence_rule
+from ..partitioners import PARTITIONERS, Partitioner
 from ..propagation.rule import Rule, rule_for
+from .attention_blocks import attend_in_blocks
 from .checks import check_against_rule, expect_replicated
 
 OperandDim = tuple[int, int]
@@ -21,8 +23,10 @@ class Recipe:
     """Unless a partitioner or the body takes its place, the op itself runs on its operands' shards."""
 
     is_split: bool = False
-    uses_partitioner: bool = False
+    partitioner: Partitioner | None = None
     uses_body: bool = False
+    placement: OpPlacement | None = None
+    """Where the op really runs, if that is not where its `dist_attr` says."""
     result_metas: Sequence[Meta | None] = ()
     shape_only: frozenset[int] = frozenset()
     """The operands of which the op reads no data."""
@@ -36,7 +40,26 @@ class Recipe:
 
 def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
     """`rule` takes the place of the call's own."""
-    rule = rule or rule_for(call)
+    if rule is None and sequence_axes(call, placement) and (rule := sequence_rule(call)):
+        return _over_split_sequence(mesh, call, placement, rule)
+    return _by_rule(mesh, call, placement, rule or rule_for(call))
+
+
+def _over_split_sequence(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule) -> Recipe:
+    """Attention runs on a share of the heads if it can, or else on blocks of the keys."""
+    check_against_rule(rule, mesh, placement)
+    placement = over_heads(mesh, call, placement)
+    axes = sequence_axes(call, placement)
+    if axes and runs_in_blocks(mesh, call, axes):
+        recipe = replace(_by_rule(mesh, call, placement, rule), partitioner=attend_in_blocks)
+    else:
+        placement = by_own_rule(mesh, call, placement) if axes else placement
+        recipe = _by_rule(mesh, call, placement, rule_for(call))
+    # The kernels of the gradient read all that was saved, so no stand-in of the same shape will do.
+    return replace(recipe, placement=placement, shape_only=frozenset())
+
+
+def _by_rule(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
     if rule is None:
         expect_replicated((*placement.operands, *placement.results))
         every_dim = [(index, dim) for index, tensor in enumerate(call.metas) for dim in range(tensor.ndim)]
@@ -59,7 +82,7 @@ def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None
     return Recipe(
         is_split=bool(split_factors),
         result_metas=rule.relation.result_metas,
-        uses_partitioner=has_partitioner and bool(split_factors),
+        partitioner=PARTITIONERS.get(call.op) if split_factors else None,
         uses_body=not has_partitioner and any(factors[split].aware for split in split_factors),
         shape_only=rule.relation.shape_only,
         assumed_equal=assumed_equal,

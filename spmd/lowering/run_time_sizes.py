@@ -106,8 +106,9 @@ class RunTimeSizes:
         size = as_dtype(_as_symbol(self._local(content[0])), tensor.dtype)
         return (pd.unsqueeze(size, axis=[0]) if tensor.ndim else size).value
 
-    def partition(self, op: DefinedOp, shaping: Shaping, split: Split) -> list[Any]:
+    def partition(self, op: DefinedOp, split: Split) -> list[Any]:
         """The partitioner of an op that has a `Shaping`."""
+        shaping = self.dynamic.shapings[op]
         x = split.operands[0].local
         definition = op.DEFINITION
         if definition in RESHAPES and definition is not pd.reshape:

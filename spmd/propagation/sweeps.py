@@ -17,6 +17,7 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of
 from ..annotation.constraints import requested_placement
+from ..attention import SEQUENCE, is_attention, sequence_rule
 from ..routes import resharding_cost
 from .choice import Choice
 from .graph import Decision, Graph, RuleNode, SourceNode
@@ -95,7 +96,10 @@ class Propagation:
         placement = self._choices.get(key)
         if placement is None:
             arriving = [at.settled if is_reduced else at for at, is_reduced in zip(operands, node.arrives_reduced)]
-            placement = Choice(node.rule, self.mesh, arriving, preferred, *biases).best()
+            rule = node.rule
+            if is_attention(node.op.call) and operands[1].dims[SEQUENCE]:  # the keys are split along the sequence
+                rule = sequence_rule(node.op.call) or rule
+            placement = Choice(rule, self.mesh, arriving, preferred, *biases).best()
             self._choices[key] = placement
         node.last_decision = Decision(operands, preferred, placement)
         return placement

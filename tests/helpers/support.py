@@ -11,7 +11,8 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (lets NumPy take the name "bfloat16")
 import numpy as np
-from pirkit.dialects import Builder, pd
+from pirkit.dialects import Builder, Symbol, pd
+from pirkit.dialects.autodiff import backpropagate
 from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.formats import Plan, load, load_weights, parse, save
 from pirkit.formats.mlir.text import print_mlir
@@ -123,6 +124,11 @@ def build(function, dynamic=(), **inputs):
         for index, result in enumerate(results if isinstance(results, tuple | list) else [results]):
             pd.fetch(result, name=f"out{index}", col=index)
     return new_program(block)
+
+
+def with_gradients(loss, *sources):
+    forward, seed = list(loss.value.owner.parent.ops), pd.full_like(loss, value=1)
+    return [loss, *map(Symbol, backpropagate(forward, {loss.value: seed.value}, [x.value for x in sources]))]
 
 
 def from_paddle(function, **inputs):

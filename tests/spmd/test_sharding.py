@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pirkit import pir
-from pirkit.dialects import Symbol, pd
-from pirkit.dialects.autodiff import backpropagate
+from pirkit.dialects import pd
 from pirkit.dialects.define.context import KernelContext, enter_context
 from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.ops import COLLECTIVES, combine
@@ -23,7 +22,7 @@ from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run
 from pirkit.spmd import annotate
 from pirkit.spmd.routes import route
-from support import Model, apply, assert_same, build, command, count, floats, megatron, sent
+from support import Model, apply, assert_same, build, command, count, floats, megatron, sent, with_gradients
 
 ROWS, COLUMNS = ["a", "_"], ["_", "a"]
 
@@ -39,11 +38,6 @@ def split(function, shard, ways=2, dynamic=(), **inputs):
 
 def kinds(collectives):
     return {kind for kind, _ in collectives}
-
-
-def with_gradients(loss, *sources):
-    forward, seed = list(loss.value.owner.parent.ops), pd.full_like(loss, value=1)
-    return [loss, *map(Symbol, backpropagate(forward, {loss.value: seed.value}, [x.value for x in sources]))]
 
 
 @pytest.mark.parametrize("passes", [{}, {"fuse": {}}], ids=["plain", "fused"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...define.definition import composite, pd
 from ...define.dims import Dims, Shaped, broadcast, same, same_dtype, shaped
-from ...define.kinds import Float, Tensor
+from ...define.kinds import Float, Own, Tensor
 from ...define.targets import HALVES, runs_on
 from ...errors import require
 from ...types import DYNAMIC, wide
@@ -144,11 +144,18 @@ def flash_attn_grad(
     *,
     dropout: float = 0.0,
     causal: bool = False,
+    is_block: Own[bool] = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """With `is_block`, k and v are only some of the keys that `out` and `softmax_lse` are of."""
     queries, keys, values, incoming = (_swapped(widen(x)) for x in (q, k, v, out_grad))
     weights, seed = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse), unpacked_seed(seed_offset)
     for_weights, for_v = pd.matmul_grad(_dropped(weights, seed, dropout), _for_each_head(values, queries), incoming)
-    for_scores = pd.softmax_grad(weights, _dropped(for_weights, seed, dropout), axis=3) * _scale(q)
+    for_weights = _dropped(for_weights, seed, dropout)
+    if is_block:
+        for_scores = weights * (for_weights - pd.sum(incoming * _swapped(widen(out)), axis=[3], keepdim=True))
+    else:
+        for_scores = pd.softmax_grad(weights, for_weights, axis=3)
+    for_scores = for_scores * _scale(q)
     for_q, for_k = pd.matmul_grad(queries, _for_each_head(keys, queries), for_scores, transpose_y=True)
     for_k, for_v = _over_shared_heads(for_k, keys, queries), _over_shared_heads(for_v, values, queries)
     return narrow(_swapped(for_q), q), narrow(_swapped(for_k), k), narrow(_swapped(for_v), v)
