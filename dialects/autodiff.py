@@ -12,10 +12,14 @@ from .errors import PirkitError
 from .ir.builder import Symbol, named_symbols, symbols
 from .ir.dataflow import data_read
 from .ir.operation import DefinedOp
+from .ir.places import describe
 from .types import is_absent, is_float, meta_of_type
 
 Contributions = Iterable[tuple[SSAValue, Symbol | None]]
 """What one op adds to the gradient of each value that it reads."""
+
+IN_PYLAYER = "in_pylayer"
+"""Marks an op that was read from a PyLayer, whose gradient is not that of its ops."""
 
 
 class NoGradient(PirkitError):
@@ -118,6 +122,8 @@ def backpropagate(
         has_incoming = any(result in terms for result in op.results)
         if not has_incoming or active.isdisjoint(data_read(op)):
             continue
+        if IN_PYLAYER in op.attributes:
+            raise NoGradient(f"{describe(op)}: it is part of a PyLayer, whose gradient the file does not hold")
         incoming = [total(result) for result in op.results]
         for value, gradient in rule(op, incoming, active):
             if gradient is not None and value in active:

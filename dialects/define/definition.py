@@ -81,6 +81,8 @@ class Op:
         self.body_function: Function | None = None
         self.dims_function: Callable[..., Dims] | None = None
         self.vjp_function: Function | None = None
+        self.traced_function: Function | None = None
+        """A grad op in other ops, by the names of its operands and attributes. It serves only to be differentiated."""
         self.simplify_function: Function | None = None
         self.forward: Op | None = None
         self.backward: Op | None = None

@@ -7,6 +7,24 @@ FAMILIES = {
     "depend": """
         depend
     """,
+    "detection.anchors": """
+        box_coder prior_box
+    """,
+    "detection.proposals": """
+        distribute_fpn_proposals generate_proposals
+    """,
+    "detection.roi_align": """
+        roi_align roi_align_grad
+    """,
+    "detection.roi_pooling": """
+        psroi_pool psroi_pool_grad roi_pool roi_pool_grad
+    """,
+    "detection.suppression": """
+        matrix_nms multiclass_nms3 nms
+    """,
+    "detection.yolo": """
+        yolo_box yolo_loss yolo_loss_grad
+    """,
     "fused.batch_norm": """
         fused_batch_norm_act fused_batch_norm_act_grad fused_bn_add_activation fused_bn_add_activation_grad
         fused_dconv_drelu_dbn fused_scale_bias_add_relu fused_scale_bias_relu_conv_bn
@@ -193,6 +211,9 @@ FAMILIES = {
     "vision.convolution": """
         conv2d conv2d_grad conv3d conv3d_grad depthwise_conv2d depthwise_conv2d_grad
     """,
+    "vision.deformable_convolution": """
+        deformable_conv deformable_conv_grad
+    """,
     "vision.image_layout": """
         channel_shuffle channel_shuffle_grad fold fold_grad maxout maxout_grad pad3d pad3d_grad pixel_shuffle
         pixel_shuffle_grad pixel_unshuffle pixel_unshuffle_grad temporal_shift temporal_shift_grad unfold unfold_grad
@@ -208,9 +229,6 @@ FAMILIES = {
     """,
     "vision.pooling": """
         lp_pool2d lp_pool2d_grad pool2d pool2d_grad pool3d pool3d_grad
-    """,
-    "vision.roi_align": """
-        roi_align roi_align_grad
     """,
     "vision.transposed_convolution": """
         conv2d_transpose conv2d_transpose_grad

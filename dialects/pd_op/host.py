@@ -79,9 +79,9 @@ def _slice(array: TensorArray, start: np.ndarray, end: np.ndarray, **_: Any) -> 
     return [TensorArray(array[start.item() : end.item()])]
 
 
-def _assert(condition: np.ndarray, *data: np.ndarray, summarize: int, **_: Any) -> Sequence[Any]:
+def _assert(condition: np.ndarray, *data: np.ndarray, summarize: int, reason: str = "", **_: Any) -> Sequence[Any]:
     shown = "".join(f"; {x.ravel()[: summarize if summarize >= 0 else None]}" for x in data)
-    require(condition.all(), f"the program's assertion does not hold{shown}")
+    require(condition.all(), reason or f"the program's assertion does not hold{shown}")
     return []
 
 

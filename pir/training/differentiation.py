@@ -10,11 +10,11 @@ from xdsl.rewriter import Rewriter
 from ...analysis.dataflow import data_read
 from ...analysis.dead_code import erase_unused
 from ...analysis.training_step import Role
-from ...dialects.autodiff import Contributions, NoGradient, backpropagate, declared_gradients
+from ...dialects.autodiff import Contributions, NoGradient
 from ...dialects.define.definition import Op, map_tensors, pd
 from ...dialects.define.kinds import INT32
 from ...dialects.errors import ShapeError
-from ...dialects.ir.bodies import inline
+from ...dialects.higher_order import any_gradient, gradients_through
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.control_flow import GroupOp, IfOp, YieldOp, yielded
 from ...dialects.ir.operation import DefinedOp
@@ -48,39 +48,25 @@ class _Pass:
     is_stopped: Callable[[SSAValue], bool]
 
     def through(self, ops: Sequence[Operation], seeds: Seeds, sources: Sequence[SSAValue]) -> list[SSAValue | None]:
-        terms: dict[SSAValue, list[Symbol]] = {}
-        for value, seed in seeds:
-            if value is not None and seed is not None:
-                terms.setdefault(value, []).append(seed)
-        totals = {value: (pd.add_n(own) if len(own) > 1 else own[0]).value for value, own in terms.items()}
-        return backpropagate(ops, totals, sources, is_stopped=self.is_stopped, rule=self.rule)
+        found = gradients_through(ops, list(seeds), sources, self.rule, self.is_stopped)
+        return [None if gradient is None else gradient.value for gradient in found]
 
     def rule(self, op: Operation, incoming: Sequence[Symbol | None], active: Set[SSAValue]) -> Contributions:
         self.builder.imitate(op)
-        if isinstance(op, IfOp | GroupOp) or _has_only_a_body(op):
+        if isinstance(op, IfOp | GroupOp):
             sources = list(dict.fromkeys(value for value in data_read(op) if value in active))
             if isinstance(op, IfOp):
                 found = self.through_branches(op, incoming, sources)
-            elif isinstance(op, GroupOp):
-                found = self.through_copy(op.body, incoming, sources)
             else:
-                found = self.through_body(cast(DefinedOp, op), incoming, sources)
+                found = self.through_copy(op.body, incoming, sources)
             return [(source, gradient and Symbol(gradient)) for source, gradient in zip(sources, found)]
         try:
-            return declared_gradients(op, incoming, active)
+            return any_gradient(op, incoming, active)
         except NoGradient as error:
             cause = str(error).replace(op.name, "it", 1)
             raise NoGradient(f"{describe(op)}: {cause}; set stop_gradient on what it makes") from None
         except ShapeError as error:
             raise NoGradient(f"{describe(op)}: its gradient cannot be built: {error}") from None
-
-    def through_body(
-        self, op: DefinedOp, incoming: Sequence[Symbol | None], sources: Sequence[SSAValue]
-    ) -> list[SSAValue | None]:
-        assert op.call.body is not None
-        start = len(self.builder.ops)
-        results = inline(op.call.body, self.builder, op.operands, [seed is not None for seed in incoming])
-        return self.through(self.builder.ops[start:], zip(results, incoming), sources)
 
     def through_copy(
         self, region: Region, incoming: Sequence[Symbol | None], sources: Sequence[SSAValue]
@@ -118,12 +104,6 @@ class _Pass:
         self.builder.insert(made)
         results = dict(zip(reached, made.results))
         return [results.get(index) for index in range(len(sources))]
-
-
-def _has_only_a_body(op: Operation) -> bool:
-    if not isinstance(op, DefinedOp) or op.DEFINITION.backward or op.DEFINITION.vjp_function:
-        return False
-    return op.call.body is not None
 
 
 def _drop_unread(ops: Sequence[Operation], wanted: Set[SSAValue | None]) -> None:

@@ -8,7 +8,7 @@ import random
 
 import numpy as np
 import pytest
-from expressions import DISPUTED_ROWS, IMPOSSIBLE_ROWS, ROWS, SWEEP_ROWS, case_of
+from expressions import DISPUTED_ROWS, IMPOSSIBLE_ROWS, ROWS, SWEEP_ROWS, case_of, splits
 from pirkit.dialects.define.definition import OPS
 from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.runtime import run
@@ -24,16 +24,6 @@ def expect_paddles(outputs, case):
     unwritten = {f"state/{name}": value for name, value in case.state.items()}
     for name, want in case.expected.items():
         assert_close((unwritten | outputs)[name], want, 3e-4, name)
-
-
-def splits(case):
-    """Plans that split one dimension of one input or parameter."""
-    tensors = case.inputs | case.parameters
-    return [
-        {"mesh": {"dp": 3}, "shard": {name: ["dp" if i == dim else "_" for i in range(x.ndim)]}}
-        for name, x in tensors.items()
-        for dim in np.flatnonzero(np.array(x.shape) > 1)
-    ]
 
 
 def check(case, program):

@@ -24,7 +24,7 @@ PLANS = [
 
 @pytest.fixture(scope="module")
 def text():
-    return str(built(LOOP, any_batch=False)[0])
+    return str(built(LOOP)[0])
 
 
 @pytest.mark.parametrize("times", [0, 1, 4])
@@ -62,7 +62,7 @@ def test_damaged_stack_is_refused(text, old, new, message):
 
 
 def test_gradient_of_a_nested_loop_is_refused():
-    nested = str(built("repeat(2, lambda h: repeat(3, paddle.tanh, h)[0], m)", any_batch=False)[0])
+    nested = str(built("repeat(2, lambda h: repeat(3, paddle.tanh, h)[0], m)")[0])
     with pytest.raises(PirkitError, match="the gradient of a loop within a region"):
         parse(nested)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.program import main_function
-from pirkit.formats import load, parse
+from pirkit.formats import parse
 from support import _execute, floats
 
 _random = np.random.default_rng(0)
@@ -43,13 +43,13 @@ MODES = {
     "VOLUMES": ("NCDHW", "NDHWC"),
     "ALIGNMENTS": ((True, 0), (False, 0), (False, 1)),
 }
-_TABLES = Path(__file__).parent.parent / "dialects/differential"
+TABLES = Path(__file__).parent.parent / "dialects/differential"
 
 
 def rows_of(pattern):
     return {
-        f"{path.relative_to(_TABLES).with_suffix('').as_posix()}:{number}": line
-        for path in sorted(_TABLES.glob(pattern))
+        f"{path.relative_to(TABLES).with_suffix('').as_posix()}:{number}": line
+        for path in sorted(TABLES.glob(pattern))
         for number, line in enumerate(path.read_text().splitlines(), 1)
         if line and not line.startswith("#")
     }
@@ -84,6 +84,8 @@ def modules(paddle):
 
 
 def _names(paddle):
+    F, V = paddle.nn.functional, paddle.vision.ops
+
     def train(x, optimizer, model=None):
         loss = paddle.sin((model or paddle.nn.Linear(x.shape[-1], 5))(x)).mean()
         optimizer.minimize(loss)
@@ -94,6 +96,19 @@ def _names(paddle):
 
     def gaps(x):
         return paddle.where(x > 0.8, paddle.full_like(x, np.nan), x)
+
+    def steps(x):
+        return (paddle.ceil(x * 2) / 2).detach() + (x - x.detach())
+
+    def boxes(x):
+        low = F.sigmoid(x[..., :2]) * 3
+        return paddle.concat([low, low + F.softplus(x[..., 2:]) * 3], -1)
+
+    def counts(*numbers):
+        return paddle.assign(np.array(numbers, "int32"))
+
+    def slope(y, x):
+        return paddle.static.gradients([y.sum()], [x])[0]
 
     def definite(x):
         return x @ x.transpose([0, 2, 1]) + 3 * paddle.eye(x.shape[-1])
@@ -116,8 +131,8 @@ def _names(paddle):
     return {**locals(), **modules(paddle), **MODES, "S": np.s_}
 
 
-def built(row, any_batch):
-    """Paddle's main and startup programs for a row, and its inputs."""
+def built(row, dynamic=(), data=INPUTS):
+    """Paddle's main and startup programs for a row, and its inputs. Those named in `dynamic` have any batch size."""
     import paddle
 
     paddle.enable_static()
@@ -125,11 +140,11 @@ def built(row, any_batch):
     words = sorted(
         (node for node in ast.walk(ast.parse(row)) if isinstance(node, ast.Name)), key=lambda n: n.col_offset
     )
-    inputs = {word.id: INPUTS[word.id] for word in words if word.id in INPUTS}
+    inputs = {word.id: data[word.id] for word in words if word.id in data}
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        shapes = {name: (-1 if any_batch and x.ndim > 1 else len(x), *x.shape[1:]) for name, x in inputs.items()}
+        shapes = {name: (-1, *x.shape[1:]) if name in dynamic else x.shape for name, x in inputs.items()}
         feeds = {name: paddle.static.data(name, shapes[name], x.dtype.name) for name, x in inputs.items()}
         sources = {name: feed for name, feed in feeds.items() if inputs[name].dtype.kind == "f"}
         for source in sources.values():
@@ -147,16 +162,22 @@ def built(row, any_batch):
     return main, startup, inputs
 
 
-def read(program):
-    """A program of Paddle's as ours, and as its JSON."""
+def saved(program):
+    """A program of Paddle's as JSON, or else as printed."""
     import paddle
 
     if '"cf.tuple_pop"' in (text := str(program)):
         # Paddle aborts when it saves the gradient of a region.
-        return parse(text), None
+        return text
     with tempfile.TemporaryDirectory() as folder:
         paddle.base.core.serialize_pir_program(program, f"{folder}/model.json")
-        return load(f"{folder}/model.json"), json.loads(Path(folder, "model.json").read_text())
+        return Path(folder, "model.json").read_text()
+
+
+def read(program):
+    """A program of Paddle's as ours, and as its JSON."""
+    text = saved(program)
+    return parse(text), json.loads(text) if text.startswith('{"') else None
 
 
 def initial_state(startup):
@@ -170,15 +191,33 @@ def initial_state(startup):
     return {name: np.array(scope.find_var(name).get_tensor()) for name in names}
 
 
-def case_of(row, any_batch=False):
+def steps_of(row):
+    return TRAINING_STEPS if row.startswith("train(") else None
+
+
+def paddles_results(main, inputs, state, steps):
     import paddle
 
-    main, startup, inputs = built(row, any_batch)
-    state, steps = initial_state(startup), TRAINING_STEPS if row.startswith("train(") else None
     # Paddle's executor may overwrite `x.detach()` in place while another op still reads x.
     paddle.set_flags({"FLAGS_pir_apply_inplace_pass": False})
     try:
-        expected = _execute(main, inputs, state, steps)
+        return _execute(main, inputs, state, steps)
     finally:
         paddle.set_flags({"FLAGS_pir_apply_inplace_pass": True})
-    return Case(*read(main), inputs, state, steps, expected)
+
+
+def case_of(row, any_batch=False, data=INPUTS):
+    dynamic = [name for name, x in data.items() if any_batch and x.ndim > 1]
+    main, startup, inputs = built(row, dynamic, data)
+    state, steps = initial_state(startup), steps_of(row)
+    return Case(*read(main), inputs, state, steps, paddles_results(main, inputs, state, steps))
+
+
+def splits(case):
+    """Plans that split one dimension of one input or parameter."""
+    tensors = case.inputs | case.parameters
+    return [
+        {"mesh": {"dp": 3}, "shard": {name: ["dp" if i == dim else "_" for i in range(x.ndim)]}}
+        for name, x in tensors.items()
+        for dim in np.flatnonzero(np.array(x.shape) > 1)
+    ]

@@ -188,7 +188,7 @@ def test_bad_arguments_are_refused_at_the_users_line():
             (lambda: pir.gradients(x, x, x.sum()), "the gradient given for a"),
             (lambda: pir.gradients([x, x], x, [x]), "2 targets, but 1"),
             (lambda: pir.append_backward(1.0), "expected a Value"),
-            (lambda: pir.gradients(pir.gradients(x.sin(), x), x), "pd_op.sin_grad: it has no gradient"),
+            (lambda: pir.gradients(pir.gradients(pir.ops.mish(x), x), x), "pd_op.mish_grad: it has no gradient"),
         ]:
             with pytest.raises(PirkitError, match=rf"{__file__}:\d+.*{says}"):
                 call()

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...define.definition import Op
+from ...define.definition import Op, pd
 from ...define.dims import Dims, Shaped, broadcast, same_dtype
 from ...define.kinds import Double, Like, Tensor
 from ...define.signature import call_by_name, parameter_names
+from ...errors import require
 from ...types import is_float
+from .formulas import Traced
 
 Formula = Callable[..., Any]
 
@@ -42,6 +44,19 @@ def conjugated(arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
     return [*(x.conj() if x.dtype.kind == "c" else x for x in arrays[:-1]), arrays[-1]]
 
 
+def _traced(grad: Formula, operands: dict[str, Any], attributes: dict[str, Any]) -> Formula:
+    """The grad op in other ops."""
+
+    def in_ops(**given: Any) -> Any:
+        require(given["out_grad"].dtype.kind != "c", "a complex gradient cannot be differentiated again")
+        made = call_by_name(grad, given | {name: Traced(given[name]) for name in operands})
+        if isinstance(made, Traced):
+            return made.symbol
+        return [pd.expand_as_grad(given[name], part.symbol) for name, part in zip("xy", made)]
+
+    return with_signature(in_ops, operands, attributes)
+
+
 def unary(
     name: str, formula: Formula, grad: Formula | None = None, *, dtype: str = "", floats: bool = False, **defaults: Any
 ) -> Op:
@@ -65,7 +80,7 @@ def unary(
         def backward(*arrays: np.ndarray, **attributes: Any) -> np.ndarray:
             return np.asarray(call_by_name(grad, dict(zip(saved, conjugated(arrays)), **attributes)), arrays[-1].dtype)
 
-        defined.grad("x")(with_signature(backward, saved, defaults))
+        defined.grad("x")(with_signature(backward, saved, defaults)).traced_function = _traced(grad, saved, defaults)
     return defined
 
 
@@ -121,5 +136,6 @@ def binary(
             return sum_to(np.asarray(for_x), x), sum_to(np.asarray(for_y), y)
 
         operands = {key: Tensor if key in read else Like for key in names}
-        defined.grad("x y")(with_signature(backward, operands, {"axis": -1} if grad_has_axis else {}))
+        declared = defined.grad("x y")(with_signature(backward, operands, {"axis": -1} if grad_has_axis else {}))
+        declared.traced_function = _traced(grad, operands, {})
     return defined

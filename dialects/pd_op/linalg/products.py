@@ -185,7 +185,7 @@ def _(x: Shaped, y: Shaped, *, p: float) -> Dims:
     return Dims(x.like([]), reduced=dims, reduction=kind) if kind else Dims(x.like([]), cooperative=dims)
 
 
-dist.body(lambda x, y, p: narrow(pd.pow(pd.sum(pd.pow(pd.abs(widen(x) - widen(y)), y=p)), y=1 / p), x))
+dist.body(lambda x, y, p: narrow(pd.p_norm(widen(x) - widen(y), porder=p, asvector=True), x))
 
 
 @gradient(dist, "x y")

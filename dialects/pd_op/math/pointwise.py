@@ -15,7 +15,9 @@ unary("isnan", np.isnan, dtype="bool")
 unary("isinf", np.isinf, dtype="bool")
 unary("isfinite", np.isfinite, dtype="bool")
 binary("nextafter", np.nextafter)
-binary("copysign", np.copysign, lambda x, y, out_grad: (out_grad * np.sign(x) * np.copysign(1, y), 0 * out_grad))
+binary(
+    "copysign", np.copysign, lambda x, y, out_grad: (out_grad * np.sign(x) * np.copysign(1, y), np.zeros_like(out_grad))
+)
 
 
 def _angle_dtype(x: Tensor) -> np.dtype:

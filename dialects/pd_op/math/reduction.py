@@ -111,6 +111,19 @@ def shared_among(chosen: Tensor, incoming: Tensor, axes: Sequence[int]) -> Tenso
     return narrow(widen(incoming) * weights / pd.sum(weights, axis=axes, keepdim=True), incoming)
 
 
+def _shared_gradient(
+    x: Tensor, out: Tensor, out_grad: Tensor, *, axis: Longs = (), keepdim: bool = False, reduce_all: bool = False
+) -> Tensor:
+    axes = axes_of(() if reduce_all else axis, x.ndim)
+    return shared_among(pd.equal(x, spread_back(out, x, axes)), spread_back(out_grad, x, axes), axes)
+
+
+def _declare_shared_gradient(forward: Op, function: Callable[..., Tensor]) -> None:
+    backward = forward.grad("x")(function)
+    backward.body(function)
+    backward.dims(counting_grad_dims)
+
+
 def extreme(name: str, kind: str, reduce: Callable[..., np.ndarray]) -> Op:
     def kernel(x: Tensor, *, axis: Fed[Longs] = (), keepdim: bool = False) -> Tensor:
         return reduce(x, axes_of(axis, x.ndim), keepdims=keepdim, initial=identity_of(kind, x.dtype))
@@ -121,8 +134,7 @@ def extreme(name: str, kind: str, reduce: Callable[..., np.ndarray]) -> Op:
     def _(x: Shaped, *, axis: Sequence[int], keepdim: bool) -> Dims:
         return reduction_dims(x, axis, keepdim, kind)
 
-    @defined.grad("x")
-    def _(
+    def backward(
         x: Tensor,
         out: Tensor,
         out_grad: Tensor,
@@ -131,9 +143,9 @@ def extreme(name: str, kind: str, reduce: Callable[..., np.ndarray]) -> Op:
         keepdim: bool = False,
         reduce_all: bool = False,
     ) -> Tensor:
-        axis = () if reduce_all else axis
-        return np.where(x == unreduce(out, x, axis), unreduce(out_grad, x, axis), 0)
+        return _shared_gradient(x, out, out_grad, axis=axis, reduce_all=reduce_all)
 
+    _declare_shared_gradient(defined, backward)
     return defined
 
 
@@ -153,19 +165,10 @@ def plain_reduction(name: str, kind: str, reduce: Callable[..., np.ndarray], dty
     return defined
 
 
-def _shared_gradient(
-    x: Tensor, out: Tensor, out_grad: Tensor, *, axis: Longs = (), keepdim: bool = False, reduce_all: bool = False
-) -> Tensor:
-    axes = axes_of(() if reduce_all else axis, x.ndim)
-    return shared_among(pd.equal(x, spread_back(out, x, axes)), spread_back(out_grad, x, axes), axes)
-
-
 plain_reduction("all", "all", np.minimum.reduce, "bool")
 plain_reduction("any", "any", np.maximum.reduce, "bool")
 for _op in (plain_reduction("amax", "max", np.max), plain_reduction("amin", "min", np.min)):
-    _backward = _op.grad("x")(_shared_gradient)
-    _backward.body(_shared_gradient)
-    _backward.dims(counting_grad_dims)
+    _declare_shared_gradient(_op, _shared_gradient)
 
 
 @op

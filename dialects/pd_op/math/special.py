@@ -5,6 +5,9 @@ import math
 import numpy as np
 from numpy.polynomial import Chebyshev, chebyshev
 
+from ...define.definition import pd
+from ..common.formulas import traced_as
+
 # erfc(x) = exp(-x^2) g(x), with g smooth in t = 2 / (2 + x). Its series is fitted to the C library's erfc.
 _LARGEST = 26.0
 _SERIES = Chebyshev.interpolate(
@@ -12,6 +15,7 @@ _SERIES = Chebyshev.interpolate(
 )
 
 
+@traced_as(lambda x: 1 - pd.erf(x))
 def erfc(x: np.ndarray) -> np.ndarray:
     size = np.abs(x.astype(np.float64))
     offset, slope = _SERIES.mapparms()
@@ -26,6 +30,7 @@ def erf(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < 0.02, series, 1 - erfc(x)).astype(x.dtype)
 
 
+@traced_as(lambda x: pd.sigmoid(x))
 def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
@@ -62,6 +67,7 @@ def lgamma(x: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(x), np.inf, np.where((x == 1) | (x == 2), 0, value)).astype(x.dtype)
 
 
+@traced_as(lambda x: pd.digamma(x))
 def digamma(x: np.ndarray) -> np.ndarray:
     low, angle = _reflected(x)
     z = low + _STEPS
@@ -71,6 +77,7 @@ def digamma(x: np.ndarray) -> np.ndarray:
     return np.where((x < 0) & (angle == 0), np.nan, value).astype(x.dtype)
 
 
+@traced_as(lambda x: pd.polygamma(x, n=1))
 def trigamma(x: np.ndarray) -> np.ndarray:
     low, angle = _reflected(x)
     z = low + _STEPS

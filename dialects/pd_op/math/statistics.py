@@ -83,6 +83,8 @@ def _median(name: str, skips_nan: bool) -> None:
         rows, shape = _rows(x, axes), _reduced_shape(x, axes, keepdim)
         count = (rows == rows).sum(-1, keepdims=True)
         middle = np.concatenate([np.maximum(count - 1, 0) // 2, count // 2][: 1 + (mode == "avg")], -1)
+        if not rows.shape[-1]:
+            rows = np.full(count.shape, np.nan, result_dtype(x.dtype, "avg"))
         # NaNs sort last, so the first of them is at `count`.
         middle = middle if skips_nan else np.where(count < rows.shape[-1], count, middle)
         indices = np.take_along_axis(np.argsort(rows, -1, kind="stable"), middle, -1)

@@ -8,6 +8,7 @@ from ...define.definition import op, pd
 from ...define.dims import Dims, broadcast
 from ...define.kinds import Float, Tensor
 from ..common.families import sum_to, unary
+from ..common.formulas import Traced
 
 
 def _scaled_bessel(order: int, x: np.ndarray) -> np.ndarray:
@@ -54,6 +55,8 @@ _BERNOULLI = (1 / 12, -1 / 720, 1 / 30240, -1 / 1209600, 1 / 47900160, -691 / 13
 
 def _polygamma(x: np.ndarray, n: int) -> np.ndarray:
     """From Hurwitz's zeta function: the first terms of its sum, and an estimate of the rest."""
+    if isinstance(x, Traced):
+        return Traced(pd.polygamma(x.symbol, n=n))  # pyright: ignore[reportReturnType]
     if n == 0:
         return pd.digamma.kernel(x)
     x, total, power = x.astype(np.float64), np.zeros(x.shape), n + 1

@@ -10,6 +10,7 @@ from ...define.kinds import Double, DType, Fed, Tensor
 from ...ir.builder import Symbol, producer
 from ...types import is_float
 from ..common.families import double, unary
+from ..common.formulas import Traced
 from . import special
 
 unary("square", np.square, lambda x, out_grad: 2 * x * out_grad)
@@ -83,8 +84,11 @@ abs_.dims(lambda x: Dims(x.like(dtype=np.abs(np.zeros((), x.dtype)).dtype)))
 
 
 @abs_.grad("x")
-def _(x: Tensor, out_grad: Tensor) -> Tensor:
+def abs_grad(x: Tensor, out_grad: Tensor) -> Tensor:
     return out_grad * np.sign(x)
+
+
+abs_grad.vjp(lambda x, x_grad_grad: (None, abs_grad(x, x_grad_grad)))
 
 
 @op
@@ -142,8 +146,11 @@ def pow_(x: Tensor, *, y: Double = 1.0) -> Tensor:
 
 
 @pow_.grad("x")
-def _(x: Tensor, out_grad: Tensor, *, y: Double = 1.0) -> Tensor:
+def pow_grad(x: Tensor, out_grad: Tensor, *, y: Double = 1.0) -> Tensor:
     return out_grad * y * x ** (y - 1) if y else np.zeros_like(out_grad)
+
+
+pow_grad.traced_function = lambda x, out_grad, y: pow_grad.kernel(Traced(x), Traced(out_grad), y=y).symbol
 
 
 @op
@@ -156,8 +163,11 @@ def clip(x: Tensor, *, min: Fed[Double], max: Fed[Double]) -> Tensor:
 
 
 @clip.grad("x")
-def _(x: Tensor, out_grad: Tensor, *, min: Fed[Double], max: Fed[Double]) -> Tensor:
-    return np.where((x > min) & (x < max), out_grad, 0)
+def clip_grad(x: Tensor, out_grad: Tensor, *, min: Fed[Double], max: Fed[Double]) -> Tensor:
+    return np.where((x >= min) & (x <= max), out_grad, 0)
+
+
+clip_grad.vjp(lambda x, x_grad_grad, min, max: (None, clip_grad(x, x_grad_grad, min=min, max=max)))
 
 
 @pow_.dims

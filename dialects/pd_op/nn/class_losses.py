@@ -16,12 +16,14 @@ from ..common.bodies import as_dtype, constant, narrow, positions, widen
 
 @op
 def label_smooth(label: Float, prior_dist: Float | None = None, *, epsilon: float = 0.0) -> Tensor:
-    prior = 1 / max(label.shape[-1], 1) if prior_dist is None else prior_dist.reshape(-1)
+    prior = 1 / max((1, *label.shape[-1:])) if prior_dist is None else prior_dist.reshape(label.shape[-1:])
     return (1 - epsilon) * label + epsilon * prior
 
 
 @label_smooth.dims
 def _(label: Shaped, prior_dist: Shaped | None) -> Dims:
+    if not label.ndim:
+        return Dims(label.like())
     classes = label.dims[-1]
     if prior_dist is None:
         return Dims(label.like(), whole=[classes])

@@ -103,7 +103,9 @@ def _counted(terms: Tensor, label: Tensor, normalize: bool, ignore_index: int) -
 
 
 def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
-    return x if weight is None else x * weight
+    if weight is None:
+        return x
+    return x * (weight if x.ndim else pd.reshape(weight, shape=()))
 
 
 @composite

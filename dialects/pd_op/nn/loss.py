@@ -32,7 +32,7 @@ def cross_entropy_with_softmax(
     axis: int = -1,
 ) -> tuple[Tensor, Tensor]:
     if use_softmax:
-        logs = input - input.max(axis, keepdims=True)
+        logs = input - input.max(axis, keepdims=True, initial=-np.inf)
         logs = logs - np.log(np.exp(logs).sum(axis, keepdims=True))
     else:
         logs = np.log(input)

@@ -7,7 +7,7 @@ from ...define.dims import Dims, Shaped, axis_of, regroup, same, shaped
 from ...define.kinds import Float, Tensor
 from ...errors import require
 from ...types import DYNAMIC, product, wide
-from ..common.bodies import count_of, narrow, sum_over, widen, with_axes
+from ..common.bodies import constant, count_of, narrow, sum_over, widen, with_axes
 
 
 def _over_features(vector: Tensor, x: Tensor, begin: int) -> Tensor:
@@ -93,6 +93,18 @@ def uses_batch_statistics(is_test: bool, use_global_stats: bool, trainable_stati
     return not use_global_stats and (not is_test or trainable_statistics)
 
 
+def _if_several(x: Tensor, axes: list[int], usual: Tensor, otherwise: Tensor) -> Tensor:
+    """As in Paddle, a batch norm does nothing unless each channel has several elements."""
+    count = count_of(x, axes, "int64")
+    if isinstance(count, int):
+        return usual if count > 1 else otherwise
+    return pd.where(pd.greater_than(count, constant(1, count)), usual, otherwise)
+
+
+def _may_be_single(x: Tensor, axes: list[int]) -> bool:
+    return all(x.shape[axis] in (1, DYNAMIC) for axis in axes)
+
+
 @composite(
     results="out mean_out variance_out saved_mean saved_variance reserve_space",
     overwrites={"mean_out": "mean", "variance_out": "variance"},
@@ -121,8 +133,12 @@ def batch_norm(
     out = centred * per_channel(inverse if scale is None else inverse * widen(scale), x, data_format)
     out = out if bias is None else out + per_channel(bias, x, data_format)
     if training:
-        mean = narrow(widen(mean) * momentum + centre * (1 - momentum), mean)
-        variance = narrow(widen(variance) * momentum + spread * (1 - momentum), variance)
+        mean = _if_several(x, axes, narrow(widen(mean) * momentum + centre * (1 - momentum), mean), mean)
+        variance = _if_several(
+            x, axes, narrow(widen(variance) * momentum + spread * (1 - momentum), variance), variance
+        )
+    if training and _may_be_single(x, axes):
+        out = _if_several(x, axes, out, widen(x))
     return narrow(out, x), mean, variance, centre, inverse, pd.full(shape=[0], value=0, dtype="uint8")
 
 
@@ -181,11 +197,16 @@ def _(
 
     normalized = (widen(x) - spread(saved_mean)) * spread(saved_variance)
     for_scale, for_bias = pd.sum(incoming * normalized, axis=axes), pd.sum(incoming, axis=axes)
-    if uses_batch_statistics(is_test, use_global_stats, trainable_statistics):
+    training = uses_batch_statistics(is_test, use_global_stats, trainable_statistics)
+    if training:
         count = count_of(x, axes, incoming.dtype)
         incoming = incoming - spread(for_bias / count) - normalized * spread(for_scale / count)
+    for_x = incoming * spread(saved_variance if scale is None else saved_variance * widen(scale))
+    if training and _may_be_single(x, axes):
+        for_x = _if_several(x, axes, for_x, widen(out_grad))
+        for_bias = _if_several(x, axes, for_bias, pd.full_like(for_bias, value=0))
     return (
-        narrow(incoming * spread(saved_variance if scale is None else saved_variance * widen(scale)), x),
+        narrow(for_x, x),
         None if scale is None else narrow(for_scale, scale),
         None if bias is None else narrow(for_bias, bias),
     )

@@ -170,6 +170,11 @@ def dropout_grad(
     return _dropped(out_grad, mask, p, is_test, mode)
 
 
+@dropout_grad.vjp
+def _(mask: Tensor, x_grad_grad: Tensor, *, p: float, is_test: bool, mode: str) -> tuple[None, Tensor]:
+    return None, dropout_grad(mask, x_grad_grad, p=p, is_test=is_test, mode=mode)
+
+
 @dropout_grad.dims
 def _(mask: Shaped, out_grad: Shaped) -> Dims:
     return Dims(out_grad.like(same_dims(mask, out_grad)))

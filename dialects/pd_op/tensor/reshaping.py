@@ -138,7 +138,9 @@ def _restored(x: Shaped, out_grad: Shaped) -> Dims:
 
 
 for _op, _kernel in ((reshape, _restore), (flatten, _restore), (unsqueeze, _restore_axes), (squeeze, _restore_axes)):
-    _op.grad("x", exact=True)(_kernel).dims(_restored)
+    _backward = _op.grad("x", exact=True)(_kernel)
+    _backward.dims(_restored)
+    _backward.vjp(lambda out_grad, x_grad_grad: (None, pd.reshape_grad(out_grad, x_grad_grad)))
 
 
 def _permutation(perm: Sequence[int], ndim: int) -> list[int]:
@@ -166,6 +168,9 @@ def _(x: Symbol, *, perm: Sequence[int]) -> Symbol | None:
 @transpose.grad("x", exact=True)
 def transpose_grad(out_grad: Tensor, *, perm: Ints) -> Tensor:
     return out_grad.transpose(np.argsort(_permutation(perm, out_grad.ndim)))
+
+
+transpose_grad.vjp(lambda x_grad_grad, perm: transpose(x_grad_grad, perm=perm))
 
 
 @transpose_grad.dims
@@ -242,6 +247,9 @@ def _(x: Shaped, y: Shaped | None, *, target_shape: Sequence[int]) -> Dims:
 @expand_as.grad("x")
 def expand_as_grad(x: Like, out_grad: Tensor, *, target_shape: Longs = ()) -> Tensor:
     return sum_to(out_grad, x)
+
+
+expand_as_grad.vjp(lambda out_grad, x_grad_grad: (None, expand_as(x_grad_grad, out_grad, target_shape=out_grad.shape)))
 
 
 @expand_as_grad.dims

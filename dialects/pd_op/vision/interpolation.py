@@ -11,10 +11,7 @@ from ...define.kinds import Doubles, Float, Like, Tensor
 from ...errors import require
 from ...types import DYNAMIC
 from ..common.gradients import gradient
-from .windows import arranged, channels_back, channels_first, parts
-
-Taps = tuple[np.ndarray, np.ndarray]
-"""For each position of the result, the positions that it reads and their weights."""
+from .windows import Taps, arranged, channels_back, channels_first, parts, spread_along, weighted
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
@@ -115,7 +112,8 @@ def _interpolation(name: str, method: str, antialias: bool = False) -> None:
             if len(weights) == 1:
                 out = out.take(sources[:, 0], axis)
             else:
-                out = np.asarray(sum(out.take(column, axis) * weight for column, weight in zip(sources.T, weights)))
+                terms = (weighted(out.take(column, axis), weight) for column, weight in zip(sources.T, weights))
+                out = np.asarray(sum(terms))
         return channels_back(out, data_format).astype(x.dtype, copy=False)
 
     defined = Op(resize, name=name, results="output")
@@ -132,10 +130,8 @@ def _interpolation(name: str, method: str, antialias: bool = False) -> None:
     ) -> Tensor:
         sizes, total = parts(x.shape, at["data_format"])[2], channels_first(output_grad, at["data_format"])
         at |= {"out_size": out_size, "size_tensor": size_tensor, "scale_tensor": scale_tensor}
-        for axis, (sources, weights) in enumerate(_all_taps(sizes, antialias, at), 2):
-            matrix = np.zeros((len(sources), sizes[axis - 2]), total.dtype)
-            np.add.at(matrix, (np.arange(len(sources))[:, None], sources), weights)
-            total = np.moveaxis(np.tensordot(total, matrix, (axis, 0)), -1, axis)
+        for axis, taps in enumerate(_all_taps(sizes, antialias, at), 2):
+            total = spread_along(total, taps, axis, sizes[axis - 2])
         return channels_back(total, at["data_format"])
 
 

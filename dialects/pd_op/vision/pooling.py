@@ -13,7 +13,7 @@ from ...define.kinds import Fed, Float, IntArray, Longs, Tensor
 from ...errors import require
 from ...types import DYNAMIC
 from ..common.gradients import gradient
-from .windows import Windows, arranged, channels_back, channels_first, parts
+from .windows import Taps, Windows, arranged, channels_back, channels_first, parts, spread_along
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,11 @@ class Ranges:
         width = max(int((self.stops - self.starts).max(initial=1)), 1)
         return np.maximum(np.minimum(self.starts[:, None] + np.arange(width), self.stops[:, None] - 1), 0)
 
-    def weights(self, size: int, dtype: np.dtype) -> np.ndarray:
-        inside = (self.starts[:, None] <= np.arange(size)) & (np.arange(size) < self.stops[:, None])
-        return (inside / np.maximum(self.divisors, 1)[:, None]).astype(dtype)
+    def taps(self) -> Taps:
+        """The positions that each window averages, and their weights."""
+        members = self.members()
+        is_inside = self.starts[:, None] + np.arange(members.shape[1]) < self.stops[:, None]
+        return members, is_inside / np.maximum(self.divisors, 1)[:, None]
 
 
 def window_ranges(sizes: Sequence[int], options: dict[str, Any]) -> list[Ranges]:
@@ -64,10 +66,6 @@ def window_counts(sizes: Sequence[int], **options: Any) -> Sequence[int]:
     return options["kernel_size"] if options["adaptive"] else _windows(sizes, **options).counts
 
 
-def _along(x: np.ndarray, matrix: np.ndarray, axis: int) -> np.ndarray:
-    return np.moveaxis(np.tensordot(x, matrix, (axis, 1)), -1, axis)
-
-
 def pool(x: np.ndarray, options: dict[str, Any]) -> np.ndarray:
     """A box's maximum and mean can both be taken one dimension at a time."""
     out = channels_first(x, options["data_format"])
@@ -90,7 +88,7 @@ def pool_gradient(x: np.ndarray, out: np.ndarray, out_grad: np.ndarray, options:
     found = window_ranges(x.shape[2:], options)
     if options["pooling_type"] != "max":
         for axis, ranges in enumerate(found, 2):
-            incoming = _along(incoming, ranges.weights(x.shape[axis], x.dtype).T, axis)
+            incoming = spread_along(incoming, ranges.taps(), axis, x.shape[axis])
         return channels_back(incoming, options["data_format"])
     # Only the first maximum of a window gets its gradient.
     x_grad, waiting = np.zeros(x.shape, x.dtype), np.ones(out.shape, bool)
@@ -141,7 +139,7 @@ def pool_dims(
     batch, channels, space = parts(x.dims, data_format)
     counts = window_counts([dim.size for dim in space], **options)
     require(all(count > 0 or count == DYNAMIC for count in counts), "the result would be empty")
-    return Dims(x.like(arranged(batch, channels, counts, data_format)))
+    return Dims(x.like(arranged(batch, channels, counts, data_format)), linear=[[x]] if pooling_type == "avg" else [])
 
 
 @op

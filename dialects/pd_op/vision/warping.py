@@ -12,6 +12,7 @@ from ...define.dims import Dims, Shaped, same, same_dtype
 from ...define.kinds import Fed, Float, Like, Longs, Tensor
 from ...errors import require
 from ..common.gradients import gradient
+from .windows import weighted
 
 
 def _base_grid(sizes: Sequence[int], align_corners: bool, dtype: np.dtype) -> np.ndarray:
@@ -85,7 +86,7 @@ def grid_sample(
     x: Float, grid: Float, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = True
 ) -> Tensor:
     corners, _, image = _sampled(x, grid, locals())
-    out = sum(np.where(weight != 0, np.take_along_axis(image, index, 2) * weight, 0) for index, weight, _ in corners)
+    out = sum(weighted(np.take_along_axis(image, index, 2), weight) for index, weight, _ in corners)
     return np.reshape(out, (*x.shape[:2], *grid.shape[1:-1]))
 
 
@@ -104,7 +105,7 @@ def _(x: Float, grid: Float, out_grad: Float, **at: Any) -> tuple[Tensor, Tensor
     x_grad, grid_grad = np.zeros(image.shape, x.dtype), np.zeros((len(x), incoming.shape[2], x.ndim - 2), x.dtype)
     batch, channel = np.arange(len(x))[:, None, None], np.arange(x.shape[1])[:, None]
     for index, weight, slopes in corners:
-        np.add.at(x_grad, (batch, channel, index), incoming * weight)
+        np.add.at(x_grad, (batch, channel, index), weighted(incoming, weight))
         pull = (np.take_along_axis(image, index, 2) * incoming).sum(1, keepdims=True)
         for axis, (slope, stretch) in enumerate(zip(slopes, stretches) if at["mode"] != "nearest" else ()):
             grid_grad[..., ~axis] += (pull * slope * stretch)[:, 0]

@@ -10,6 +10,24 @@ import numpy as np
 from ...errors import require
 from ...types import DYNAMIC
 
+Taps = tuple[np.ndarray, np.ndarray]
+"""For each position of a result along one axis, the positions that it reads and their weights."""
+
+
+def weighted(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """An element without weight is not read, even if it is infinite."""
+    return np.where(weights != 0, x * weights, 0)
+
+
+def spread_along(incoming: np.ndarray, taps: Taps, axis: int, size: int) -> np.ndarray:
+    """The gradient of a weighted sum along an axis of this size."""
+    sources, weights = taps
+    rows = np.moveaxis(incoming, axis, 0)
+    total = np.zeros((size, *rows.shape[1:]), rows.dtype)
+    for position, tap in zip(*np.nonzero(weights)):
+        total[sources[position, tap]] += rows[position] * weights[position, tap].item()
+    return np.moveaxis(total, 0, axis)
+
 
 def channels_first(x: np.ndarray, data_format: str) -> np.ndarray:
     return np.moveaxis(x, -1, 1) if is_channels_last(data_format) else x

@@ -21,8 +21,8 @@ from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.xdsl_internals import append
 from ....dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
 from ..codec import Json, read_extra, read_type, read_value
-from .regions import is_partitioned, read_unknown
-from .scope import Scope, attributes_of, ids_of
+from .regions import is_partitioned, read_unknown, reshaped_like
+from .scope import Scope, attributes_of, ids_of, overstates
 from .values import Constant, Id
 
 _CONSTANTS = {"1.full", "1.full_int_array", "1.assign_value"}
@@ -34,19 +34,33 @@ _MISDECLARED |= {"lu_unpack", "slogdet"}
 _ANY_LAYER: Json = {"#": "0.a_str", "D": ""}
 
 
-def _refined(declared: Attribute, inferred: Meta | None, is_scratch: bool) -> Attribute:
-    """Both know the result's shape in part. Paddle's word on saved and scratch results is not reliable."""
+def _refined(declared: Attribute, inferred: Meta | None, is_scratch: bool, is_derived: bool) -> Attribute:
+    """Both know the result's shape in part. Paddle's word on saved and scratch results is not reliable.
+
+    What it has derived from a wrong type counts for nothing.
+    """
     given = meta_of_type(declared)
     if given is inferred or declared is ABSENT:
         return declared
-    if given is not None and inferred is not None and given.admits(inferred.shape, inferred.dtype):
+    if not is_derived and given is not None and inferred is not None and given.admits(inferred.shape, inferred.dtype):
         return meta([b if a == DYNAMIC else a for a, b in zip(given.shape, inferred.shape)], given.dtype).type
     if not is_scratch:
         raise ShapeError(f"its result is declared {declared}, but is {inferred or 'absent'}")
     return ABSENT if inferred is None else inferred.type
 
 
+def _as_declared(raw: Json) -> Json:
+    """For a variable that has no value yet, Paddle saves a scalar `full` and declares the type that it will get."""
+    tensor = meta_of_type(read_type(raw["O"][0]["TT"]))
+    if tensor is None or not tensor.ndim or read_value(attributes_of(raw)["shape"]):
+        return raw
+    shape = {"N": "shape", "AT": {"#": "1.a_intarray", "D": [abs(size) for size in tensor.shape]}}
+    return {**raw, "A": [shape if entry["N"] == "shape" else entry for entry in raw["A"]]}
+
+
 def read_op(scope: Scope, name: str, raw: Json) -> None:
+    if raw["#"] == "1.full":
+        raw = _as_declared(raw)
     if raw["#"] in _CONSTANTS and (constant := _constant(scope, name, raw)):
         scope.values.current[raw["O"][0]["%"]] = constant
         return
@@ -126,6 +140,9 @@ def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> D
         tensors = values.tensors(id) if spec.is_list else [tensor] if (tensor := values.tensor(id)) else []
         if not tensors and not spec.optional:
             raise ShapeError(f"operand {spec.name} is absent")
+        if spec.name == "grad" and definition.operands[0].name == "param":
+            # Clipping by the global norm leaves a scalar's gradient a vector.
+            tensors = [reshaped_like(scope, *pair) for pair in zip(tensors, flat)]
         flat += tensors
         sizes.append(len(tensors))
     fed_ids, supplied = dict(zip([spec.name for spec in fed], operands[len(definition.operands) :])), dict[str, Any]()
@@ -165,24 +182,22 @@ def _template(
     results: Sequence[Json],
 ) -> _Template:
     known = [key for key in attributes if key in definition.attribute]
-    call = Call.flat(definition, sizes, metas, {key: read_value(attributes.pop(key)) for key in known} | supplied)
-    types, result_sizes, declared = _result_types(call, results, is_derived or definition.short_name in _MISDECLARED)
+    given = {key: read_value(attributes.pop(key)) for key in known} | supplied
+    if definition is pd.reshape and 0 in metas[0].shape and given["shape"] is not AT_RUN_TIME:
+        # For an empty tensor, Paddle takes a 0 in the target for a size.
+        target = meta_of_type(read_type(results[0]["TT"]))
+        given |= {"shape": target.shape, "allow_zero": True} if target and target.is_static else {}
+    call = Call.flat(definition, sizes, metas, given)
+    types, result_sizes, declared = _result_types(call, results, is_derived)
     if definition is pd.affine_grid and call.relation is None and metas[0].shape[1:] == (2, 3):
         # With a size from a tensor, Paddle declares the grid of a volume.
         types = [meta([metas[0].shape[0], DYNAMIC, DYNAMIC, 2], metas[0].dtype).type]
-    corrected = [index for index, pair in enumerate(zip(declared, types)) if _contradicts(*pair)]
+    corrected = [index for index, pair in enumerate(zip(declared, types)) if overstates(*pair)]
     return _Template(call, types, result_sizes, scope.extras(definition.name, attributes), corrected)
 
 
-def _contradicts(declared: Attribute, actual: Attribute) -> bool:
-    if declared is actual:
-        return False
-    given, found = meta_of_type(declared), meta_of_type(actual)
-    return given is not None and found is not None and not given.admits(found.shape, found.dtype)
-
-
 def _result_types(
-    call: Call, results: Sequence[Json], is_misdeclared: bool
+    call: Call, results: Sequence[Json], is_derived: bool
 ) -> tuple[list[Attribute], list[int], list[Attribute]]:
     """The types, how many of them each result has, and the types that the file declares."""
     specs, relation = call.op.results, call.relation
@@ -201,7 +216,8 @@ def _result_types(
                 declared = [ABSENT] * len(inferred)
             if len(declared) != len(inferred):
                 raise ShapeError(f"result {spec.name} has {len(inferred)} tensors, not {len(declared)}")
-            refined = [_refined(*pair, is_scratch=index > 0 or is_misdeclared) for pair in zip(declared, inferred)]
+            is_scratch = index > 0 or is_derived or call.op.short_name in _MISDECLARED
+            refined = [_refined(*pair, is_scratch, is_derived) for pair in zip(declared, inferred)]
         types += refined
         stated += declared
         sizes.append(len(declared))

@@ -8,6 +8,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from ....dialects.autodiff import NoGradient
 from ....dialects.define.call import Call
 from ....dialects.define.definition import pd
 from ....dialects.define.kinds import BOOLS, TEXT, ListKind
@@ -22,8 +23,10 @@ from ....dialects.types import meta_of, meta_of_type
 from ...limits import MAX_NESTING
 from ..codec import VERSION, Json, full_name, read_type, read_value
 from .dist import placed, read_annotation
+from .double_grads import HIGHER_GRADS, read_higher_grad
+from .loops import read_loop
 from .ops import read_op
-from .regions import read_control_flow
+from .regions import read_branches, read_pylayer
 from .reshape_targets import fold_reshape_targets
 from .scope import Scope, attributes_of, ids_of
 
@@ -58,13 +61,13 @@ def _read_ops(scope: Scope, ops: Sequence[Json]) -> None:
             scope.location = location(scope.file, line, column)
             name = "builtin.parameter" if raw["#"] == "p" else full_name(raw["#"])
             _SPECIAL.get(name, read_op)(scope, name, raw)
-        except (ShapeError, RecursionError, *_MALFORMED) as error:
+        except (ShapeError, NoGradient, RecursionError, *_MALFORMED) as error:
             where = f"{scope.file}:{line}" if column else f"{scope.file}: op {line}"
             raise PirkitError(f"{where}: {_cause(name, raw, error)}") from None
 
 
 def _cause(name: str, raw: Json, error: Exception) -> str:
-    if isinstance(error, ShapeError):
+    if isinstance(error, ShapeError | NoGradient):
         return f"{name}{_layer(raw)}: {error}"
     if isinstance(error, RecursionError):
         return f"{name}: regions or lists are nested more than {MAX_NESTING} deep"
@@ -155,11 +158,14 @@ _SPECIAL = {
     **dict.fromkeys(("builtin.parameter", "pd_op.data", "pd_op.feed"), _read_port),
     **dict.fromkeys(("builtin.set_parameter", "builtin.shadow_output"), _read_store),
     **dict.fromkeys(("builtin.split", "builtin.slice"), _read_split),
-    **dict.fromkeys(("pd_op.if", "pd_op.while"), read_control_flow),
     **dict.fromkeys(("dist_op.shard_tensor", "dist_op.reshard"), read_annotation),
+    **dict.fromkeys(HIGHER_GRADS, read_higher_grad),
     "builtin.combine": _read_combine,
     "pd_op.assign_out_": _read_assignment,
     "pd_op.fetch": _read_fetch,
+    "pd_op.if": read_branches,
+    "pd_op.pylayer": read_pylayer,
+    "pd_op.while": read_loop,
 }
 
 

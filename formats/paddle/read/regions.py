@@ -1,18 +1,22 @@
-"""Read the ops that may hold regions: `if`, `while`, and those that pirkit does not know."""
+"""Read the ops that may hold regions: `if`, a PyLayer, and those that pirkit does not know."""
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import takewhile
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from ....dialects.autodiff import IN_PYLAYER
 from ....dialects.define.definition import OPS, pd
+from ....dialects.define.kinds import BOOL
 from ....dialects.errors import ShapeError, suggest
 from ....dialects.ir.builder import Builder
-from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
+from ....dialects.ir.control_flow import IfOp, YieldOp
 from ....dialects.ir.opaque import OpaqueOp
 from ....dialects.pd_op.host import HOST_KERNELS, works_in_place
-from ....dialects.types import DYNAMIC, meta_of_type
+from ....dialects.types import DYNAMIC, meta, meta_of_type
 from ...limits import MAX_NESTING
 from ..codec import DISTRIBUTED, Json, full_name, read_type, read_value
 from .scope import Scope, attributes_of, blocks_of, ids_of
@@ -21,8 +25,8 @@ from .values import Id
 _NO: Json = {"#": "", "D": 0}
 
 
-def _reshaped_like(scope: Scope, value: SSAValue, before: SSAValue) -> SSAValue:
-    """Paddle lets a buffer change between a scalar and a vector of one element, as a loop's condition often does."""
+def reshaped_like(scope: Scope, value: SSAValue, before: SSAValue) -> SSAValue:
+    """Paddle lets a scalar and a vector of one element stand for each other, as a loop's condition often does."""
     now, old = meta_of_type(value.type), meta_of_type(before.type)
     if now is None or old is None or {now.shape, old.shape} != {(), (1,)}:
         return value
@@ -31,20 +35,30 @@ def _reshaped_like(scope: Scope, value: SSAValue, before: SSAValue) -> SSAValue:
         return pd.reshape(value, shape=old.shape).value
 
 
-def _read_region(scope: Scope, raw: Json, types: Sequence[Attribute] = (), carried: Sequence[Id] = ()) -> Block:
-    """`carried` are outer buffers that the region overwrites: it yields them too, and a loop receives them."""
+def read_region(
+    scope: Scope,
+    raw: Json,
+    types: Sequence[Attribute] = (),
+    carried: Sequence[Id] = (),
+    declared: Sequence[Attribute] = (),
+) -> Block:
+    """`carried` are outer buffers that the region overwrites: it yields them too, and a loop receives them.
+
+    `declared` are the arguments' types in the file, where those may be wrong.
+    """
     if scope.depth >= MAX_NESTING:
         raise ShapeError(f"regions are nested more than {MAX_NESTING} deep")
     outer, where = scope.block, scope.location
     before = {id: scope.values.required(id) for id in carried}
     scope.block, scope.depth = Block(arg_types=types), scope.depth + 1
+    scope.note_corrections(scope.block.args, declared)
     scope.values.current.update(zip([*(arg["#"] for arg in raw["args"]), *carried], scope.block.args))
     ops = raw["ops"]
     ends = bool(ops) and ops[-1]["#"] == "2.yield"
     scope.read_ops(scope, ops[:-1] if ends else ops)
     scope.count += ends
     own = [scope.values.required(id) for id in (ids_of(ops[-1], "I") if ends else ())]
-    kept = [_reshaped_like(scope, scope.values.required(id), before[id]) for id in carried]
+    kept = [reshaped_like(scope, scope.values.required(id), before[id]) for id in carried]
     scope.add(YieldOp.create(operands=own + kept))
     block, scope.block, scope.location, scope.depth = scope.block, outer, where, scope.depth - 1
     scope.values.current.update(before)
@@ -64,23 +78,53 @@ def _overwritten_within(scope: Scope, raw: Json, lists: dict[Id, list[Id]]) -> I
         yield from _overwritten_within(scope, inner, lists)
 
 
-def read_control_flow(scope: Scope, name: str, raw: Json) -> None:
+def carried_buffers(scope: Scope, raw: Json) -> list[Id]:
     buffers = dict.fromkeys(map(scope.values.buffer, _overwritten_within(scope, raw, {})))
-    carried = [id for id in buffers if id in scope.values.current]
-    initial = [scope.values.required(id) for id in carried]
+    return [id for id in buffers if id in scope.values.current]
+
+
+def common_type(first: Attribute, second: Attribute) -> Attribute:
+    """The first, with the sizes unknown in which the second differs. Any other difference is left to the verifier."""
+    one, other = meta_of_type(first), meta_of_type(second)
+    if one is None or other is None or one.ndim != other.ndim:
+        return first
+    sizes = [size if given in (size, DYNAMIC) else DYNAMIC for size, given in zip(one.shape, other.shape)]
+    return meta(sizes, one.dtype).type
+
+
+def read_branches(scope: Scope, name: str, raw: Json) -> None:
+    carried = carried_buffers(scope, raw)
+    declared = [read_type(result["TT"]) for result in raw["O"]] + [scope.values.required(id).type for id in carried]
     operands = [scope.values.required(id) for id in ids_of(raw, "I")]
-    types = [read_type(result["TT"]) for result in raw["O"]] + [value.type for value in initial]
-    if name == "pd_op.if":
-        blocks = [_read_region(scope, block, (), carried) for block in blocks_of(raw)]
-        blocks += [_read_region(scope, {"args": [], "ops": []}, (), carried)] * (len(blocks) == 1)
-    else:
-        (body,) = blocks_of(raw)
-        arguments = [read_type(arg["TT"]) for arg in body["args"]] + [value.type for value in initial]
-        blocks, operands = [_read_region(scope, body, arguments, carried)], operands + initial
-    cls, extras = IfOp if name == "pd_op.if" else WhileOp, scope.extras(name, attributes_of(raw))
-    op = cls.create(operands=operands, result_types=types, regions=list(map(Region, blocks)), attributes=extras)
+    blocks = [read_region(scope, block, (), carried) for block in blocks_of(raw)]
+    if len(blocks) == 1:
+        blocks.append(read_region(scope, {"args": [], "ops": []}, (), carried))
+    types = list(declared)
+    for index, values in enumerate(zip(*(block.last_op.operands for block in blocks if block.last_op))):
+        if not scope.corrected.isdisjoint(values):
+            types[index] = reduce(common_type, (value.type for value in values))
+    extras = scope.extras(name, attributes_of(raw))
+    op = IfOp.create(operands=operands, result_types=types, regions=list(map(Region, blocks)), attributes=extras)
     scope.add(op)
+    scope.note_corrections(op.results, declared)
     scope.values.current.update(zip([*ids_of(raw, "O"), *carried], op.results))
+
+
+def read_pylayer(scope: Scope, name: str, raw: Json) -> None:
+    """Its ops take its place. Its own gradient is Python code that no file holds, so they are marked as having none."""
+    (body,) = blocks_of(raw)
+    *ops, end = body["ops"]
+    last = scope.block.last_op
+    scope.read_ops(scope, ops)
+    scope.count += 1
+    with Builder(scope.block) as builder:
+        builder.location = scope.location
+        for id, yielded in zip(ids_of(raw, "O"), ids_of(end, "I"), strict=True):
+            if (value := scope.values.tensor(yielded)) is not None:
+                scope.define(id, pd.assign(value).value)
+    for op in takewhile(lambda op: op is not last, reversed(scope.block.ops)):
+        if op.operands:
+            op.attributes[IN_PYLAYER] = BOOL.encode(True)
 
 
 def is_partitioned(raw: Json) -> bool:
@@ -107,7 +151,7 @@ def read_unknown(scope: Scope, name: str, raw: Json) -> None:
         element, shape = json.loads(operands[0].type.data)["D"][:2]  # pyright: ignore[reportAttributeAccessIssue]
         if not raw["O"][1]["TT"]["D"][1]:
             types[1] = read_type({"#": "0.t_dtensor", "D": [element, [DYNAMIC] * len(shape)]})
-    blocks = [_read_region(scope, b, [read_type(arg["TT"]) for arg in b["args"]]) for b in blocks_of(raw)]
+    blocks = [read_region(scope, b, [read_type(arg["TT"]) for arg in b["args"]]) for b in blocks_of(raw)]
     op = OpaqueOp.create(
         operands=operands,
         result_types=types + [value.type for value in operands if works_in_place(name)],

@@ -6,6 +6,7 @@ become static, in every later type too.
 
 from typing import cast
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, SSAValue
 
 from ....analysis.dead_code import erase_dead_chains
@@ -16,7 +17,10 @@ from ....dialects.ir.builder import Builder
 from ....dialects.ir.operation import DefinedOp, is_op
 from ....dialects.ir.program import ops_in
 from ....dialects.ir.xdsl_internals import set_type
-from ....dialects.types import Meta, meta, meta_of, meta_of_type
+from ....dialects.types import DYNAMIC, Meta, meta, meta_of, meta_of_type
+
+AS_SAVED = "target_as_saved"
+"""Marks a target with several unknown sizes that the file itself spells with a 0. It is written back so."""
 
 
 def _constant_target(op: DefinedOp, shapes: SymbolicShapes) -> list[int] | None:
@@ -73,6 +77,10 @@ def _declare_static_sizes(value: SSAValue, shapes: SymbolicShapes) -> None:
         _retype(value, declared)
 
 
+def has_several_unknown_sizes(op: DefinedOp) -> bool:
+    return meta_of(op.results[0]).shape.count(DYNAMIC) > 1
+
+
 def _is_open_reshape(op: DefinedOp) -> bool:
     return is_op(op, pd.reshape) and (op["shape"] is AT_RUN_TIME or not meta_of(op.results[0]).is_static)
 
@@ -92,4 +100,6 @@ def fold_reshape_targets(block: Block) -> None:
         shapes.follow(made)
         for result in made.results:
             _declare_static_sizes(result, shapes)
+        if op.DEFINITION is pd.reshape and not is_fed and 0 in op["shape"] and has_several_unknown_sizes(op):
+            op.attributes[AS_SAVED] = UnitAttr()
     erase_dead_chains(replaced)

@@ -17,7 +17,7 @@ _STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')
 _VALUE = re.compile(r"%\w+|<<NULL VALUE>>")
 _WORD = re.compile(r"[\w.@]+")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)(?![\w.])")
-_TENSOR = re.compile(r"(?:builtin\.)?tensor<((?:-?\d{1,19}x)*)(\w+)>")
+_TENSOR = re.compile(r"(?:builtin\.|pd_op\.)?tensor<((?:-?\d{1,19}x)*)(\w+)>")
 _LIST = re.compile(r"(?:pd_op\.)?tensor_array<(\w+)>")
 _STACK = re.compile(r"cf\.(?:stack|inlet|outlet)\b")
 _SIZES = r"\[([-\d,\s]*)\]"
@@ -203,7 +203,7 @@ class _TextParser:
         for id in results:
             self.accept(",")
             raw["O"].append({"%": id, "TT": self.types.setdefault(id, self.type())})
-        if name == "pd_op.if":
+        if name in ("pd_op.if", "pd_op.pylayer"):
             raw["regions"] = []
             while (not raw["regions"] or self.accept("else")) and self.accept("{"):
                 raw["regions"].append({"blocks": [self.block()]})

@@ -27,6 +27,11 @@ class Values:
         self.lists: dict[Id, list[Id]] = {}
         self._aliases: dict[Id, Id] = {}
 
+    def copy(self) -> "Values":
+        other = Values()
+        other.current, other.lists, other._aliases = dict(self.current), dict(self.lists), dict(self._aliases)
+        return other
+
     def buffer(self, id: Id) -> Id:
         return self._aliases.get(id, id)
 

@@ -25,6 +25,7 @@ from ....dialects.ir.program import main_function, ops_in
 from ....dialects.ir.xdsl_internals import operands_of
 from ....dialects.types import is_absent
 from ..codec import VERSION, compact, write_type
+from .reshapes import is_ambiguous, spell_out_reshapes
 from .spelling import Constant, Flags, entry_text, extra_text, op_text, parameter_text, spelling_of, type_text
 
 _FLAGS = ("persistable", "stop_gradient", "trainable")
@@ -229,9 +230,10 @@ def write_paddle(module: ModuleOp) -> str:
         raise PirkitError(f"{place(module)}: the program is for {mesh_of(function).size} ranks; choose one with --rank")
     if function.body.block.args:
         raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
-    if any(map(is_foreign, ops_in(function.body.block))):
+    if any(is_foreign(op) or is_ambiguous(op) for op in ops_in(function.body.block)):
         function = function.clone()
         expand_all(function.body.block, is_foreign)
+        spell_out_reshapes(function.body.block)
     region = _Writer(function).write_region(function.body.block)
     header = {"magic": "pir", "trainable": True, "version": VERSION}
     return f'{{"base_code":{compact(header)},"program":{{"regions":[{region}]}}}}'

@@ -8,8 +8,7 @@ import numpy as np
 from ...define.definition import op
 from ...define.dims import Dims, Shaped
 from ...define.kinds import Float, Index, Like, Tensor
-from ...errors import require
-from ...types import DYNAMIC
+from .geometry import expect_regions, images_of
 
 
 def _bin_weights(low: float, high: float, size: int, bins: int, sampling_ratio: int, aligned: bool) -> np.ndarray:
@@ -31,10 +30,8 @@ def _regions(
     aligned: bool,
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each box, its image and the weights of its rows and columns."""
-    counts = np.array([len(boxes)]) if boxes_num is None else boxes_num
-    if len(counts) != len(x) or counts.sum() != len(boxes):
-        raise ValueError(f"boxes_num must share the {len(boxes)} boxes among the {len(x)} images")
-    for image, (left, top, right, bottom) in zip(np.repeat(range(len(x)), counts), boxes * spatial_scale - aligned / 2):
+    owners = images_of(boxes, boxes_num, len(x))
+    for image, (left, top, right, bottom) in zip(owners, boxes * spatial_scale - aligned / 2):
         rows = _bin_weights(top, bottom, x.shape[2], bins[0], sampling_ratio, aligned)
         yield image, rows, _bin_weights(left, right, x.shape[3], bins[1], sampling_ratio, aligned)
 
@@ -62,8 +59,7 @@ def roi_align(
 
 @roi_align.dims
 def _(x: Shaped, boxes: Shaped, *, pooled_height: int, pooled_width: int) -> Dims:
-    require(x.ndim == 4 and boxes.shape[1:] in ((4,), (DYNAMIC,)), f"{x} is not a batch of images, or {boxes} of boxes")
-    require(min(pooled_height, pooled_width) > 0, "the pooled sizes must be positive")
+    expect_regions(x, boxes, pooled_height, pooled_width)
     return Dims(x.like([boxes.shape[0], x.dims[1], pooled_height, pooled_width]), linear=[[x]])
 
 
