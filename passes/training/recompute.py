@@ -40,7 +40,8 @@ class _Cloner:
         self.dropped = {
             value
             for op in self.segment
-            if isinstance(op, DefinedOp) and not op.DEFINITION.effect
+            # The coordinates from `nonzero` are kept: they are few, and decide the shapes of what is kept too.
+            if isinstance(op, DefinedOp) and not op.DEFINITION.effect and op.DEFINITION is not pd.nonzero
             for value in op.results
         }
         self.clones = 0

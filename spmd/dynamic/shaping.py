@@ -75,7 +75,7 @@ def _reshaping(source: tuple[Size, ...], target: tuple[Size, ...], leads: Leads,
             # The check is of the two sizes, or else the reshape's own of the number of elements.
             if not unread or (before.is_unknown and after.is_unknown and new not in unread):
                 pairs.append(Pair(old, new, is_assumed=True))
-        elif before not in leads and after not in leads:
+        elif before not in leads and after not in leads and math.gcd(before.number, after.number) > 1:
             pairs.append(Pair(old, new, divides=math.gcd(before.number, after.number)))
     unread -= {pair.new for pair in pairs if source[pair.old].unknowns == target[pair.new].unknowns}
     return Shaping(tuple(pairs)) if len(unread) < 2 else None
