@@ -16,8 +16,9 @@ import numpy as np
 from ...dialects.dist.placement import Mesh
 from ...dialects.types import show_shape
 from ...runtime.engines.mpi import collectives as mpi_collectives
-from ...runtime.engines.mpi.collectives import Shape, raw
+from ...runtime.engines.mpi.collectives import Shape
 from ...runtime.engines.mpi.meetings import wait_until
+from ...runtime.engines.mpi.messages import message as mpi_message
 from ..errors import CollectiveTimeout, CommunicationError
 from .tasks import Task, Worker, seconds_of
 
@@ -199,7 +200,7 @@ class Sending(Transfer):
     def __init__(self, channel: Channel, tensor: np.ndarray, peer: int) -> None:
         super().__init__(channel, f"send(dst={channel.ranks[peer]})", tensor, peer)
         channel.post(self.label, peer, _LABEL)
-        self._request = channel.comm.Isend(raw(tensor), peer, _DATA)
+        self._request = channel.comm.Isend(mpi_message(tensor), peer, _DATA)
 
     def advance(self) -> bool:
         return self._request.Test()
@@ -210,7 +211,7 @@ class Receiving(Transfer):
         super().__init__(channel, f"recv(src={channel.ranks[peer]})", tensor, peer)
         self._room = tensor if tensor.flags.c_contiguous else np.empty(tensor.shape, tensor.dtype)
         self._labelling = channel.comm.irecv(_LABEL_BYTES, peer, _LABEL)
-        self._request = channel.comm.Irecv(raw(self._room), peer, _DATA)
+        self._request = channel.comm.Irecv(mpi_message(self._room), peer, _DATA)
 
     def advance(self) -> bool:
         if self._labelling and not self._read_label():

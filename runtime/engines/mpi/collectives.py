@@ -4,7 +4,6 @@ A reduction scatters the shards and combines them in the group's order. That sen
 simulator's result to the bit.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,23 +14,12 @@ from ....dialects.define.definition import Op, dist
 from ....dialects.dist.ops import COLLECTIVES, combine, part
 from ....dialects.dist.placement import Mesh
 from .meetings import wait_until
+from .messages import message, slices
 
 Shape = tuple[int, ...]
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 _BURST = 32
 """Polls between two pauses. Each poll moves a few pages through shared memory, so single ones would slow the data."""
-
-
-def raw(x: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
-
-
-def _room(shapes: Sequence[Shape], dtype: np.dtype) -> tuple[list[Any], list[np.ndarray]]:
-    """A message to receive, and the tensors that it will hold."""
-    counts = [math.prod(shape) for shape in shapes]
-    flat = np.empty(sum(counts), dtype)
-    shards = [shard.reshape(shape) for shard, shape in zip(np.split(flat, np.cumsum(counts)[:-1]), shapes)]
-    return [raw(flat), [count * dtype.itemsize for count in counts]], shards
 
 
 class Group(NamedTuple):
@@ -43,23 +31,22 @@ class Group(NamedTuple):
     wait: Callable[[Callable[[], Any]], None] = wait_until
 
     def gather(self, x: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
-        (message, shards), outgoing = _room(shapes, x.dtype), raw(x)
-        self.wait(self.comm.Iallgatherv(outgoing, message).Test)
-        return shards
+        return self.exchange([np.asarray(x, order="C")] * len(shapes), shapes)
 
     def exchange(self, outgoing: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
         """Send each member a tensor, and get one of the given shape from each."""
-        message, shards = _room(shapes, outgoing[0].dtype)
-        packed = np.concatenate([raw(x) for x in outgoing])
-        self.wait(self.comm.Ialltoallv([packed, [x.nbytes for x in outgoing]], message).Test)
-        return shards
+        own = outgoing[self.comm.rank]
+        rooms = [np.empty(shape, own.dtype) for shape in shapes]
+        rooms[self.comm.rank][...] = own
+        self.swap(outgoing, rooms)
+        return rooms
 
     def swap(self, outgoing: Sequence[np.ndarray], rooms: Sequence[np.ndarray]) -> None:
-        """Send each other member its flat tensor, and fill its flat room with what it sends."""
+        """Send each other member its tensor, and fill its contiguous room with what it sends."""
         comm, requests = self.comm, list[Any]()
         for peer in range(len(rooms)):
             if peer != comm.rank:
-                requests += comm.Irecv(rooms[peer].view("B"), peer, 0), comm.Isend(outgoing[peer].view("B"), peer, 0)
+                requests += comm.Irecv(message(rooms[peer]), peer, 0), comm.Isend(message(outgoing[peer]), peer, 0)
         if requests:
             self.wait(lambda: any(map(requests[0].Testall, [requests] * _BURST)))
 
@@ -118,14 +105,15 @@ def _all_to_all(x: np.ndarray, group: Group, split_dim: int, concat_dim: int) ->
 
 def _broadcast(x: np.ndarray, group: Group, root: int) -> np.ndarray:
     buffer = np.array(x, order="C") if group.comm.rank == root else np.empty(group.shapes[root], x.dtype)
-    group.wait(group.comm.Ibcast(raw(buffer), root).Test)
+    for data in slices(buffer):
+        group.wait(group.comm.Ibcast(data, root).Test)
     return buffer
 
 
 def _permute(x: np.ndarray, group: Group, to: Sequence[str]) -> np.ndarray:
     sources, own = [permute_source(group.over, to, i) for i in range(group.over.size)], group.comm.rank
-    outgoing, buffer = raw(x), np.empty(group.shapes[sources[own]], x.dtype)
-    requests = [group.comm.Isend(outgoing, sources.index(own)), group.comm.Irecv(raw(buffer), sources[own])]
+    outgoing, buffer = message(x), np.empty(group.shapes[sources[own]], x.dtype)
+    requests = [group.comm.Isend(outgoing, sources.index(own)), group.comm.Irecv(message(buffer), sources[own])]
     group.wait(lambda: all(request.Test() for request in requests))
     return buffer
 

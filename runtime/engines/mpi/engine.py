@@ -48,6 +48,9 @@ class _Services:
 
     def __init__(self, function: func.FuncOp) -> None:
         self.function, self.world = function, mpi_world()
+        if self.world.size != (launched_size() or self.world.size):
+            cause = "mpi4py has loaded another MPI library than MPICH, whose launcher pirkit uses"
+            raise PirkitError(f"the ranks cannot find each other: {cause}; start them with that library's mpiexec")
         self.communicators: dict[tuple[int, ...], Any] = {}
         from mpi4py import MPI
 

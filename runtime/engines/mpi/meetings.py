@@ -5,12 +5,16 @@ in order, so the n-th ones belong together. A rank that waits long, or has finis
 """
 
 import os
+import pickle
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..sim import Deadlock
+from . import messages
 
 _NOTE, _STANDING, _END, _PARCEL = 1, 2, 3, 4
 _PATIENCE_SECONDS = 0.25
@@ -71,7 +75,20 @@ class Meetings:
 
     def post(self, peer: int, key: Any, value: Any) -> None:
         self.parcels_sent[peer] += 1
-        self._send((self.rank, key, value), peer, _PARCEL)
+        data = np.frombuffer(pickle.dumps((self.rank, key, value), pickle.HIGHEST_PROTOCOL), np.uint8)
+        self._keep(self.comm.Isend(messages.message(data), peer, _PARCEL))
+
+    def _take_parcel(self, peer: int | None) -> tuple[int, Any, Any] | None:
+        """The sender, key and value of one that has come. Unlike a note, it may be of any size."""
+        from mpi4py import MPI
+
+        status = MPI.Status()
+        found = self.comm.Improbe(MPI.ANY_SOURCE if peer is None else peer, _PARCEL, status)
+        if not found:
+            return None
+        data = np.empty(status.Get_elements(MPI.BYTE), np.uint8)
+        found.Recv(messages.message(data))
+        return pickle.loads(data.data)
 
     def collect(self, peer: int, key: Any, description: str) -> Any:
         """What the peer posted under this key. Others that arrive first are kept."""
@@ -90,12 +107,12 @@ class Meetings:
         return found
 
     def _await_parcel(self, peer: int | None, is_here: Callable[[], bool], description: str) -> None:
-        start, told, source = time.monotonic(), None, {} if peer is None else {"source": peer}
+        start, told = time.monotonic(), None
 
         def has_arrived() -> bool:
             nonlocal told
-            while not is_here() and (message := self.comm.improbe(tag=_PARCEL, **source)):
-                sender, key, value = message.recv()
+            while not is_here() and (parcel := self._take_parcel(peer)):
+                sender, key, value = parcel
                 self.parcels_taken[sender] += 1
                 if key is None:
                     self.mail.append((sender, value))
@@ -156,9 +173,12 @@ class Meetings:
         self.comm.Free()
 
     def _send(self, value: Any, peer: int, tag: int) -> None:
+        self._keep(self.comm.isend((self.rank, value) if tag == _STANDING else value, peer, tag))
+
+    def _keep(self, request: Any) -> None:
         if len(self.sending) > 4 * self.comm.size:
-            self.sending = [request for request in self.sending if not request.Test()]
-        self.sending.append(self.comm.isend((self.rank, value) if tag == _STANDING else value, peer, tag))
+            self.sending = [earlier for earlier in self.sending if not earlier.Test()]
+        self.sending.append(request)
 
     def _judge(self) -> bool:
         """Whether all ranks have finished. Raises `Deadlock` if they never will."""
