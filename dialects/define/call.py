@@ -178,8 +178,10 @@ class Call:
             return None if self.body is None else body_dims(self.body, operands)
 
         values = {**self.attributes, **self.named(operands)}
-        if any(values.get(name) is AT_RUN_TIME for name in parameter_names(source)):
-            return None
+        for name in parameter_names(source):
+            # A relation can do without the attributes whose default is AT_RUN_TIME.
+            if values.get(name) is AT_RUN_TIME and (source.__kwdefaults__ or {}).get(name) is not AT_RUN_TIME:
+                return None
         if op.dims_function is None:
             return gradient_dims(op, values)
         dims = call_by_name(op.dims_function, values)

@@ -96,15 +96,15 @@ class RunTimeSizes:
         return _times([size.number // self.mesh.ways(axes), *unknowns])
 
     def read_size(self, op: DefinedOp) -> SSAValue | None:
-        """For an op that takes one size out of a shape: the other sizes need not be worked out."""
+        """For an op that takes some sizes out of a shape: the other sizes need not be worked out."""
         if op.DEFINITION is not pd.slice or not is_op(op.operands[0].owner, pd.shape, pd.shape64):
             return None
         content = self.dynamic.shapes.content(op.results[0])
-        if content is None or len(content) != 1 or not self._is_readable(content[0]):
+        if not content or not all(map(self._is_readable, content)):
             return None
         tensor = meta_of(op.results[0])
-        size = as_dtype(_as_symbol(self._local(content[0])), tensor.dtype)
-        return (pd.unsqueeze(size, axis=[0]) if tensor.ndim else size).value
+        sizes = [_as_symbol(self._local(size)) for size in content]
+        return as_dtype(pd.stack(sizes) if tensor.ndim else sizes[0], tensor.dtype).value
 
     def partition(self, op: DefinedOp, split: Split) -> list[Any]:
         """The partitioner of an op that has a `Shaping`."""

@@ -6,6 +6,7 @@ from pirkit.dialects import Builder, Symbol, pd
 from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.dialects.types import meta
 from pirkit.runtime import run
+from pirkit.tools import compile_program
 from support import apply, assert_same, build, count, floats, sent, with_gradients
 
 MESH = {"dp": 3}
@@ -54,6 +55,13 @@ def class_token(x):
     return pd.concat([token, x * ones], axis=1)
 
 
+def cropped(x):
+    length = size(pd.full(shape=[3], value=0))
+    window = pd.slice(x, axes=[1], starts=[0], ends=[length])
+    image = pd.unsqueeze(pd.strided_slice(window, axes=[2], starts=[length], ends=[8], strides=[2]), axis=[1, 2])
+    return with_gradients(pd.sin(pd.pad3d(image, paddings=[0, length, 0, 0, 0, 0])), x)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -61,6 +69,7 @@ def class_token(x):
         lambda x: pd.flatten(x, start_axis=0, stop_axis=2),
         lambda x: fed(pd.reshape, pd.reshape(x, shape=[-1, 2]), [size(x), -1, 16]),
         lambda x: with_gradients(pd.sin(pd.reshape(x, shape=[-1, 8])), x),
+        cropped,
         windows,
         class_token,
     ],
@@ -94,6 +103,13 @@ def test_an_input_that_came_flat_meets_merged_rows():
         return pd.reshape(x, shape=[-1, 8]) + pd.data(name="flat", shape=[-1, 8], dtype="float32")
 
     split(both, BATCH | {"flat": ["dp", "_"]})
+
+
+def test_report_knows_the_shapes_of_empty_shards():
+    program = build(lambda x: pd.argmin(pd.sum(pd.reshape(x, shape=[-1, 2, 3])), axis=0), ["x"], x=floats(4, 3))
+    inputs = {"x": floats(4, 3)}
+    compiled = compile_program(program, {"mesh": {"mp": 4}, "shard": {"x": ["_", "mp"]}}, inputs=inputs)
+    assert [each["kind"] for each in compiled.report["collectives"]] == ["all_reduce"]
 
 
 def test_rows_that_part_across_samples_are_gathered():
@@ -150,6 +166,18 @@ def test_routed_tokens_stay_on_their_rank():
 )
 def test_routing_that_would_show_is_not_split(each):
     split(lambda **inputs: experts(**inputs, each=each), batches=(5,), **EXPERTS)
+
+
+def test_recomputed_experts_stay_split():
+    def step(x, **weights):
+        loss, *gradients = experts(
+            x, **{name: pd.parameter(name=name, shape=w.shape, dtype="float32") for name, w in EXPERTS.items()}
+        )
+        return loss, *gradients
+
+    plan = {"mesh": {"dp": 2}, "shard": BATCH, "passes": {"auto_parallel_recompute": {"segments": ["*"]}}}
+    lowered = apply(build(step, x=floats(4, 4, 8)), plan=plan)
+    assert count(lowered, "tanh") == 6 and "all_gather" not in str(lowered)
 
 
 def test_experts_on_an_axis_of_their_own():

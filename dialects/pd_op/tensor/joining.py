@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...define.definition import op, pd
+from ...define.definition import AT_RUN_TIME, op, pd
 from ...define.dims import REDUCTIONS, Dim, Dims, Shaped, axis_of, replaced, same, same_dims, same_dtype
 from ...define.kinds import Fed, Like, Longs, Tensor
 from ...errors import require
@@ -134,12 +134,20 @@ def _end(is_index: bool, start: int, end: int) -> int:
 
 @slice_.dims
 def _(
-    input: Shaped, *, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int], decrease_axis: Sequence[int]
+    input: Shaped,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int] = AT_RUN_TIME,
+    ends: Sequence[int] = AT_RUN_TIME,
+    decrease_axis: Sequence[int],
 ) -> Dims:
     dims: list[Dim | int] = list(input.dims)
-    for axis, start, end in zip(axes, starts, ends, strict=True):
-        size, end = input.shape[axis], _end(axis in decrease_axis, start, end)
-        dims[axis] = DYNAMIC if size == DYNAMIC else len(range(size)[start:end])
+    for axis in axes:
+        dims[axis] = DYNAMIC
+    if AT_RUN_TIME not in (starts, ends):
+        for axis, start, end in zip(axes, starts, ends, strict=True):
+            size, end = input.shape[axis], _end(axis in decrease_axis, start, end)
+            dims[axis] = DYNAMIC if size == DYNAMIC else len(range(size)[start:end])
     gone = {axis_of(axis, input.ndim) for axis in decrease_axis}
     require(all(input.like(dims).shape[axis] in (1, DYNAMIC) for axis in gone), "a dropped axis must have size 1")
     out = input.like(dim for i, dim in enumerate(dims) if i not in gone)

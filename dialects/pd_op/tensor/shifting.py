@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...define.definition import op
+from ...define.definition import AT_RUN_TIME, op
 from ...define.dims import Dim, Dims, Shaped, axis_of
 from ...define.kinds import Double, Fed, Ints, Like, Longs, Tensor
 from ...errors import require
@@ -68,12 +68,19 @@ def strided_slice(x: Tensor, *, axes: Ints, starts: Fed[Longs], ends: Fed[Longs]
 
 
 @strided_slice.dims
-def _(x: Shaped, *, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int], strides: Sequence[int]) -> Dims:
+def _(
+    x: Shaped,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int] = AT_RUN_TIME,
+    ends: Sequence[int] = AT_RUN_TIME,
+    strides: Sequence[int],
+) -> Dims:
     require(0 not in strides, "a stride cannot be 0")
     dims: list[Dim | int] = list(x.dims)
-    key = _strided(x.ndim, axes, starts, ends, strides)
+    key = None if AT_RUN_TIME in (starts, ends) else _strided(x.ndim, axes, starts, ends, strides)
     for axis in (axis_of(each, x.ndim) for each in axes):
-        dims[axis] = DYNAMIC if x.shape[axis] == DYNAMIC else len(range(x.shape[axis])[key[axis]])
+        dims[axis] = DYNAMIC if key is None or x.shape[axis] == DYNAMIC else len(range(x.shape[axis])[key[axis]])
     return moved(x.like(dims), x)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...define.definition import Op, op
+from ...define.definition import AT_RUN_TIME, Op, op
 from ...define.dims import Dim, Dims, Shaped, replaced
 from ...define.kinds import Double, Fed, Float, Ints, Like, Longs, Tensor
 from ...errors import require
@@ -210,9 +210,11 @@ def pad3d(
 
 
 @pad3d.dims
-def _(x: Shaped, *, paddings: Sequence[int], mode: str, data_format: str) -> Dims:
+def _(x: Shaped, *, paddings: Sequence[int] = AT_RUN_TIME, mode: str, data_format: str) -> Dims:
     require(mode in _BORDERS, f"there is no mode {mode!r}")
     batch, channels, space = parts(x.dims, data_format)
+    if paddings is AT_RUN_TIME:
+        return Dims(x.like(arranged(batch, channels, [DYNAMIC] * len(space), data_format)))
     sides = zip(space, _sides(paddings), strict=True)
     space = [dim if not any(pair) else DYNAMIC if dim.size == DYNAMIC else dim.size + sum(pair) for dim, pair in sides]
     return Dims(x.like(arranged(batch, channels, space, data_format)))
