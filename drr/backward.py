@@ -1,7 +1,8 @@
 """The backward half of a match, derived from the ops' gradient definitions.
 
 If the program holds exactly the gradient of the matched ops, it is replaced by the gradient of the new ops:
-equal functions have equal gradients.
+equal functions have equal gradients. Casts between floats do not count on a gradient's way, since mixed precision
+puts them elsewhere in the backward pass than in the forward pass.
 """
 
 import itertools
@@ -9,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from operator import contains
+from typing import TypeGuard
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
@@ -29,6 +32,36 @@ class Backward:
     ops: list[DefinedOp] = field(default_factory=list)
     terms: dict[SSAValue, list[SSAValue]] = field(default_factory=dict)
     """For each input of the match, the values that add up to its gradient."""
+    forward: Sequence[DefinedOp] = ()
+
+
+def _is_float_cast(op: object) -> TypeGuard[DefinedOp]:
+    if not isinstance(op, DefinedOp) or op.DEFINITION is not pd.cast:
+        return False
+    dtypes = (meta_of(value).dtype for value in (op.operands[0], op.results[0]))
+    return all(is_float(dtype) and dtype.kind != "c" for dtype in dtypes)
+
+
+def _before_casts(value: SSAValue) -> list[SSAValue]:
+    """The value, what it is a cast of, and so on."""
+    chain = [value]
+    while _is_float_cast(op := chain[-1].owner):
+        chain.append(op.operands[0])
+    return chain
+
+
+def _after_casts(value: SSAValue) -> Iterator[SSAValue]:
+    """The value, its casts, and theirs."""
+    yield value
+    for use in value.uses:
+        if _is_float_cast(use.operation):
+            yield from _after_casts(use.operation.results[0])
+
+
+def _in_dtype_of(like: SSAValue, value: SSAValue) -> SSAValue:
+    dtype = meta_of(like).dtype
+    ready = (earlier for earlier in _before_casts(value) if meta_of(earlier).dtype == dtype)
+    return next(ready, None) or pd.cast(value, dtype=dtype).value
 
 
 @contextmanager
@@ -65,6 +98,9 @@ def _unify(
         return found[0] is actual
     if expected.owner not in scratch or not isinstance(expected, OpResult):
         return expected is actual
+    if _is_float_cast(expected.op):
+        return _unify(expected.op.operands[0], actual, scratch, hole, found)
+    actual = _before_casts(actual)[-1]
     if not isinstance(actual, OpResult) or actual.index != expected.index or not _is_like(actual.op, expected.op):
         return False
     operands = zip(expected.op.operands, actual.op.operands)
@@ -103,52 +139,87 @@ def _counterparts(
     return []
 
 
-def _find_twin(expected: Operation, operands: tuple[SSAValue, ...], taken: Sequence[Operation]) -> Operation | None:
-    """An op of the program that is like `expected` and reads these operands."""
+def _find_twin(
+    expected: Operation, operands: Sequence[SSAValue], saved: set[SSAValue], taken: Sequence[Operation]
+) -> Operation | None:
+    """An op of the program that is like `expected` and reads these operands, or casts of those that are not saved."""
     if not operands:
         return None
-    for use in operands[-1].uses:
-        reader = use.operation
-        if _is_like(reader, expected) and tuple(reader.operands) == operands and reader not in taken:
-            return reader
+    allowed = [[value] if value in saved else list(_after_casts(value)) for value in operands]
+    for last in allowed[-1]:
+        for use in last.uses:
+            reader = use.operation
+            if _is_like(reader, expected) and reader not in taken and all(map(contains, allowed, reader.operands)):
+                return reader
     return None
 
 
-def _find_gradient(
-    op: DefinedOp, incoming: Sequence[SSAValue | None], found: list[DefinedOp]
-) -> list[SSAValue | None] | None:
+def _is_idle(op: Operation) -> bool:
+    """The gradient of adding a number. A program that was simplified no longer holds it."""
+    return isinstance(op, DefinedOp) and is_op(op, pd.scale) and op["scale"] == 1 and op["bias"] == 0
+
+
+def _find_gradient(op: DefinedOp, incoming: Sequence[SSAValue | None], found: Backward) -> list[SSAValue | None] | None:
     """The program's gradient of each operand, or None if it holds no gradient of this op."""
+    saved = {*op.operands, *op.results}
     actual: dict[SSAValue, SSAValue] = {}
     matched: list[DefinedOp] = []
-    with _expected(op, incoming) as (scratch, gradients):
-        for expected in scratch:
-            operands = tuple(actual.get(value, value) for value in expected.operands)
-            twin = _find_twin(expected, operands, taken=found)
-            if not isinstance(twin, DefinedOp) or twin.parent is not op.parent:
-                return None
-            matched.append(twin)
-            actual.update(zip(expected.results, twin.results))
-        found += matched
-        return [gradient and actual.get(gradient, gradient) for gradient in gradients]
+    with Builder() as conversions:
+        typed = [value and _in_dtype_of(result, value) for result, value in zip(op.results, incoming)]
+    actual.update((new, old) for new, old in zip(typed, incoming) if new and old)
+    try:
+        with _expected(op, typed) as (scratch, gradients):
+            for expected in scratch:
+                operands = [actual.get(value, value) for value in expected.operands]
+                twin = None if _is_float_cast(expected) else _find_twin(expected, operands, saved, taken=found.ops)
+                if isinstance(twin, DefinedOp) and twin.parent is op.parent:
+                    matched.append(twin)
+                    actual.update(zip(expected.results, twin.results))
+                elif _is_float_cast(expected) or _is_idle(expected):
+                    actual[expected.results[0]] = operands[0]
+                else:
+                    return None
+            found.ops += matched
+            return [gradient and actual.get(gradient, gradient) for gradient in gradients]
+    finally:
+        conversions.discard()
+
+
+def _as_summand(term: SSAValue) -> SSAValue:
+    """The term after the casts that alone read it."""
+    while _is_float_cast(reader := term.get_user_of_unique_use()):
+        term = reader.results[0]
+    return term
 
 
 def _sum_of(terms: Sequence[SSAValue], exactly: bool) -> DefinedOp | None:
     """The `add_n` that alone reads the terms; if `exactly`, it adds nothing else."""
-    op = terms[0].get_user_of_unique_use()
+    summands = list(map(_as_summand, terms))
+    op = summands[0].get_user_of_unique_use()
     if not isinstance(op, DefinedOp) or not is_op(op, pd.add_n):
         return None
-    if any(term.get_user_of_unique_use() is not op for term in terms):
+    if any(summand.get_user_of_unique_use() is not op for summand in summands):
         return None
-    if exactly and Counter(op.operands) != Counter(terms):
+    if exactly and Counter(op.operands) != Counter(summands):
         return None
     return op
 
 
+def _is_summed_later(value: SSAValue, found: Backward, unfinished: set[SSAValue]) -> bool:
+    """Whether the parts of a cast's gradient are added only together with those of its operand."""
+    terms = found.terms.get(value, ())
+    is_whole = value not in unfinished and value not in found.seeds
+    return is_whole and len(terms) > 1 and _sum_of(terms, exactly=True) is None
+
+
 def _follow(forward: Sequence[DefinedOp], seeds: dict[SSAValue, SSAValue]) -> Backward | None:
     """Find each op's gradient in the program, the last op first. None unless all of it is there."""
-    found = Backward(seeds)
+    found = Backward(seeds, forward=forward)
     unfinished = set[SSAValue]()  # values of whose gradient a part was not found
     for op in reversed(forward):
+        if _is_float_cast(op) and _is_summed_later(op.results[0], found, unfinished):
+            found.terms.setdefault(op.operands[0], []).extend(found.terms.pop(op.results[0]))
+            continue
         incoming: list[SSAValue | None] = []
         for result in op.results:
             terms = found.terms.pop(result, [])
@@ -160,12 +231,12 @@ def _follow(forward: Sequence[DefinedOp], seeds: dict[SSAValue, SSAValue]) -> Ba
                 found.ops.append(total)
                 terms = [total.results[0]]
             incoming.append(terms[0] if terms else seeds.get(result))
-        gradients = _find_gradient(op, incoming, found.ops) if any(incoming) else None
+        gradients = _find_gradient(op, incoming, found) if any(incoming) else None
         for index, operand in enumerate(op.operands):
             gradient = gradients[index] if gradients else None
             if gradient and not is_absent(gradient):
                 found.terms.setdefault(operand, []).append(gradient)
-            elif gradients is None or gradient:
+            elif (gradients is None or gradient) and index not in op.call.shape_only:
                 unfinished.add(operand)
     own = set(found.ops)
     found.terms = {value: terms for value, terms in found.terms.items() if any(term.first_use for term in terms)}
@@ -199,7 +270,7 @@ def build_backward(found: Backward, new: Sequence[DefinedOp], replaced: dict[SSA
     first = found.ops[0]
     if not all(value in replaced for value in found.seeds):
         raise Refusal(first, "the result has no value for it to be the gradient of")
-    seeds = {replaced[value]: seed for value, seed in found.seeds.items()}
+    seeds = {replaced[value]: _in_dtype_of(value, seed) for value, seed in found.seeds.items()}
     try:
         gradients = backpropagate(new, seeds, list(found.terms)) if len(seeds) == len(found.seeds) else []
     except NoGradient as error:
@@ -209,12 +280,31 @@ def build_backward(found: Backward, new: Sequence[DefinedOp], replaced: dict[SSA
     for terms, gradient in zip(found.terms.values(), gradients):
         assert gradient is not None
         if len(terms) == 1:
-            replaced[terms[0]] = gradient
+            replaced[terms[0]] = _in_dtype_of(terms[0], gradient)
             continue
         total = _sum_of(terms, exactly=False)
         if total is None or total in removed:
             raise Refusal(first, "the parts of one gradient are not simply added")
-        others = [value for value in total.operands if value not in terms]
+        summands = list(map(_as_summand, terms))
+        others = [value for value in total.operands if value not in summands]
+        gradient = _in_dtype_of(total.results[0], gradient)
         replaced[total.results[0]] = pd.add_n([*others, gradient]).value if others else gradient
         removed.append(total)
-    return removed
+    return removed + _casts_between(removed, found.forward, kept=set(replaced.values()))
+
+
+def _casts_between(backward: Sequence[DefinedOp], forward: Sequence[DefinedOp], kept: set[SSAValue]) -> list[DefinedOp]:
+    """The casts that only these ops read."""
+    gone: set[Operation] = {*backward, *forward}
+    casts: list[DefinedOp] = []
+    waiting = [value for op in backward for value in op.operands]
+    while waiting:
+        value = waiting.pop()
+        op = value.owner
+        if not _is_float_cast(op) or op in gone or value in kept or op.parent is not backward[0].parent:
+            continue
+        if all(use.operation in gone for use in value.uses):
+            gone.add(op)
+            casts.append(op)
+            waiting.append(op.operands[0])
+    return casts

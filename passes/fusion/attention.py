@@ -1,4 +1,4 @@
-"""Attention: its core as one op, or the whole block with its projections, norm and residual."""
+"""A self-attention block, with its projections, norm and residual, becomes one op."""
 
 import math
 from dataclasses import dataclass
@@ -6,68 +6,10 @@ from typing import Any
 
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Symbol
-from ...dialects.pd_op.fused.transformer import SWAP_HEADS, UPSCALE
+from ...dialects.pd_op.fused.transformer import SWAP_HEADS
 from ...drr import Destination, Pattern, Source, Value, attribute, one_of, pattern, tensor
-from .base import GraphFusion
-from .spellings import Attention, dropout, layer_norm, linear, one_dtype
-
-
-def _four_dimensional(mask: Symbol | None) -> Symbol | None:
-    return mask if mask is None or mask.ndim == 4 else pd.unsqueeze(mask, axis=range(4 - mask.ndim))
-
-
-def _rows_first(rows_first: Symbol | None, heads_first: Symbol) -> Symbol:
-    return rows_first or pd.transpose(heads_first, perm=SWAP_HEADS)
-
-
-def _only_heads_repeat(single: Symbol | None, repeated: Symbol | None, axis: int) -> bool:
-    return not (single and repeated) or all(
-        a == b for i, (a, b) in enumerate(zip(single.shape, repeated.shape)) if i != axis
-    )
-
-
-@pattern
-def dot_product_attention(src: Source, dst: Destination, is_test: bool = attribute(False, True)) -> dict[Value, Any]:
-    def repeat(x: Value, axis: int) -> Value:
-        """Grouped queries: each head is repeated in place, so g heads become g*r."""
-        sizes, copies = ["b", "t", "_"], ["b", "t", "_"]
-        sizes.insert(axis, "h")
-        copies[axis:axis] = ["g", "r"]
-        single = src.unsqueeze(x, axis=one_of((axis + 1,), (axis - 4,)))
-        times, target = (attribute(tuple(2 if i == axis + 1 else same for i in range(5))) for same in (1, -1))
-        repeated = src.either(src.tile(single, repeat_times=times), src.expand(single, shape=target))
-        src.require("only the heads repeated", _only_heads_repeat, single, repeated, axis + 1)
-        return src.optional(src.reshaped(repeated.shaped(" ".join(copies)), " ".join(sizes)), x)
-
-    rows = (src.tensor("q", "b s h d"), *(src.tensor(name, "b t _ _").like("b t g d", "b t h d") for name in "kv"))
-    heads = (src.tensor("q", "b h s d"), *(src.tensor(name, "b _ t _").like("b g t d", "b h t d") for name in "kv"))
-    core = Attention(src, rows, heads, is_test, repeat)
-    out = src.optional(src.transpose(core.out, perm=SWAP_HEADS), core.out)
-    one_dtype(src, *rows, *heads, core.mask)
-
-    drop, is_on = core.dropout, dst.compute(lambda is_test: not is_test, is_test)
-    src.require(
-        "a dropout that is the identity at test time",
-        lambda is_test, mode: not is_test or mode == UPSCALE,
-        is_test,
-        drop.mode,
-    )
-    fused, _, _ = dst.fused_dot_product_attention(
-        *(dst.compute(_rows_first, *pair) for pair in zip(rows, heads)),
-        dst.compute(_four_dimensional, core.mask),
-        scaling_factor=core.scale,
-        dropout_probability=dst.compute(lambda rate, is_on: rate * is_on, drop.rate, is_on),
-        is_training=is_on,
-        bias_type_str=dst.compute(lambda mask: "post_scale_bias" if mask else "none", core.mask),
-        key=drop.key,
-        seed=dst.compute(lambda is_fixed, seed: seed if is_fixed else -1, drop.fix_seed, drop.seed),
-        dropout_mode=drop.mode,
-    )
-    return {
-        out: dst.compute(
-            lambda x, is_rows_first: x if is_rows_first else pd.transpose(x, perm=SWAP_HEADS), fused, out.which
-        )
-    }
+from .base import TransformerFusion
+from .spellings import Attention, dropout, four_dimensional, layer_norm, linear, one_dtype
 
 
 def _thirds(src: Source, x: Value, axis: int, ndim: int) -> list[Value]:
@@ -103,7 +45,7 @@ def _own_scale(scale: float, size: int, x: Symbol) -> float:
     return 0.0 if is_usual else scale
 
 
-def _block(is_pre_norm: bool) -> Pattern:
+def _block(is_pre_norm: bool, least_bits: int = 16) -> Pattern:
     @pattern(name=f"attention_block_{'pre' if is_pre_norm else 'post'}_norm")
     def block(
         src: Source, dst: Destination, x: Value = tensor("b s e"), is_test: bool = attribute(False, True)
@@ -133,6 +75,7 @@ def _block(is_pre_norm: bool) -> Pattern:
         total = src.optional(x + dropped, dropped)
         normed, vectors, epsilon = norm or layer_norm(src, total)
         one_dtype(src, x, core.mask, out_bias, packed_parameters[1], *(bias for _, _, bias in projections))
+        src.require(f"{least_bits} bits or more", lambda x: 8 * x.dtype.itemsize >= least_bits, x)
 
         layout = dst.compute(lambda q, a, b: a if q else b, rows[0], rows[0].which, heads[0].which)
         h, d = src.size("h"), src.size("d")
@@ -147,7 +90,7 @@ def _block(is_pre_norm: bool) -> Pattern:
             parameters[0],
             parameters[1],
             None,
-            dst.compute(_four_dimensional, core.mask),
+            dst.compute(four_dimensional, core.mask),
             out_weight,
             out_bias,
             *second,
@@ -178,18 +121,16 @@ def _block(is_pre_norm: bool) -> Pattern:
 
 
 @dataclass(frozen=True)
-class FuseDotProductAttentionPass(GraphFusion):
-    """Fuse scaled dot-product attention, so that no scores are kept for the backward pass."""
-
-    name = "fuse-dot-product-attention"
-    priority = 65
-    patterns = (dot_product_attention,)
-
-
-@dataclass(frozen=True)
-class FusedAttentionPass(GraphFusion):
+class FusedAttentionPass(TransformerFusion):
     """Fuse a self-attention block: norm, projections, attention and residual."""
 
     name = "fused-attention"
     priority = 50
     patterns = (_block(True), _block(False))
+
+
+@dataclass(frozen=True)
+class FusedAttentionBesideFlashPass(FusedAttentionPass):
+    """As `fuse` runs it: in 16 bits `flash_attn` is better, since it keeps no scores and has a bfloat16 kernel."""
+
+    patterns = (_block(True, least_bits=32), _block(False, least_bits=32))

@@ -7,22 +7,29 @@ from xdsl.dialects import func
 
 from ...dialects.ir.expansion import expand_all
 from ..base import Pass, PassType, Phase, Report
-from .attention import FusedAttentionPass, FuseDotProductAttentionPass
+from .attention import FusedAttentionBesideFlashPass
 from .batch_norm import FuseBatchNormActPass, FuseBatchNormAddActPass
 from .convolution import FuseReluDepthwiseConvPass, FuseResUnitPass
+from .dot_product import FuseDotProductAttentionPass
 from .elementwise import FuseElementwiseAddActPass
 from .feedforward import FusedFeedforwardPass
 from .gemm_epilogue import FuseGemmEpiloguePass
 from .optimizer import FuseAdamWPass, FuseOptimizerPass
+from .rms_norm import FuseRmsNormPass
+from .rotary import FuseRotaryEmbeddingPass
+from .swiglu import FuseSwigluPass
 
 FUSIONS = (
+    FuseRmsNormPass(),
+    FuseRotaryEmbeddingPass(),
+    FuseSwigluPass(),
     FuseResUnitPass(),
     FuseReluDepthwiseConvPass(),
     FuseBatchNormAddActPass(),
     FuseBatchNormActPass(),
-    FusedAttentionPass(),
+    FusedAttentionBesideFlashPass(),
     FusedFeedforwardPass(),
-    FuseDotProductAttentionPass(),
+    FuseDotProductAttentionPass(flash=True),
     FuseGemmEpiloguePass(),
     FuseElementwiseAddActPass(),
     FuseAdamWPass(),
@@ -38,11 +45,18 @@ class FusePass(Pass):
     name = "fuse"
     type = PassType.FUSION_OPT
 
+    flash: bool = True
+    """Prefer `flash_attn` to `fused_dot_product_attention`, which needs cuDNN's frontend."""
+
+    def _fusions(self) -> list[Pass]:
+        attention = FuseDotProductAttentionPass(flash=self.flash)
+        return [attention if fusion.name == attention.name else fusion for fusion in FUSIONS]
+
     def parts(self) -> Sequence[Pass]:
-        return [part for fusion in FUSIONS for part in fusion.parts()]
+        return [part for fusion in self._fusions() for part in fusion.parts()]
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        for fusion in FUSIONS:
+        for fusion in self._fusions():
             fusion.run(function, report)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...drr import Destination, Pattern, Source, Value, attribute, pattern, tensor
-from .base import GraphFusion
+from .base import TransformerFusion
 from .spellings import dropout, layer_norm, linear, one_dtype
 
 
@@ -44,7 +44,7 @@ def _block(is_pre_norm: bool) -> Pattern:
 
 
 @dataclass(frozen=True)
-class FusedFeedforwardPass(GraphFusion):
+class FusedFeedforwardPass(TransformerFusion):
     """Fuse a feed-forward block: norm, two linear layers, activation and residual."""
 
     name = "fused-feedforward"

@@ -1,7 +1,8 @@
-"""Attention as people write it in Paddle, with Paddle's own backward pass."""
+"""The parts of a decoder as people write them in Paddle, with Paddle's own backward pass."""
 
 import tempfile
 
+import numpy as np
 import pytest
 from pirkit.formats import load
 from pirkit.runtime import Checker, run
@@ -10,6 +11,7 @@ from support import apply, assert_same, count, floats, from_paddle
 B, S, H, D = 2, 3, 4, 2
 E = H * D
 SWAP = [0, 2, 1, 3]
+FLASH = "fuse_dot_product_attention{flash=true}"
 
 
 def fused(function, pipeline, frozen=(), **inputs):
@@ -66,6 +68,8 @@ def test_core(spelling, has_mask):
 REPEATS = {
     "tile": lambda x: x.unsqueeze(3).tile([1, 1, 1, 2, 1]).reshape([B, 5, H, D]).transpose(SWAP),
     "expand": lambda x: x.transpose(SWAP).unsqueeze(2).expand([B, 2, 2, 5, D]).reshape([B, H, 5, D]),
+    "interleave": lambda x: x.transpose(SWAP).repeat_interleave(2, 1),
+    "flatten": lambda x: x[:, :, :, None].expand([-1, -1, -1, 2, -1]).flatten(2, 3).transpose(SWAP),
     "tile of whole groups": lambda x: x.unsqueeze(2).tile([1, 1, 2, 1, 1]).reshape([B, 5, H, D]).transpose(SWAP),
 }
 
@@ -80,6 +84,7 @@ def test_grouped_queries(repeat):
         attention, "fuse_dot_product_attention", q=QKV["q"], k=floats(B, 5, 2, D), v=floats(B, 5, 2, D, seed=1)
     )
     assert count(program, "fused_dot_product_attention_grad") == 1
+    assert count(program, "repeat_interleave") == 0
     assert count(program, "unsqueeze") == (2 if repeat == "tile of whole groups" else 0)
 
 
@@ -158,9 +163,153 @@ def test_training_dropout_keeps_its_masks(normalize_before):
         paddle.base.core.serialize_pir_program(main, f"{folder}/model.json")
         program = load(f"{folder}/model.json")
     checker = Checker(program)
-    for pipeline, dropouts in (("fuse", 0), ("fuse_dot_product_attention", 3), ("fuse,unfuse,dce", 4)):
+    for pipeline, dropouts in (("fuse", 0), ("fuse_dot_product_attention", 3), (FLASH, 3), ("fuse,unfuse,dce", 4)):
         result = apply(program, pipeline)
         assert (count(result, "dropout"), count(result, "dropout_grad")) == (dropouts, dropouts)
         checker.check(result, pipeline)
     shard = {"mesh": {"a": 2, "b": 3}, "shard": {"x": ["a", "b", "_"]}, "passes": {"fuse": {}}}
     checker.check(apply(program, plan=shard), "sharding")
+
+
+def only(program, name):
+    (op,) = (op for op in program.walk() if op.name == f"pd_op.{name}")
+    return op
+
+
+def lower(paddle, diagonal=0):
+    return paddle.tril(paddle.ones([S, S], "bool"), diagonal)
+
+
+def distance_mask(paddle, compare):
+    at = paddle.arange(S)
+    return paddle.where(compare(at[:, None], at[None]), 0.0, -1e9).astype("float32")
+
+
+LEAST = float(np.finfo("float32").min)
+MASKS = {
+    "triu": (True, lambda p, x, keep: x + p.triu(p.full([S, S], -np.inf), 1)),
+    "one minus tril": (True, lambda p, x, keep: x + (1 - lower(p).astype("float32")) * -1e4),
+    "positions": (True, lambda p, x, keep: x + distance_mask(p, lambda i, j: j < i + 1)),
+    "where": (True, lambda p, x, keep: p.where(lower(p), x, p.full_like(x, LEAST))),
+    "masked_fill": (True, lambda p, x, keep: x.masked_fill(~lower(p), -np.inf)),
+    "corner of a larger one": (True, lambda p, x, keep: x + p.triu(p.full([8, 8], -1e9), 1)[:S, :S]),
+    "one key ahead": (False, lambda p, x, keep: p.where(lower(p, 1), x, -1e9)),
+    "no diagonal": (False, lambda p, x, keep: p.where(lower(p, -1), x, -1e9)),
+    "later keys": (False, lambda p, x, keep: x + distance_mask(p, lambda i, j: j >= i)),
+    "transposed": (False, lambda p, x, keep: x + p.triu(p.full([S, S], -1e9), 1).T),
+    "window": (False, lambda p, x, keep: p.where(lower(p) & ~lower(p, -2), x, -1e9)),
+    "one row for all": (False, lambda p, x, keep: x + p.triu(p.full([S, S], -1e9), 1)[:1]),
+    "mild penalty": (False, lambda p, x, keep: x + p.triu(p.full([S, S], -2.0), 1)),
+    "padding added": (False, lambda p, x, keep: x + p.where(keep & lower(p), 0.0, LEAST).astype("float32")),
+    "padding filled": (False, lambda p, x, keep: x.masked_fill(~(keep & lower(p)), -1e4)),
+    "both kinds": (False, lambda p, x, keep: p.where(lower(p), x, -1e9) + (keep.astype("float32") - 1) * 1e9),
+    "scale after the mask": (False, lambda p, x, keep: (x + p.triu(p.full([S, S], -0.1), 1)) * 4),
+}
+SELF = {name: floats(B, S, H, D, seed=seed) for seed, name in enumerate("qkv")}
+PADDED = np.array([[False, True, True], [True, True, False]]).reshape(B, 1, 1, S)
+"""The first query of the first row sees no key."""
+
+
+def masked_attention(mask):
+    def attention(paddle, q, k, v, keep):
+        weights = paddle.nn.functional.softmax(mask(paddle, SCORES["two transposes"](paddle, q, k), keep), -1, "float32")
+        return weights.astype("float32") @ v.transpose(SWAP)
+
+    return attention
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks(mask):
+    is_causal, function = MASKS[mask]
+    program = fused(masked_attention(function), "fuse", frozen=["keep"], **SELF, keep=PADDED)
+    op = only(program, "flash_attn_grad")
+    assert (op["causal"], op["attn_mask"] is None, count(program, "softmax")) == (is_causal, is_causal, 0)
+
+
+def test_a_score_that_is_replaced_by_a_small_number_is_no_mask():
+    attention = masked_attention(lambda p, x, keep: x.masked_fill(~keep, -1.0))
+    assert count(fused(attention, "fuse", frozen=["keep"], **SELF, keep=PADDED), "softmax") == 1
+
+
+def test_einsum_and_a_dead_reader():
+    def attention(paddle, q, k, v):
+        weights = paddle.nn.functional.softmax(paddle.einsum("bqhd,bkhd->bhqk", q, k) / D**0.5)
+        weights.max()
+        return paddle.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    program = fused(attention, "fuse", **QKV)
+    assert [count(program, op) for op in ("flash_attn_grad", "einsum", "transpose", "scale")] == [1, 0, 0, 0]
+
+
+def test_a_trained_bias_keeps_its_gradient():
+    def attention(paddle, q, k, v, bias):
+        return masked_attention(lambda p, x, keep: x + bias)(paddle, q, k, v, None)
+
+    assert count(fused(attention, "fuse", **SELF, bias=floats(H, S, S)), "fused_dot_product_attention_grad") == 1
+
+
+NORMS = {
+    "pow": lambda p, x, w: p.rsqrt(x.astype("float32").pow(2).mean(-1, keepdim=True) + 0.1) * x * w,
+    "product and quotient": lambda p, x, w: w * (x / p.sqrt(p.mean(x * x, 2, True) + 0.1)),
+    "powers": lambda p, x, w: x * ((x**2).mean(-1, True) + 0.1) ** -0.5 * (1 + w),
+    "no weight": lambda p, x, w: x * (1 / (x.square().mean(-1, True) + 0.1).sqrt()) + x,
+    "not: another axis": lambda p, x, w: x * p.rsqrt(x.square().mean(1, True) + 0.1) * w,
+    "not: epsilon outside": lambda p, x, w: x / (x.square().mean(-1, True).sqrt() + 0.1) * w,
+    "not: another tensor": lambda p, x, w: p.sin(x) * p.rsqrt(x.square().mean(-1, True) + 0.1) * w,
+}
+
+
+@pytest.mark.parametrize("spelling", NORMS)
+def test_rms_norm(spelling):
+    program = fused(NORMS[spelling], "fuse", x=floats(B, S, E), w=floats(E))
+    is_norm = not spelling.startswith("not")
+    assert (count(program, "rms_norm_grad"), count(program, "mean")) == (is_norm, not is_norm)
+
+
+def by_halves(p, x, sin, cos, halves=lambda x: (x[..., :2], x[..., 2:])):
+    first, second = halves(x)
+    return x * cos + p.concat([-second, first], -1) * sin
+
+
+def apart(p, first, second, sin, cos):
+    return [first * cos[..., :2] - second * sin[..., :2], first * sin[..., :2] + second * cos[..., :2]]
+
+
+def looked_up(p, x, sin, cos):
+    at = p.arange(S).flip(0).expand([B, S])
+    return by_halves(p, x, *(table.squeeze([0, 2])[at].unsqueeze(2) for table in (sin, cos)))
+
+
+ROTARIES = {
+    "slices": by_halves,
+    "chunk": lambda p, *given: by_halves(p, *given, lambda x: x.chunk(2, -1)),
+    "sections": lambda p, *given: by_halves(p, *given, lambda x: x.split([2, 2], -1)),
+    "heads first": lambda p, x, sin, cos: by_halves(p, x.transpose(SWAP), sin[0, :, 0], cos[0, :, 0]),
+    "positions": looked_up,
+    "halves apart": lambda p, x, *tables: p.concat(apart(p, *x.chunk(2, -1), *tables), -1),
+    "neighbours": lambda p, x, sin, cos: x * cos + p.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * sin,
+    "neighbours apart": lambda p, x, *tables: p.stack(apart(p, x[..., ::2], x[..., 1::2], *tables), -1).flatten(3),
+    "not: uneven parts": lambda p, *given: by_halves(p, *given, lambda x: (x[..., :1], x[..., 1:])),
+    "not: the other way": lambda p, *given: by_halves(p, *given, lambda x: (x[..., 2:], x[..., :2])),
+}
+
+
+@pytest.mark.parametrize("spelling", ROTARIES)
+def test_rotary_embedding(spelling):
+    tables = {"sin": floats(1, S, 1, 4), "cos": floats(1, S, 1, 4, seed=1)}
+
+    def rotated(paddle, x, sin, cos):
+        return ROTARIES[spelling](paddle, x, sin, cos)
+
+    program = fused(rotated, "fuse", frozen=tables, x=floats(B, S, S, 4), **tables)
+    assert count(program, "fused_rotary_position_embedding_grad") == (not spelling.startswith("not"))
+    assert count(program, "gather_nd") == 0
+
+
+def test_swiglu():
+    def gated(paddle, a, b):
+        silu = paddle.nn.functional.silu
+        return silu(a) * b + a * (b * paddle.nn.functional.sigmoid(b)) + silu(b) * a[:, :1]
+
+    program = fused(gated, "fuse_swiglu", a=floats(S, E), b=floats(S, E, seed=1))
+    assert (count(program, "swiglu_grad"), count(program, "silu")) == (2, 1)

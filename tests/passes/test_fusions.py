@@ -17,6 +17,7 @@ from support import (
     floats,
     from_paddle,
     in_paddle,
+    megatron,
     paddle_loads,
 )
 
@@ -87,6 +88,27 @@ def test_fused_attention_keeps_no_scores_for_the_backward_pass():
     model = Model("llama_adamw")
     before, after = (model.verify(apply(model.load(), pipeline))[0] for pipeline in ("", "fuse_dot_product_attention"))
     assert before["peak_bytes"] - after["peak_bytes"] >= 3 * (8 * 8 * 16 * 16 * 4)
+
+
+DECODER = {"flash_attn": 4, "rms_norm": 9, "fused_rotary_position_embedding": 8, "swiglu": 4}
+
+
+@pytest.mark.parametrize("lower", ["auto_parallel_amp", "auto_parallel_fp16"])
+def test_a_decoder_fuses_through_the_casts_of_mixed_precision(lower):
+    model = Model("llama_adamw")
+    fused = apply(model.load(), f'{lower}{{dtype="bfloat16"}},fuse')
+    assert {op: count(fused, f"{op}_grad") for op in DECODER} == DECODER
+    attention = [op for op in fused.walk() if op.name == "pd_op.flash_attn"]
+    assert all(op["causal"] and "bf16" in str(op["q"].type) for op in attention)
+    losses = run(fused, model.inputs(), load_weights(model.weights, fused), steps=3).outputs["loss"]
+    np.testing.assert_allclose(losses, np.load(model.folder / "expected.npz")["loss"], rtol=0.02)
+
+
+def test_a_decoder_fuses_after_sharding_too():
+    model = Model("llama_adamw")
+    fused = apply(apply(model.load(), plan=megatron(gated=True)), "fuse")
+    assert {op: count(fused, f"{op}_grad") for op in DECODER} == DECODER
+    model.verify(fused)
 
 
 def fused_like_paddle(function, pipeline="fuse", **inputs):

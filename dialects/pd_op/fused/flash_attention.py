@@ -53,9 +53,13 @@ def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     return scores
 
 
-def _weights(scores: Tensor, lse: Tensor) -> Tensor:
-    """A query that may see no key gets zeros."""
-    return pd.exp(scores - pd.unsqueeze(finite(lse), axis=[3]))
+def _weights(scores: Tensor, lse: Tensor, mask: Tensor | None) -> Tensor:
+    """A query whose scores are all -inf gets zeros."""
+    weights = pd.exp(scores - pd.unsqueeze(finite(lse), axis=[3]))
+    if mask is None:
+        return weights
+    # Where a mask adds -1e9 to a whole row, `lse` has lost the logarithm of the sum to rounding.
+    return weights / pd.clip(pd.sum(weights, axis=[3], keepdim=True), min=1e-30, max=1e30)
 
 
 def _dropped(x: Tensor, seed: Tensor, rate: float) -> Tensor:
@@ -87,7 +91,7 @@ def flash_attn(
         seed = step_seed(key) if rate else pd.full(shape=[1], value=0, dtype="int32")
     scores = _scores(queries, keys, attn_mask, causal)
     lse = pd.logsumexp(scores, axis=[3])
-    weights = _dropped(_weights(scores, lse), seed, rate)
+    weights = _dropped(_weights(scores, lse, attn_mask), seed, rate)
     out = narrow(_swapped(pd.matmul(weights, _for_each_head(values, queries))), q)
     softmax = narrow(weights, q) if return_softmax else pd.full(shape=[0], value=0, dtype=q.dtype)
     return out, softmax, lse, packed_seed(seed)
@@ -148,7 +152,8 @@ def flash_attn_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With `is_block`, k and v are only some of the keys that `out` and `softmax_lse` are of."""
     queries, keys, values, incoming = (_swapped(widen(x)) for x in (q, k, v, out_grad))
-    weights, seed = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse), unpacked_seed(seed_offset)
+    weights = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse, attn_mask)
+    seed = unpacked_seed(seed_offset)
     for_weights, for_v = pd.matmul_grad(_dropped(weights, seed, dropout), _for_each_head(values, queries), incoming)
     for_weights = _dropped(for_weights, seed, dropout)
     if is_block:
