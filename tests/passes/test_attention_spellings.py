@@ -212,7 +212,9 @@ PADDED = np.array([[False, True, True], [True, True, False]]).reshape(B, 1, 1, S
 
 def masked_attention(mask):
     def attention(paddle, q, k, v, keep):
-        weights = paddle.nn.functional.softmax(mask(paddle, SCORES["two transposes"](paddle, q, k), keep), -1, "float32")
+        weights = paddle.nn.functional.softmax(
+            mask(paddle, SCORES["two transposes"](paddle, q, k), keep), -1, "float32"
+        )
         return weights.astype("float32") @ v.transpose(SWAP)
 
     return attention
