@@ -223,6 +223,8 @@ def _follow(forward: Sequence[DefinedOp], seeds: dict[SSAValue, SSAValue]) -> Ba
         incoming: list[SSAValue | None] = []
         for result in op.results:
             terms = found.terms.pop(result, [])
+            if not any(term.first_use for term in terms):
+                terms = []
             if terms and (result in seeds or result in unfinished):
                 return None
             if len(terms) > 1:

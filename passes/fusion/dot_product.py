@@ -34,10 +34,6 @@ class _Masks(NamedTuple):
         return pd.logical_not(self.drop) if self.drop else self.keep
 
 
-def _fill_value(like: Symbol | None, number: float, given: Symbol | None) -> float | None:
-    return number if like else given and constant_of(given)
-
-
 def _only_heads_repeat(single: Symbol | None, repeated: Symbol | None, axis: int) -> bool:
     if not (single and repeated):
         return True
@@ -78,7 +74,7 @@ class _Core(Attention):
         src.require("only the heads repeated", _only_heads_repeat, single, several, axis + 1)
         several.shaped(" ".join(copies))
         merged = src.either(
-            src.reshape(several, shape=ANY).shaped(" ".join(sizes)),
+            src.reshaped(several, " ".join(sizes)),
             src.flatten(several, start_axis=one_of(axis, axis - 5), stop_axis=one_of(axis + 1, axis - 4)),
             src.repeat_interleave(x, repeats=attribute(2), axis=one_of(axis, axis - 4)),
         )
@@ -91,8 +87,7 @@ class _Core(Attention):
 
         scores = src.optional(self.converted(scores) + first, scores)
         inner, number, given = self.converted(scores), attribute(-1e9, -math.inf), src.tensor("fill").like("1")
-        like = src.full_like(inner, value=number, dtype=ANY)
-        fill = src.either(like, given)
+        fill = src.either(src.full_like(inner, value=number, dtype=ANY), src.constant(number), given)
         dropped = src.either(selected(src, drop, fill, inner), src.masked_fill(inner, drop, fill))
         filled = src.either(selected(src, keep, inner, fill), dropped)
         scores = src.optional(filled, scores)
@@ -100,7 +95,7 @@ class _Core(Attention):
         factor = attribute(1.0, 2.0)
         scores = src.optional(src.scale(scores, scale=factor, bias_after_scale=ANY), scores)
 
-        value = src.compute(_fill_value, like, number, given)
+        value = src.compute(lambda fill: fill and constant_of(fill), fill)
         self.masks = src.compute(_Masks, first, last, keep, drop, value, factor)
         self.factors.append(factor)
         src.require("masks of at most four dimensions", lambda m: all(x.ndim <= 4 for x in m[:4] if x), self.masks)

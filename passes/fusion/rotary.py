@@ -51,7 +51,7 @@ def _joined(src: Source, first: Value, second: Value, are_neighbours: bool) -> V
         return src.concat([first, second], axis=one_of(3, -1))
     stacked = src.stack([first, second], axis=one_of(4, -1))
     flat = src.flatten(stacked, start_axis=one_of(3, -2), stop_axis=one_of(4, -1))
-    return src.either(src.reshaped(stacked, "b s h d"), flat)
+    return src.either(src.reshaped(stacked, "b s h 2*p"), flat)
 
 
 def _rows_axis(x: Symbol, sin: Symbol, cos: Symbol, width: int) -> int | None:
@@ -104,9 +104,9 @@ def _rotary(are_neighbours: bool, is_halved: bool) -> Pattern:
 
     @pattern(name=f"rotary_{'neighbours' if are_neighbours else 'halves'}{'_apart' * is_halved}")
     def rotary(src: Source, dst: Destination, x: Value = tensor("b s h d")) -> dict[Value, Any]:
-        x.like("b s h 4")
-        width = 2 if is_halved else 4
-        sin, cos = (src.tensor(name).like(f"1 s 1 {width}", f"h {width}") for name in ("sin", "cos"))
+        pairs = "p" if are_neighbours else "2"
+        x.like(f"b s h 2*{pairs}")
+        sin, cos = (src.tensor(name).like(f"1 s 1 {'' if is_halved else '2*'}{pairs}") for name in ("sin", "cos"))
         first, second = _pairs(src, x, are_neighbours)
         casts = Casts(src)
         if is_halved:

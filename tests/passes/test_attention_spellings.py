@@ -274,7 +274,8 @@ def by_halves(p, x, sin, cos, halves=lambda x: (x[..., :2], x[..., 2:])):
 
 
 def apart(p, first, second, sin, cos):
-    return [first * cos[..., :2] - second * sin[..., :2], first * sin[..., :2] + second * cos[..., :2]]
+    sin, cos = sin[..., :2], cos[..., :2]
+    return [first * cos - second * sin, first * sin + second * cos]
 
 
 def looked_up(p, x, sin, cos):

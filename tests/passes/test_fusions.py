@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from pirkit.dialects import pd
 from pirkit.formats import load_weights, parse
+from pirkit.passes import FusedAttentionPass
 from pirkit.passes.fusion.everything import FUSIONS
 from pirkit.runtime import Checker, prove, run
 from support import (
@@ -21,7 +22,7 @@ from support import (
     paddle_loads,
 )
 
-PATTERNS = {pattern.name: pattern for fusion in FUSIONS for pattern in fusion.patterns}
+PATTERNS = {pattern.name: pattern for fusion in (*FUSIONS, FusedAttentionPass()) for pattern in fusion.patterns}
 
 
 SWEEP = [pytest.param(dtype, 40, marks=pytest.mark.sweep) for dtype in ("float32", "float64", "float16", "bfloat16")]
