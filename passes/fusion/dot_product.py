@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Symbol
-from ...dialects.pd_op.common.bodies import as_dtype
+from ...dialects.pd_op.common.bodies import as_dtype, widen
+from ...dialects.pd_op.fused.flash_attention import narrow_mask
 from ...dialects.pd_op.fused.transformer import SWAP_HEADS, UPSCALE
-from ...dialects.types import finfo
+from ...dialects.types import wide
 from ...drr import ANY, Destination, Pattern, Source, Value, attribute, one_of, pattern, tensor
 from .base import TransformerFusion
-from .masks import MASKED, constant_of, is_causal, keeps_diagonal, only_hides
+from .masks import MASKED, constant_of, is_causal, keeps_diagonal
 from .spellings import Attention, Casts, four_dimensional, selected
 
 
@@ -119,45 +120,37 @@ class _Operands(NamedTuple):
     is_causal: bool
 
 
-def _filled_as_bias(q: Symbol, masks: _Masks) -> tuple[Symbol, list[Symbol | None]]:
-    """The query, and the additive masks that do what filling in and the masks around it do."""
+def _filled_as_bias(q: Symbol, masks: _Masks) -> tuple[Symbol, Symbol | None]:
+    """The query, and an additive mask that does what the first mask and filling in do."""
     visible = masks.visible()
     if visible is None:
-        return q, [masks.first, masks.last]
-    first = masks.first
+        return q, masks.first
     if masks.fill != -math.inf and not keeps_diagonal(visible):
-        # A query that sees no key has equal scores, and so has a query of zeros that sees all.
+        # A query that sees no key has equal scores, and so has a query of zeros.
         sees_any = pd.any(four_dimensional(visible), axis=[3], keepdim=True)
         q = q * pd.cast(pd.transpose(sees_any, perm=SWAP_HEADS), dtype=q.dtype)
-        visible = pd.logical_or(visible, pd.logical_not(sees_any))
-        first = first and first * pd.cast(sees_any, dtype=first.dtype)
-    zero, hidden = (pd.full(shape=(), value=value, dtype=q.dtype) for value in (0, -math.inf))
-    return q, [first, pd.where(visible, zero, hidden), masks.last]
+    kept = widen(masks.first) if masks.first else pd.full(shape=(), value=0, dtype=wide(q.dtype))
+    return q, pd.where(visible, kept, pd.full(shape=(), value=masks.fill, dtype=kept.dtype))
 
 
-def _total(biases: Sequence[Symbol], factor: float, like: Symbol) -> Symbol | None:
-    """Kernels want it in the dtype of q. A bias with values of its own, such as ALiBi's, keeps its precision."""
+def _total(biases: Sequence[Symbol], factor: float) -> Symbol | None:
     if not biases:
         return None
-    widest = max((bias.dtype for bias in (like, *biases)), key=lambda dtype: dtype.itemsize)
+    widest = max((bias.dtype for bias in biases), key=lambda dtype: dtype.itemsize)
     total = reduce(add, (as_dtype(bias, widest) for bias in biases))
-    total = total if factor == 1 else total * factor
-    if widest != like.dtype and all(map(only_hides, biases)):
-        finite = pd.clip(total, min=float(finfo(like.dtype).min), max=0.0)
-        total = pd.cast(finite, dtype=like.dtype)
-    return four_dimensional(total)
+    return four_dimensional(total if factor == 1 else total * factor)
 
 
 def _operands(
     rows: Sequence[Any], heads: Sequence[Any], masks: _Masks, out: Symbol, ratio: float, finds_causal: bool
 ) -> _Operands:
     q, k, v = (given or pd.transpose(other, perm=SWAP_HEADS) for given, other in zip(rows, heads))
-    q, found = _filled_as_bias(q if ratio == 1 else q * ratio, masks)
-    biases = [bias for bias in found if bias and constant_of(bias) != 0]
+    q, first = _filled_as_bias(q if ratio == 1 else q * ratio, masks)
+    biases = [bias for bias in (first, masks.last) if bias and constant_of(bias) != 0]
     # Beside padding, a finite causal mask still counts for a query that sees no key.
     causal = finds_causal and len(biases) == 1 and is_causal(biases[0])
     q, k, v = (as_dtype(x, out.dtype) for x in (q, k, v))
-    return _Operands(q, k, v, None if causal else _total(biases, masks.factor, q), causal)
+    return _Operands(q, k, v, None if causal else _total(biases, masks.factor), causal)
 
 
 def _in_place_of(core: _Core, dst: Destination, fused: Any) -> dict[Value, Any]:
@@ -202,7 +195,8 @@ def dot_product_attention(src: Source, dst: Destination, is_test: bool = attribu
     )
 
     given = dst.compute(_operands, core.rows, core.heads, core.masks, core.out, 1.0, finds_causal=False)
-    q, k, v, bias = (given[index] for index in range(4))
+    q, k, v = (given[index] for index in range(3))
+    bias = dst.compute(lambda given: given.bias and narrow_mask(given.bias, given.q), given)
     fused, _, _ = dst.fused_dot_product_attention(
         *(q, k, v, bias),
         scaling_factor=core.scale,

@@ -138,26 +138,3 @@ def keeps_diagonal(keep: Symbol) -> bool:
     """Whether a boolean mask is known to leave each query a key."""
     halves = _halves(keep)
     return halves is not None and bool(halves[0])
-
-
-def only_hides(bias: Symbol, depth: int = 0) -> bool:
-    """Whether each element is 0 or hides its key, so that rounding it to 16 bits changes no weight."""
-    if (halves := _halves(bias)) is not None:
-        return all(float(value) == 0 or float(value) <= MASKED for value in halves)
-    op = bias.value.owner
-    if not isinstance(op, DefinedOp) or depth > _DEPTH:
-        return False
-    name = op.DEFINITION.short_name
-    if name == "scale" and op["scale"] is not AT_RUN_TIME and abs(op["scale"]) >= -MASKED:
-        return True
-    if name == "add":
-        sources = op.operands
-    elif name == "where":
-        sources = [op["x"], op["y"]]
-    elif name == "masked_fill":
-        sources = [op["x"], op["value"]]
-    elif name in _MOVES or name in ("cast", "slice", "tile", "tril", "triu"):
-        sources = op.operands[:1]
-    else:
-        return False
-    return all(only_hides(Symbol(source), depth + 1) for source in sources)

@@ -202,7 +202,7 @@ MASKS = {
     "mild penalty": (False, lambda p, x, keep: x + p.triu(p.full([S, S], -2.0), 1)),
     "padding added": (False, lambda p, x, keep: x + p.where(keep & lower(p), 0.0, LEAST).astype("float32")),
     "padding filled": (False, lambda p, x, keep: x.masked_fill(~(keep & lower(p)), -1e4)),
-    "both kinds": (False, lambda p, x, keep: p.where(lower(p), x, -1e9) + (keep.astype("float32") - 1) * 1e9),
+    "both kinds": (False, lambda p, x, keep: p.where(lower(p), x, -1e9) + (keep[1].astype("float32") - 1) * 1e9),
     "scale after the mask": (False, lambda p, x, keep: (x + p.triu(p.full([S, S], -0.1), 1)) * 4),
 }
 SELF = {name: floats(B, S, H, D, seed=seed) for seed, name in enumerate("qkv")}

@@ -8,7 +8,7 @@ from ...define.dims import Dims, Shaped, broadcast, same, same_dtype, shaped
 from ...define.kinds import Float, Own, Tensor
 from ...define.targets import HALVES, runs_on
 from ...errors import require
-from ...types import DYNAMIC, wide
+from ...types import DYNAMIC, finfo, wide
 from ..common.bodies import as_dtype, count_of, narrow, positions, widen
 from ..math.magnitudes import finite
 from ..random.draws import Key, packed_seed, step_seed, unpacked_seed
@@ -213,11 +213,19 @@ def _is_full_mask(mask: Tensor, q: Tensor, k: Tensor) -> bool:
     return all(own != 1 or size == 1 for own, size in ((mask.shape[0], q.shape[0]), (mask.shape[3], k.shape[1])))
 
 
+def narrow_mask(mask: Tensor, q: Tensor) -> Tensor:
+    """In the dtype of q. The least float32 would round to -inf, and a query that sees no key to NaN."""
+    if mask.dtype.kind == "f" and mask.dtype.itemsize > q.dtype.itemsize:
+        largest = float(finfo(q.dtype).max)
+        mask = pd.clip(mask, min=-largest, max=largest)
+    return as_dtype(mask, q.dtype)
+
+
 def full_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
     """A mask as the GPU's kernel takes it: numbers to add, [batch, 1 or heads, 1 or queries, keys]."""
     if mask is None or _is_full_mask(mask, q, k):
         return mask
-    bias = as_dtype(mask, q.dtype)
+    bias = narrow_mask(mask, q)
     corner = pd.slice(k, axes=[2, 3], starts=[0, 0], ends=[1, 1])
     zeros = pd.transpose(pd.full_like(corner, value=0), perm=[0, 2, 3, 1])
     return (pd.log(bias) if mask.dtype.kind == "b" else bias) + zeros

@@ -127,4 +127,11 @@ rotary_grad.dims(
 )
 
 
-runs_on(fused_rotary_position_embedding, gpu=ALL_FLOATS).of_grad()
+_KERNEL = runs_on(fused_rotary_position_embedding, gpu=ALL_FLOATS)
+
+
+@_KERNEL.condition
+@_KERNEL.of_grad().condition
+def _(sin: Tensor | None) -> None:
+    is_shared = sin is None or sin.ndim == 2 or sin.shape[0] == sin.shape[2] == 1
+    require(is_shared, "the kernel takes one table of sines for all samples and heads")
