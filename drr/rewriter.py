@@ -9,6 +9,7 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..analysis.order import Order
+from ..analysis.training_step import is_grad_op
 from ..analysis.weights import Weights
 from ..dialects.define.definition import Op
 from ..dialects.define.dims import flatten
@@ -53,7 +54,7 @@ class _BlockRewriter:
 
     @cached_property
     def has_gradients(self) -> bool:
-        return any(isinstance(op, DefinedOp) and op.DEFINITION.forward for op in self.ops)
+        return any(isinstance(op, DefinedOp) and (op.DEFINITION.forward or is_grad_op(op)) for op in self.ops)
 
     def run(self, patterns: Sequence[Pattern]) -> None:
         """Patterns of greater benefit go first. After the first round, only what was touched is looked at."""

@@ -87,7 +87,7 @@ class _Core(Attention):
         keep, drop = (src.tensor("mask", dtype="bool").like(shape) for _ in range(2))
 
         scores = src.optional(self.converted(scores) + first, scores)
-        inner, number, given = self.converted(scores), attribute(-1e9, -math.inf), src.tensor("fill").like("1")
+        inner, number, given = self.converted(scores), attribute(-1e9, -1e4), src.tensor("fill").like("1")
         fill = src.either(src.full_like(inner, value=number, dtype=ANY), src.constant(number), given)
         dropped = src.either(selected(src, drop, fill, inner), src.masked_fill(inner, drop, fill))
         filled = src.either(selected(src, keep, inner, fill), dropped)
