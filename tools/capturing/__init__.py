@@ -1,0 +1,1 @@
+"""From a `paddle.nn.Layer` to a program."""
