@@ -62,5 +62,5 @@ class FuseRmsNormPass(TransformerFusion):
     """Fuse a root mean square norm and its weight."""
 
     name = "fuse-rms-norm"
-    priority = -36  # before mixed precision, which would put casts between its ops
+    priority = 44
     patterns = (rms_norm,)

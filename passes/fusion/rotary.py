@@ -133,7 +133,7 @@ class FuseRotaryEmbeddingPass(TransformerFusion):
     """Fuse a rotary position embedding."""
 
     name = "fuse-rotary-embedding"
-    priority = -35
+    priority = 45
     patterns = tuple(
         _rotary(are_neighbours, is_halved) for are_neighbours in (False, True) for is_halved in (False, True)
     )

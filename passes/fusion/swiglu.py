@@ -22,5 +22,5 @@ class FuseSwigluPass(TransformerFusion):
     """Fuse silu(gate) * up."""
 
     name = "fuse-swiglu"
-    priority = -34
+    priority = 46
     patterns = (swiglu,)

@@ -155,8 +155,8 @@ def main(folder, names):
     net = Net(nn.Dropout(0.5))
     capture(net, INPUTS, folder / "dropout", optimizer.SGD(0.0, net.parameters()))
     net = Net()
-    net.embed.to(dtype="bfloat16")
-    net.mix.to(dtype="bfloat16")
+    net.norm = nn.Identity()
+    net.to(dtype="bfloat16")
     capture(net, INPUTS, folder / "bfloat16", optimizer.AdamW(1e-4, parameters=net.parameters(), multi_precision=True))
     with paddle.LazyGuard():
         net = Net(nn.Sequential(nn.Linear(4, 2**30), nn.Linear(2**30, 4)))

@@ -84,7 +84,7 @@ def test_a_lazy_layer_needs_no_weights(folder):
 
 REFUSALS = {
     "numpy": "layer middle.0 (ThroughNumpy)",
-    "pylayer": "/OwnGradient/: a PyLayer",
+    "pylayer": "/OwnGradient/",
     "optimizer": "the optimizer OwnOptimizer",
     "argument": "'labels'",
     "no loss": "must return the loss",

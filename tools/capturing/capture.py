@@ -13,12 +13,8 @@ from ...dialects.interface import Variable
 from ...dialects.types import as_stored
 from ...formats.files import Content, write_files
 from ...formats.paddle.files import paddle_files
-from ...formats.weights.tensors import write_npz
+from ...formats.weights.npz import stream_npz
 from ..collector import collector_paused
-
-
-def stream_npz(stream: Any, tensors: Any) -> None:
-    stream.write(write_npz(dict(tensors)))
 
 
 def _expect_layer(layer: Any, inputs: Any) -> None:

@@ -19,11 +19,6 @@ from ...formats.programs import parse
 from ...pir.objects.graph import Program
 
 LOSS = "loss"
-_PYTHON_AT_RUN_TIME = {"pd_op.py_func": "it calls Python when it runs; write it in Paddle's ops"}
-_OWN_BACKWARD = {
-    "pd_op.pylayer": "a PyLayer or a gradient hook has its backward pass in Python. Write it in Paddle's ops, "
-    "with detach() where the gradient differs; to recompute, use the pass auto_parallel_recompute"
-}
 
 
 class Traced(NamedTuple):
@@ -130,12 +125,11 @@ def _ops(block: Any) -> Iterator[Any]:
             yield from _ops(inner)
 
 
-def _expect_known_ops(main: Any, is_training: bool) -> None:
-    refused = _PYTHON_AT_RUN_TIME | (_OWN_BACKWARD if is_training else {})
+def _expect_no_python(main: Any) -> None:
     for op in _ops(main.global_block()):
-        if op.name() in refused:
-            layer = op.attrs().get("struct_name", "/")
-            raise PirkitError(f"capture: cannot capture {op.name()} in {layer}: {refused[op.name()]}")
+        if op.name() == "pd_op.py_func":
+            where = f"{op.name()} in {op.attrs().get('struct_name', '/')}"
+            raise PirkitError(f"capture: {where} calls Python when it runs; write it in Paddle's ops")
 
 
 def _fetches(outputs: Any, is_training: bool) -> dict[str, Any]:
@@ -176,7 +170,7 @@ def trace(layer: Any, inputs: Mapping[str, Any], is_training: bool) -> Traced:
             raise _failure(layer, error) from error
         tensors = {tensor.name: tensor for tensor in concrete.parameters[0]}
     main = concrete.main_program
-    _expect_known_ops(main, is_training)
+    _expect_no_python(main)
     with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(main, paddle.static.Program()):
         for column, (name, value) in enumerate(_fetches(concrete.outputs, is_training).items()):
             paddle._pir_ops.fetch(value, name, column)

@@ -152,7 +152,7 @@ def flash_attn_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With `is_block`, k and v are only some of the keys that `out` and `softmax_lse` are of."""
     queries, keys, values, incoming = (_swapped(widen(x)) for x in (q, k, v, out_grad))
-    weights = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse, attn_mask)
+    weights = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse, None if is_block else attn_mask)
     seed = unpacked_seed(seed_offset)
     for_weights, for_v = pd.matmul_grad(_dropped(weights, seed, dropout), _for_each_head(values, queries), incoming)
     for_weights = _dropped(for_weights, seed, dropout)
