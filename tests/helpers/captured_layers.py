@@ -33,9 +33,8 @@ class Net(nn.Layer):
         x = self.middle(self.norm(paddle.tanh(self.mix(self.embed(ids)))) + self.shift)
         with paddle.no_grad():
             size = x.abs().mean()
-        logits = paddle.matmul(
-            x / size + x.detach() + x.mean().item() + float(x.numpy().max()), self.head.weight, transpose_y=True
-        )
+        frozen = x.detach() + x.mean().item() + paddle.to_tensor(x.numpy())
+        logits = paddle.matmul(x / size + frozen, self.head.weight, transpose_y=True)
         if labels is None:
             return {"logits": logits / 2 if halved else logits}
         loss = nn.functional.cross_entropy(logits, labels)
