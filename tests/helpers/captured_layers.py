@@ -37,7 +37,7 @@ class Net(nn.Layer):
         logits = paddle.matmul(x / size + frozen, self.head.weight, transpose_y=True)
         if labels is None:
             return {"logits": logits / 2 if halved else logits}
-        loss = nn.functional.cross_entropy(logits, labels)
+        loss = nn.functional.cross_entropy(logits.astype("float32"), labels)
         if loss > 0:
             loss = loss * 2
         return loss, logits
