@@ -13,7 +13,8 @@ from ...analysis.dead_code import erase_dead_chains
 from ...analysis.training_step import Role, TrainingStep, is_update, training_step
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.program import mesh_of
-from ...dialects.ir.builder import Builder, Symbol
+from ...dialects.dist.submeshes import SubMeshAttr, holders_of, is_transfer
+from ...dialects.ir.builder import ON, Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.pd_op.common.bodies import widen
 from ...dialects.types import is_half, meta, meta_of
@@ -49,6 +50,8 @@ def _cast(value: SSAValue) -> SSAValue:
     assert isinstance(op, Operation)
     with Builder(op.next_op, like=op) as builder:
         builder.attributes[MASTER_GRAD] = UnitAttr()
+        if is_transfer(op):  # its senders run it too, but get no result
+            builder.attributes[ON] = SubMeshAttr(holders_of(value))
         return pd.cast(value, dtype=SINGLE).value
 
 

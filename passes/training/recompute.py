@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
-from ...analysis.dataflow import data_read, values_read
+from ...analysis.dataflow import backward_slice, data_read, forward_slice, values_read
 from ...analysis.dead_code import dead_ops
-from ...analysis.training_step import Role, analyse, is_grad_op, source_of
+from ...analysis.training_step import Role, Roles, analyse, is_grad_op
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import INT32, python_value
 from ...dialects.errors import PirkitError
 from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
-from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.types import is_float, meta_of_type
 from ..base import Form, Pass, PassType, Report
@@ -32,64 +32,71 @@ class _Cloner:
     It may still be split otherwise than its original, and then differs in rounding.
     """
 
-    def __init__(self, roles: Mapping[Operation, Role], segments: Mapping[int, Sequence[Operation]]) -> None:
-        self.roles, self.order = roles, {op: index for index, op in enumerate(roles)}
-        self.segment = {op: number for number, ops in segments.items() for op in ops}
-        self.copies: dict[SSAValue, SSAValue] = {}
-        self.gates: dict[tuple[int, SSAValue], SSAValue] = {}
-        self.dropped = {
-            value
-            for op in self.segment
-            # The coordinates from `nonzero` are kept: they are few, and decide the shapes of what is kept too.
-            if isinstance(op, DefinedOp) and not op.DEFINITION.effect and op.DEFINITION is not pd.nonzero
-            for value in op.results
-        }
+    def __init__(self, function: func.FuncOp, roles: Roles, segments: Mapping[int, Sequence[Operation]]) -> None:
         self.clones = 0
+        self._roles = roles
+        self._position = {op: index for index, op in enumerate(roles)}
+        self._segment: dict[object, int] = {op: number for number, ops in segments.items() for op in ops}
+        self._copies: dict[SSAValue, SSAValue] = {}
+        self._gates: dict[tuple[int, SSAValue], SSAValue] = {}
+        pure = [op for op in self._segment if isinstance(op, DefinedOp) and not op.DEFINITION.effect]
+        # The coordinates from `nonzero` are kept: they are few, and decide the shapes of what is kept too.
+        self._dropped: set[SSAValue] = {value for op in pure if not is_op(op, pd.nonzero) for value in op.results}
+        inputs = [variable.op for variable in interface(function).inputs.values()]
+        self._on_inputs = forward_slice(function.body.block, inputs)
 
     def keep(self, ops: Sequence[Operation]) -> None:
-        self.dropped.difference_update(value for op in ops for value in op.results)
+        self._dropped.difference_update(value for op in ops for value in op.results)
 
     def run(self) -> None:
-        for op, role in self.roles.items():
-            if role is not Role.BACKWARD:  # what leaves a segment is a checkpoint
-                leaving = (v for v in data_read(op) if self.segment.get(v.owner) != self.segment.get(op))  # pyright: ignore
-                self.dropped.difference_update(leaving)
+        self._keep_checkpoints()
         gradients: set[SSAValue] = set()
-        for op in (op for op, role in self.roles.items() if role is Role.BACKWARD):
-            incoming = [value for value in values_read(op) if value in gradients][:1]
-            if incoming or is_grad_op(op):
+        for op in [op for op, role in self._roles.items() if role is Role.BACKWARD]:
+            incoming = next((value for value in values_read(op) if value in gradients), None)
+            if incoming is not None or is_grad_op(op):
                 gradients.update(value for value in op.results if meta_of_type(value.type))
-            for missing in self.missing(op):
-                self.clone(missing, op, incoming)
+            for missing in self._missing(op):
+                self._clone(missing, op, incoming)
             for reader in op.walk():
-                if any(value in self.copies for value in reader.operands):
-                    reader.operands = [self.copies.get(value, value) for value in reader.operands]
-            if op.name in _COMPARING:
-                self.renew_result(op)
+                if not self._copies.keys().isdisjoint(reader.operands):
+                    reader.operands = self._recomputed(reader.operands)
+            if isinstance(op, DefinedOp) and op.name in _COMPARING:
+                self._renew_result(op)
 
-    def renew_result(self, gradient: Operation) -> None:
+    def _keep_checkpoints(self) -> None:
+        """They are the values that leave a segment."""
+        for op, role in self._roles.items():
+            if role is not Role.BACKWARD:
+                here = self._segment.get(op)
+                self._dropped -= {value for value in data_read(op) if self._segment.get(value.owner) != here}
+
+    def _recomputed(self, values: Sequence[SSAValue]) -> list[SSAValue]:
+        return [self._copies.get(value, value) for value in values]
+
+    def _renew_result(self, grad_op: DefinedOp) -> None:
         """A kept result need not equal any element of a recomputed operand, so it is computed again from that."""
-        assert isinstance(gradient, DefinedOp)
-        for kept in dict.fromkeys(value.owner for value in data_read(gradient)):
-            if isinstance(kept, DefinedOp) and kept.DEFINITION is gradient.DEFINITION.forward and kept in self.roles:
-                if any(self.copies.get(value) in gradient.operands for value in kept.operands):
-                    number = next(self.segment[v.owner] for v in kept.operands if v in self.copies)  # pyright: ignore
-                    made = self.copy(kept, number, gradient, [self.copies.get(v, v) for v in kept.operands])
-                    renewed = dict[SSAValue, SSAValue](zip(kept.results, made.results))
-                    gradient.operands = [renewed.get(value, value) for value in gradient.operands]
+        for kept in dict.fromkeys(value.owner for value in data_read(grad_op)):
+            is_forward_op = isinstance(kept, DefinedOp) and kept.DEFINITION is grad_op.DEFINITION.forward
+            if not is_forward_op or kept not in self._roles:
+                continue
+            compared = [value for value in kept.operands if self._copies.get(value) in grad_op.operands]
+            if compared:
+                made = self._copy(kept, self._segment[compared[0].owner], grad_op, self._recomputed(kept.operands))
+                renewed = dict[SSAValue, SSAValue](zip(kept.results, made.results))
+                grad_op.operands = [renewed.get(value, value) for value in grad_op.operands]
 
-    def missing(self, reader: Operation) -> list[Operation]:
-        found, waiting = set[Operation](), [reader]
-        while waiting:
-            for value in data_read(waiting.pop()):
-                owner = value.owner
-                if value in self.dropped and value not in self.copies and isinstance(owner, Operation):
-                    if owner not in found:
-                        found.add(owner)
-                        waiting.append(owner)
-        return sorted(found, key=self.order.__getitem__)
+    def _missing(self, reader: Operation) -> list[Operation]:
+        """The ops to clone before the reader can run, in order."""
 
-    def copy(self, op: DefinedOp, number: int, reader: Operation, operands: Sequence[SSAValue]) -> Operation:
+        def makers_of_dropped(op: Operation) -> list[Operation]:
+            needed = [value for value in data_read(op) if value in self._dropped and value not in self._copies]
+            return [value.op for value in needed if isinstance(value, OpResult)]
+
+        missing = backward_slice(makers_of_dropped(reader), producers_of=makers_of_dropped)
+        return sorted(missing, key=self._position.__getitem__)
+
+    def _copy(self, op: Operation, number: int, reader: Operation, operands: Sequence[SSAValue]) -> Operation:
+        assert isinstance(op, DefinedOp)
         attributes = {key: value for key, value in op.attributes.items() if key != FORWARD_ID}
         attributes[BACKWARD_ID] = INT32.encode(number)
         if "op_role" in attributes:
@@ -99,29 +106,27 @@ class _Cloner:
         self.clones += 1
         return made
 
-    def clone(self, op: Operation, reader: Operation, incoming: list[SSAValue]) -> None:
-        assert isinstance(op, DefinedOp)
-        number, read = self.segment[op], list(data_read(op))
+    def _clone(self, op: Operation, reader: Operation, incoming: SSAValue | None) -> None:
+        number = self._segment[op]
+        operands = self._recomputed(op.operands)
+        checkpoints = {value for value in data_read(op) if value not in self._copies}
         with Builder(reader):
-            operands = [
-                self.copies.get(v) or (self.gated(v, number, incoming) if v in read else v) for v in op.operands
-            ]
-        made = self.copy(op, number, reader, operands)
+            operands = [self._gated(value, number, incoming) if value in checkpoints else value for value in operands]
+        made = self._copy(op, number, reader, operands)
         op.attributes[FORWARD_ID] = INT32.encode(number)
-        self.copies.update((old, new) for old, new in zip(op.results, made.results) if old in self.dropped)
+        self._copies.update((old, new) for old, new in zip(op.results, made.results) if old in self._dropped)
 
-    def gated(self, value: SSAValue, number: int, incoming: list[SSAValue]) -> SSAValue:
+    def _gated(self, value: SSAValue, number: int, incoming: SSAValue | None) -> SSAValue:
         """A checkpoint waits for a gradient, so that no pass or executor merges the clones or runs them early."""
-        tensor = meta_of_type(value.type)
-        if (number, value) not in self.gates and incoming and tensor and is_float(tensor.dtype):
-            if value.owner in self.segment or self._is_input(value):
-                self.gates[number, value] = pd.depend(value, incoming).value
-        return self.gates.get((number, value), value)
+        key = (number, value)
+        if key not in self._gates and incoming is not None and self._is_activation(value):
+            self._gates[key] = pd.depend(value, [incoming]).value
+        return self._gates.get(key, value)
 
-    @staticmethod
-    def _is_input(value: SSAValue) -> bool:
-        source = source_of(value)
-        return source is not None and source.DEFINITION is pd.data and not source["persistable"]
+    def _is_activation(self, value: SSAValue) -> bool:
+        tensor = meta_of_type(value.type)
+        varies = value.owner in self._on_inputs or value.owner in self._segment
+        return varies and tensor is not None and is_float(tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,10 @@ class RecomputePass(Pass):
     """Recompute segments of the forward pass, instead of keeping their activations."""
 
     name = "auto-parallel-recompute"
-    priority, needs, type, tolerance = 100, Form.WHOLE, PassType.CALC_OPT, 0
+    priority = 100
+    needs = Form.WHOLE
+    type = PassType.CALC_OPT
+    tolerance = 0
 
     segments: tuple[str, ...] = ()
     """A glob over parameter names for each segment. By default Paddle's marks decide, or else the sizes."""
@@ -154,7 +162,7 @@ class RecomputePass(Pass):
         if any(is_grad_op(op) and op not in dead for op in roles):  # or else its gradients are yet to be fetched
             roles = {op: role for op, role in roles.items() if op not in dead}
         segments = self._chosen(Forward(roles), list(interface(function).state))
-        cloner = _Cloner(roles, segments)
+        cloner = _Cloner(function, roles, segments)
         for refinement in map(Refinement, self.refined_ops_patterns):
             kept = [op for ops in segments.values() for op in refinement.kept(ops)]
             if not kept and refinement.most:

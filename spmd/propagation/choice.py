@@ -39,7 +39,7 @@ class Choice:
         for kept, group in self._ways_to_stay_partial():
             # An operand of the group that is not partial yet must be made so, with zeros on all ranks but one.
             needs_zeros = any(not set(kept) <= set(self.operands[index].partial) for index in group)
-            if MICRO in dict(kept) and (needs_zeros or self._accumulates_first(group)):
+            if MICRO in dict(kept) and (needs_zeros or self._accumulates_first(kept, group)):
                 continue
             option = self._cheapest(kept, group)
             cost, best_cost = self._cost(option), self._cost(best)
@@ -48,10 +48,12 @@ class Choice:
                 best = option
         return best
 
-    def _accumulates_first(self, group: Sequence[int]) -> bool:
-        """Micro-batches are added up for free, and then none has to wait for another operand, such as a divisor."""
+    def _accumulates_first(self, kept: Partial, group: Sequence[int]) -> bool:
+        """Micro-batches are added up for free. Then none is sent, and none waits for an operand such as a divisor."""
         is_wanted_partial = any(at is not None and MICRO in dict(at.partial) for at in self.preferred)
-        return not is_wanted_partial and len({*group, *self.rule.relation.shape_only}) < len(self.operands)
+        would_send = any(entry not in kept for index in group for entry in self.operands[index].partial)
+        would_wait = len({*group, *self.rule.relation.shape_only}) < len(self.operands)
+        return not is_wanted_partial and (would_send or would_wait)
 
     def _ways_to_stay_partial(self) -> Iterator[tuple[Partial, Sequence[int]]]:
         """Reductions of one kind that can wait until after the op, with the operands in which the op is linear."""

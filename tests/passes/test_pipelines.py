@@ -221,6 +221,7 @@ def plans(draw):
     return {"mesh": mesh, "passes": passes}
 
 
+@pytest.mark.sweep
 @settings(max_examples=14)
 @given(plans())
 def test_any_combination_trains_as_one_rank_does(plan):
