@@ -116,7 +116,7 @@ class Input(Value):
     dtype: str | None = None
     optional: bool = False
     positive: bool = False
-    weight: bool = False
+    weight: bool | None = None
     many: bool = False
     name: str = "input"
 

@@ -135,7 +135,9 @@ class _Sampler:
             others = 0 if self.sizes == "usual" else 1 / (len(self.pattern.inputs) + 1)
             weights = [1, *[others] * (len(specs) - 1)]
         shape = self.shape(self.pick((term, item, "shape"), specs, weights), (term, item))
-        self.tensors.append(self.feed(term.name, Feed(shape, term.dtype or self.dtype, term.positive, term.weight)))
+        self.tensors.append(
+            self.feed(term.name, Feed(shape, term.dtype or self.dtype, term.positive, bool(term.weight)))
+        )
         return self.tensors[-1]
 
     def build(self, op: SourceOp, wanted: Result) -> tuple[Any, ...]:

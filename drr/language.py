@@ -43,13 +43,13 @@ def tensor(
     *,
     optional: bool = False,
     positive: bool = False,
-    weight: bool = False,
+    weight: bool | None = None,
     many: bool = False,
 ) -> Any:
     """A pattern's input, as a parameter's default. `positive` only guides the data of the pattern's check.
 
-    A `weight` is a constant, a parameter that the program never writes, or computed from those alone.
-    With `many`, the input is a list of any length, and each of its tensors is as described.
+    A `weight` is a constant, a parameter that the program never writes, or computed from those alone; False asks
+    for any other tensor. With `many`, the input is a list of any length, and each of its tensors is as described.
     """
     return Input(shape, dtype, optional, positive, weight, many)
 

@@ -231,10 +231,9 @@ class Matcher:
         if wanted.spec is not None and not wanted.spec.bind(tensor.shape, self.bound):
             self.fail_shape(wanted, actual, reader)
             return False
-        if isinstance(wanted, Input) and wanted.weight and actual not in self.weights:
-            self.fail(
-                reader, lambda: f"{wanted.name} is not a weight: it depends on an input, or the program writes it"
-            )
+        if isinstance(wanted, Input) and wanted.weight is not None and (actual in self.weights) != wanted.weight:
+            cause = "is no weight: it depends on an input or on state that changes" if wanted.weight else "is a weight"
+            self.fail(reader, lambda: f"{wanted.name} {cause}")
             return False
         return True
 

@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from ..analysis.dead_code import erase_unused, is_unused
 from ..analysis.order import Order
 from ..dialects.define.dims import flatten
+from ..dialects.define.targets import obstacle
 from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import ON, Builder, value_of
 from ..dialects.ir.operation import DefinedOp
@@ -24,15 +25,16 @@ from .ordering import Arrangement, producer_of
 
 
 class Replaced(NamedTuple):
-    touched: list[Operation]
-    """The new ops and their readers, where a pattern may now match."""
+    made: list[Operation]
+    readers: list[Operation]
     has_backward: bool
 
 
 class Replacement:
     """One rewrite: of one match, or of all the matches of a group."""
 
-    def __init__(self, pattern: Pattern, matches: Sequence[Bindings], order: Order) -> None:
+    def __init__(self, pattern: Pattern, matches: Sequence[Bindings], order: Order, target: str | None) -> None:
+        self.target = target
         self.pattern = pattern
         self.matches = matches
         self.order = order
@@ -49,16 +51,16 @@ class Replacement:
         """With its gradient if the program holds that and it can be replaced, or else alone. May raise Refusal."""
         backward = find_backward(self.forward, self.outputs) if try_backward else None
         if backward is None:
-            return Replaced(self._replace(None), has_backward=False)
+            return self._replace(None)
         try:
-            return Replaced(self._replace(backward), has_backward=True)
+            return self._replace(backward)
         except Refusal as first:
             try:
-                return Replaced(self._replace(None), has_backward=False)
+                return self._replace(None)
             except Refusal:
                 raise first from None
 
-    def _replace(self, backward: Backward | None) -> list[Operation]:
+    def _replace(self, backward: Backward | None) -> Replaced:
         root = producer_of(self.outputs[0])
         builder = Builder(like=root)
         try:
@@ -71,6 +73,8 @@ class Replacement:
             _expect_one_sub_mesh(removed, builder.ops)
             _discard_unused(builder, replaced)
             _expect_replaceable(removed, replaced)
+            if self.target is not None:
+                _expect_to_run(builder.ops, self.target, root)
             arrangement = Arrangement(self.order, builder.ops, set(removed), replaced)
             for bound in self.matches:
                 evaluate_in(bound, self.pattern.source.observers)
@@ -81,7 +85,7 @@ class Replacement:
             builder.discard()
             raise
         arrangement.commit()
-        return [*builder.ops, *self._remove(removed, replaced)]
+        return Replaced(builder.ops, self._remove(removed, replaced), has_backward=backward is not None)
 
     def _build(self) -> dict[SSAValue, SSAValue]:
         """Add the pattern's result to the active builder. Gives the new value for each old one that is read."""
@@ -141,6 +145,12 @@ def _expect_one_sub_mesh(removed: Sequence[Operation], new: Sequence[Operation])
     sub_meshes = {op.attributes.get(ON) for op in (*removed, *new)}
     if len(sub_meshes) > 1:
         raise Refusal(removed[0], "its ops run on different sub-meshes")
+
+
+def _expect_to_run(new: Sequence[Operation], target: str, root: Operation) -> None:
+    for op in new:
+        if isinstance(op, DefinedOp) and op.DEFINITION.is_fused and (cause := obstacle(op.call, target)):
+            raise Refusal(root, f"{op.name} would not run: {cause}")
 
 
 def _discard_unused(builder: Builder, replaced: dict[SSAValue, SSAValue]) -> None:

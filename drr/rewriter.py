@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..analysis.order import Order
 from ..analysis.training_step import is_grad_op
-from ..analysis.weights import Weights
+from ..analysis.weights import Weights, fold_constants, function_around
 from ..dialects.define.definition import Op
 from ..dialects.define.dims import flatten
+from ..dialects.define.targets import expect_target
 from ..dialects.ir.builder import ON, Symbol
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import describe
@@ -38,9 +40,12 @@ class Outcome:
 
 
 class _BlockRewriter:
-    def __init__(self, block: Block, weights: Weights, outcome: Outcome, explain: bool) -> None:
+    def __init__(self, block: Block, outcome: Outcome, explain: bool, target: str | None) -> None:
         self.block = block
-        self.weights = weights
+        self.function = function_around(block.parent_op())
+        self.weights = Weights(self.function)
+        self.target = target
+        self.made: list[Operation] = []
         self.outcome = outcome
         self.explain = explain
         self.ops = list(ops_of_block(block))
@@ -119,8 +124,10 @@ class _BlockRewriter:
         return self.rewrite_group(pattern, matches[:half]) + self.rewrite_group(pattern, matches[half:])
 
     def rewrite(self, pattern: Pattern, matches: Sequence[Bindings]) -> list[Operation]:
-        replacement = Replacement(pattern, matches, self.order)
-        touched, has_backward = replacement.apply(try_backward=self.has_gradients and pattern.derives_backward)
+        replacement = Replacement(pattern, matches, self.order, self.target)
+        made, readers, has_backward = replacement.apply(try_backward=self.has_gradients and pattern.derives_backward)
+        touched = [*made, *readers]
+        self.made += made
         self.outcome.applied[pattern.name] += 1
         self.outcome.with_backward[pattern.name] += has_backward
         self.recent_patterns.append(pattern.name)
@@ -148,11 +155,21 @@ def _is_current(bound: Bindings) -> bool:
     return True
 
 
-def apply_patterns(root: AnyProgram | Operation, patterns: Iterable[Pattern], *, explain: bool = False) -> Outcome:
+def apply_patterns(
+    root: AnyProgram | Operation,
+    patterns: Iterable[Pattern],
+    *,
+    explain: bool = False,
+    fold: bool = True,
+    target: str | None = None,
+) -> Outcome:
     """Rewrite a program, or every block under one of its ops, in place until no pattern matches.
 
-    A path is read and its file is left alone; the outcome's `program` is the result.
+    A path is read and its file is left alone; the outcome's `program` is the result. With `fold`, new ops that read
+    only weights become derived state. With a `target`, no fused op is made that Paddle cannot run there.
     """
+    if target is not None:
+        expect_target(target)
     if isinstance(root, Operation):
         outcome = Outcome(program=root)
     else:
@@ -161,9 +178,14 @@ def apply_patterns(root: AnyProgram | Operation, patterns: Iterable[Pattern], *,
         root = module_to_edit(program)
     patterns = list(patterns)
     blocks = [block for region in root.regions for block in region.blocks]
+    made: dict[func.FuncOp, set[Operation]] = {}
     for block in blocks:
-        rewriter = _BlockRewriter(block, Weights(block.parent_op() or root), outcome, explain)
+        rewriter = _BlockRewriter(block, outcome, explain, target)
         rewriter.run(patterns)
         # A pattern neither matches nor makes an op with regions.
         blocks += [inner for op in rewriter.ops for region in op.regions for inner in region.blocks]
+        if fold and rewriter.made and rewriter.function is not None:
+            made.setdefault(rewriter.function, set()).update(rewriter.made)
+    for function, ops in made.items():
+        fold_constants(function, ops)
     return outcome

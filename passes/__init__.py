@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..analysis.weights import constant_values, derive_state
 from ..dialects.dist.jobs import Action
 from ..dialects.exports import on_first_use
 from .base import Form, Pass, PassType, PatternPass, Phase, Report
@@ -9,7 +10,6 @@ from .context import PassContext
 from .manager import PassManager
 from .planning import apply_plan
 from .registry import BUILT_IN, new_pass, register_pass
-from .state import constant_values, derive_state
 
 if TYPE_CHECKING:
     from .pipeline.scheduler import PipelinePass, apply_pass

@@ -34,6 +34,18 @@ class Pass(Declaration, ModulePass):
         """The passes that a plan runs for this one, each in its own phase."""
         return [self]
 
+    def run_as_part(self, function: func.FuncOp, whole: Report) -> None:
+        """Run within another pass, perhaps not for the first time. The last run's near misses are those that count."""
+        own = Report(self.name, whole.explain)
+        self.run(function, own)
+        part = whole.parts.setdefault(self.name, Report(self.name))
+        for what, times in own.applied.items():
+            whole.count(what, times)
+            part.count(what, times)
+        whole.notes += own.notes
+        part.near_misses = own.near_misses
+        whole.near_misses = [miss for part in whole.parts.values() for miss in part.near_misses]
+
     def run_on(self, module: ModuleOp, report: Report) -> None:
         for function in functions(module):
             if self.needs is not Form.ANY and is_local(function) != (self.needs is Form.LOCAL):
@@ -93,6 +105,8 @@ class PatternPass(Pass):
     """Applies its `patterns` until none matches."""
 
     patterns: ClassVar[Sequence[Pattern]] = ()
+    folds: ClassVar[bool] = True
+    """Whether new ops that read only weights become derived state."""
     type = PassType.FUSION_OPT
 
     @property
@@ -100,7 +114,7 @@ class PatternPass(Pass):
         return [pattern.name for pattern in self.patterns]
 
     def _rewrite(self, function: func.FuncOp, explain: bool) -> Outcome:
-        return apply_patterns(function, self.patterns, explain=explain)
+        return apply_patterns(function, self.patterns, explain=explain, fold=self.folds)
 
     def run(self, function: func.FuncOp, report: Report) -> None:
         outcome = self._rewrite(function, report.explain)

@@ -18,6 +18,8 @@ class Report:
     applied: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     near_misses: list[str] = field(default_factory=list)
+    parts: dict[str, "Report"] = field(default_factory=dict, repr=False)
+    """Of a pass that runs others: what each of them did, which the fields above include."""
 
     def count(self, what: str, times: int = 1) -> None:
         if times:

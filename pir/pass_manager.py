@@ -29,7 +29,6 @@ _PIR_NAMES = {
     "fuse_bn_add_act_pass": "fuse_bn_add_act",
     "fused_dot_product_attention_pass": "fuse_dot_product_attention",
     "fused_gemm_epilogue_pass": "fuse_gemm_epilogue",
-    "identity_op_clean_pass": "canonicalize",
 }
 """Paddle's PIR passes whose work one of pirkit's does."""
 

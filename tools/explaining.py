@@ -26,6 +26,8 @@ def _of_pass(name: str, passes: Sequence[ModulePass], reports: Sequence[Report])
     step = next((step for step in passes if canonical(step.name) == name), None) or new_pass(name)
     names = {name, *(canonical(part.name) for part in parts_of(step))}
     own = [report for report in reports if canonical(report.name) in names]
+    others = [report for report in reports if canonical(report.name) not in names]
+    own += [part for report in others for part in report.parts.values() if canonical(part.name) in names]
     # A count such as "linear (backward)" is a part of that of "linear".
     rewrites = sum(times for report in own for what, times in report.applied.items() if "(" not in what)
     return rewrites, [miss for report in own for miss in report.near_misses]

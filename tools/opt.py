@@ -21,6 +21,7 @@ from ..formats.plan import Plan, load_plan
 from ..formats.programs import parse, read_text, weights_beside
 from ..formats.weights.layers import layered
 from ..formats.weights.tensors import Tensors, read_tensors, read_weights
+from ..passes.base import Pass
 from ..passes.registry import find_pass, new_pass, parse_passes
 from ..runtime.shards import conformed
 from .command import load_definitions, run_command
@@ -150,6 +151,9 @@ class _Invocation:
         args = self.args
         compilation = Compilation(module, self.plan, self.pipeline, bool(args.report), showing_progress)
         passes = compilation.manager.passes
+        for step in passes:
+            if args.target and isinstance(step, Pass) and step.get_attr("target") == "":
+                step.set_attr("target", args.target)
         if args.explain is not None:
             if not passes and find_pass(args.explain):
                 passes.append(new_pass(args.explain))

@@ -35,6 +35,13 @@ FAMILIES = {
     "fused.flash_attention": """
         flash_attn flash_attn_grad
     """,
+    "fused.inference": """
+        fc fused_conv2d_add_act fusion_transpose_flatten_concat gemm_epilogue
+    """,
+    "fused.inference_norms": """
+        add_group_norm_silu fused_bias_residual_layernorm fused_embedding_eltwise_layernorm
+        fused_fc_elementwise_layernorm fused_rms_norm_quant multihead_matmul skip_layernorm
+    """,
     "fused.linear": """
         fused_gemm_epilogue fused_gemm_epilogue_grad
     """,

@@ -13,6 +13,8 @@ from .idle import remove_idle_ops
 class GraphFusion(PatternPass):
     """In a plan it runs twice: lowering opens fused ops that need a collective inside, and their parts may fuse."""
 
+    folds = False  # a plan names the parameters that these patterns pack
+
     def parts(self) -> Sequence[Pass]:
         fields = {"phase": Phase.LOCAL, "needs": Form.LOCAL, "is_repeat": True, "__module__": __name__}
         return [self, type(type(self).__name__, (type(self),), fields)(**vars(self))]

@@ -57,7 +57,7 @@ class FusePass(Pass):
 
     def run(self, function: func.FuncOp, report: Report) -> None:
         for fusion in self._fusions():
-            fusion.run(function, report)
+            fusion.run_as_part(function, report)
 
 
 @dataclass(frozen=True)

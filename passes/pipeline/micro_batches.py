@@ -33,7 +33,7 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
     """Inputs, state and fetches keep the placements that they would have anyway; each input is then cut once more."""
     block = function.body.block
     flatten_scalar_branches(block)
-    apply_patterns(function, [reduce_selected])
+    apply_patterns(function, [reduce_selected], fold=False)
     remove_dead_code(block, lambda op: is_pure(op) and not is_op(op, dist.shard_tensor))
     for op in list(block.ops):
         if isinstance(op, DefinedOp) and is_op(op, pd.divide_grad, pd.multiply_grad):

@@ -56,6 +56,8 @@ class OpCall:
     @cached_property
     def definition(self) -> Op | None:
         """The IR is pure, so an in-place op is its plain form."""
+        if self.name == "pd_op.rms_norm" and len(self.inputs) == len(pd.fused_rms_norm_quant.operands):
+            return pd.fused_rms_norm_quant  # which had that name in older releases
         return OPS.get(self.name) or OPS.get(self.name.removesuffix("_"))
 
     @cached_property

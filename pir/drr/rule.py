@@ -60,7 +60,7 @@ class Rule:
         while (choices := _lengths(root, lists)) - tried:
             tried.update(choices)
             patterns = [self.pattern(dict(choice), keys) for choice in sorted(choices)]
-            outcome = apply_patterns(root, filter(None, patterns), explain=explain)
+            outcome = apply_patterns(root, filter(None, patterns), explain=explain, fold=False)
             total.applied += outcome.applied
             total.with_backward += outcome.with_backward
             total.near_misses = outcome.near_misses

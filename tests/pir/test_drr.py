@@ -171,23 +171,13 @@ def test_an_op_with_many_lists_is_matched_at_each_of_its_sizes():
 
 def test_a_result_op_that_only_paddle_knows_runs_there():
     context, src, res = sides(pir)
-    add(src, "matmul", "x w", "product")
-    add(src, "add", "product b", "out")
-    columns = res.ComputeAttr(lambda match: (len(match.Tensor("x").shape) - 1, "int32"))
-    add(
-        res,
-        "fc",
-        "x w b",
-        "out",
-        in_num_col_dims=columns,
-        activation_type=res.StrAttr(""),
-        padding_weights=res.BoolAttr(False),
-    )
-    program = built(lambda x, w, b: x @ w + b, x=X, w=W, b=B)
-    with pytest.warns(PirkitWarning, match="pd_op.fc is added, but cannot be run"):
+    add(src, "softplus", "x", "out")
+    add(res, "soft_relu", "x", "out", threshold=res.Float32Attr(40))
+    program = built(ops.softplus, x=X)
+    with pytest.warns(PirkitWarning, match="pd_op.soft_relu is added, but cannot be run"):
         rewrite(program, context)
-    assert [op.name() for op in program.global_block().ops][3:] == ["pd_op.fc", "pd_op.fetch"]
-    assert_close(in_paddle(program.module, {"x": X, "w": W, "b": B})["out0"], X @ W + B)
+    assert [op.name() for op in program.global_block().ops][1:] == ["pd_op.soft_relu", "pd_op.fetch"]
+    assert_close(in_paddle(program.module, {"x": X})["out0"], np.logaddexp(X, 0))
 
 
 def test_a_random_op_keeps_its_numbers_and_a_new_one_gets_its_own():

@@ -67,7 +67,7 @@ class _Search:
         except ShapeError as error:
             raise _NotRewritten(str(error)) from None
         rewritten = instance.program.clone()
-        outcome = apply_patterns(rewritten, [self.pattern], explain=True)
+        outcome = apply_patterns(rewritten, [self.pattern], explain=True, fold=False)
         if not outcome.applied:
             raise _NotRewritten(outcome.near_misses[0].cause if outcome.near_misses else "")
         verify(rewritten)
@@ -157,12 +157,16 @@ def prove(pattern: Pattern, *, instances: int = 20, seed: int = 0, dtype: str = 
     search, draw = _Search(pattern, dtype, seed), random.Random(seed)
     kinds = [kind for kind in _SIZES if kind not in search.excused]
     checked = with_backward = misses = 0
+    takes_backward = True
     obstacle = ""
     for _ in range(instances * _ATTEMPTS_PER_INSTANCE):
         choices = Choices(draw)
         sizes = kinds[checked % len(kinds)] if misses < _PATIENCE else "usual"
+        is_odd = checked % 2 == 1
+        if is_odd and misses >= 2 * _PATIENCE:
+            takes_backward = False  # as when a new op has no gradient
         try:
-            trial, has_backward = search.trial(choices, sizes, with_backward=checked % 2 == 1)
+            trial, has_backward = search.trial(choices, sizes, with_backward=is_odd and takes_backward)
             for case in cases(trial.constants, dtype, checked, search.excused):
                 if found := search.attempt(choices, trial, case):
                     raise Disproved(_message(pattern, search.shrunk(found)))
