@@ -30,7 +30,7 @@ def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure
 
 def dead_ops(block: Block) -> set[Operation]:
     """The ops, at any depth, on whose results no effect depends."""
-    waiting: list[Operation | Block] = [op for op in ops_in(block) if is_unused(op)]
+    waiting: list[Operation | Block] = [op for op in ops_in(block) if op.results and not op.results[0].first_use]
     dead: set[Operation] = set()
     while waiting:
         op = waiting.pop()

@@ -8,6 +8,7 @@ from ...analysis.shapes.symbolic import Size, SymbolicShapes
 from ...dialects.define.definition import pd
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import ops_in
+from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of, meta_of_type
 from ..propagation.rule import Rule
 from .merged import Leads, find_leads
@@ -15,7 +16,7 @@ from .routing import routing_rules
 from .shaping import SHAPING_OPS, Shaping, shaped_value, shaping_of, shaping_rule
 
 _MOST_HOLDERS = 8
-_MAKING_DYNAMIC_SIZES = {*SHAPING_OPS, pd.nonzero, pd.shape, pd.shape64}
+_READING_SIZES = {op.name for op in (*SHAPING_OPS, pd.nonzero, pd.shape, pd.shape64)}
 
 
 class DynamicSplits:
@@ -36,7 +37,7 @@ class DynamicSplits:
         self.leads: Leads = {}
         self.holders: dict[Size, list[tuple[SSAValue, int]]] = {}
         """For each unknown, the first few values outside any region that have a dimension of that size."""
-        if block is None or not any(map(_needs_sizes, ops_in(block))):
+        if block is None or not _needs_sizes(block):
             return
         ops = [op for op in ops_in(block) if op not in dead]
         new_unknowns = self._follow(ops, holding=None if on_sub_meshes else block)
@@ -93,7 +94,6 @@ def _dynamic(values: Sequence[SSAValue]) -> list[SSAValue]:
     return [value for value in values if (tensor := meta_of_type(value.type)) and not tensor.is_static]
 
 
-def _needs_sizes(op: Operation) -> bool:
-    if not isinstance(op, DefinedOp) or op.DEFINITION not in _MAKING_DYNAMIC_SIZES:
-        return False
-    return bool(_dynamic((*op.operands, *op.results)))
+def _needs_sizes(block: Block) -> bool:
+    ops = [op for op in ops_in(block) if op.name in _READING_SIZES]
+    return any(_dynamic((*operands_of(op)[:1], *op.results)) for op in ops)

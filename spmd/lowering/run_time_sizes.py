@@ -92,6 +92,8 @@ class RunTimeSizes:
         lead = lead_of(size, self.dynamic.leads)
         if axes and lead:
             return _times([self._unknown(lead, axes), self._local(block_of(size, self.dynamic.leads))])
+        if size.number % self.mesh.ways(axes):  # a static size, though it is declared dynamic
+            return dist.span(over=self.mesh.along(axes), size=size.number)[1]
         unknowns = [self._unknown(Size(1, (unknown,)), ()) for unknown in size.unknowns]
         return _times([size.number // self.mesh.ways(axes), *unknowns])
 
@@ -156,13 +158,19 @@ class RunTimeSizes:
             else:
                 sizes.append(self._result_size(op, split, dim))
         missing = next((dim for dim, size in enumerate(sizes) if isinstance(size, int) and size == -1), None)
-        if missing is not None and len(proportional) == len(shaping.pairs):
-            # The split dimensions cancel, but for their numbers.
-            before = [size.number if dim in proportional.values() else x.size(dim) for dim, size in enumerate(source)]
-            after = [target[dim].number if dim in proportional else size for dim, size in enumerate(sizes)]
-            del after[missing]
-            sizes[missing] = _divided(_times(before), _times(after))
+        if missing is not None and all(pair.new != missing for pair in shaping.pairs):
+            # What is split cancels, so the whole tensor's sizes tell, without their leading unknowns.
+            before = {pair.old: self._without_lead(source[pair.old]) for pair in shaping.pairs}
+            after = {pair.new: self._without_lead(target[pair.new]) for pair in shaping.pairs}
+            if all(map(self._is_readable, (*before.values(), *after.values()))):
+                total = [self._local(before[dim]) if dim in before else x.size(dim) for dim in range(len(source))]
+                known = [self._local(after[dim]) if dim in after else size for dim, size in enumerate(sizes)]
+                del known[missing]
+                sizes[missing] = _divided(_times(total), _times(known))
         return {"shape": sizes, "allow_zero": True}
+
+    def _without_lead(self, size: Size) -> Size:
+        return block_of(size, self.dynamic.leads) if lead_of(size, self.dynamic.leads) else size
 
     def block_cut_by(self, move: Move, value: SSAValue) -> tuple[int, Size] | None:
         """The dimension that a move cuts, with the size of its blocks, if it is a merged one."""

@@ -1,8 +1,14 @@
 """Dynamic sizes stay split through reshapes, expansions and routing, also where the mesh does not divide them."""
 
+import itertools
+import math
+import random
+
 import numpy as np
 import pytest
 from pirkit.dialects import Builder, Symbol, pd
+from pirkit.dialects.define.definition import dist
+from pirkit.dialects.dist.placement import Placement
 from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.dialects.types import meta
 from pirkit.runtime import run
@@ -126,6 +132,51 @@ def test_an_expanded_size_that_turns_out_to_be_one_stops_the_run():
     assert_same(run(lowered, inputs).outputs, run(program, inputs).outputs)
     with pytest.raises(PirkitError):
         run(lowered, inputs | {"mask": floats(1, 1, 8)})
+
+
+def random_placement(draw, ndim):
+    dims = [() for _ in range(ndim)]
+    for axis in draw.sample(["a", "b"], draw.randint(1, 2)):
+        dims[min(draw.randrange(ndim), draw.randrange(ndim))] += (axis,)
+    return Placement(tuple(dims))
+
+
+def random_reshapes(draw, x):
+    """Each dimension is a list of the factors of the input's sizes."""
+    y = result = open_length(x)
+    dims = [[size(y)], [size(y, 1)], [2, 2, 2]]
+    for step in draw.choices(["reshape", "reshape", "transpose", "cumsum", "place"], k=6):
+        if step == "reshape":
+            factors = [factor for dim in dims for factor in dim]
+            cuts = [0, *sorted(draw.sample(range(1, 5), draw.randint(0, 3))), 5]
+            dims = [factors[start:stop] for start, stop in itertools.pairwise(cuts)]
+            shape = list(map(math.prod, dims))
+            if draw.random() < 0.6:
+                shape[draw.randrange(len(shape))] = -1
+            result = fed(pd.reshape, result, shape)
+        elif step == "transpose":
+            order = draw.sample(range(len(dims)), len(dims))
+            result, dims = pd.transpose(result, perm=order), [dims[index] for index in order]
+        elif step == "cumsum":
+            result = pd.cumsum(result, axis=draw.randrange(len(dims))) * 0.1
+        else:
+            result = dist.shard_tensor(result, placement=random_placement(draw, len(dims)))
+    return with_gradients(pd.sin(result), y)
+
+
+@pytest.mark.filterwarnings("ignore::pirkit.dialects.errors.PirkitWarning")
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(10, 200))])
+def test_random_reshapes_at_random_placements(seed):
+    draw = random.Random(seed)
+    shard = {"y": [list(axes) or "_" for axes in random_placement(draw, 3).dims]}
+    split(lambda x: random_reshapes(draw, x), shard, {"a": 3, "b": 2}, batches=(5, 1))
+
+
+def test_a_static_size_that_is_declared_dynamic_is_cut_unevenly():
+    def ones(x):
+        return x * fed(pd.full_with_tensor, pd.full(shape=[1], value=2.0), [size(x), size(x, 1), 1], dtype="float32")
+
+    assert split(ones, {"x": ["_", "dp", "_"]}, batches=(2,)) == [0]
 
 
 def column(coordinates, index):
