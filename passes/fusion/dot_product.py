@@ -71,7 +71,9 @@ class _Core(Attention):
         copies[axis:axis] = ["g", "r"]
         single = src.unsqueeze(x, axis=one_of((axis + 1,), (axis - 4,)))
         times, target = (attribute(tuple(2 if i == axis + 1 else same for i in range(5))) for same in (1, -1))
-        several = src.either(src.tile(single, repeat_times=times), src.expand(single, shape=target))
+        several = src.either(
+            self.converted(src.tile(self.converted(single), repeat_times=times)), src.expand(single, shape=target)
+        )
         src.require("only the heads repeated", _only_heads_repeat, single, several, axis + 1)
         several.shaped(" ".join(copies))
         merged = src.either(

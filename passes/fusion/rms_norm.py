@@ -42,7 +42,9 @@ def rms_norm(
         src.scale(mean, bias=epsilon, bias_after_scale=one_of(True, False)), mean + src.constant(epsilon)
     )
     root, one = src.sqrt(shifted), src.tensor("one").like("1")
-    inverse = src.either(src.rsqrt(shifted), _power(src, shifted, -0.5), src.reciprocal(root), one / root)
+    inverse = src.either(
+        src.rsqrt(casts.optional(shifted)), _power(src, shifted, -0.5), src.reciprocal(root), one / root
+    )
     again = src.either(wide, casts.optional(x))
     unit = src.either(again * casts.optional(inverse), again / casts.optional(root)).shaped("... n")
     weighted = src.optional(casts.optional(unit) * casts.optional(weight), unit)

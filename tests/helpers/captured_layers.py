@@ -37,7 +37,7 @@ class Net(nn.Layer):
         logits = paddle.matmul(x / size + frozen, self.head.weight, transpose_y=True)
         if labels is None:
             return {"logits": logits / 2 if halved else logits}
-        loss = nn.functional.cross_entropy(logits.astype("float32"), labels)
+        loss = nn.functional.cross_entropy(logits, labels)
         if loss > 0:
             loss = loss * 2
         return loss, logits
@@ -153,7 +153,7 @@ def main(folder, names):
 
     net = Net(nn.Dropout(0.5))
     capture(net, INPUTS, folder / "dropout", optimizer.SGD(0.0, net.parameters()))
-    net = Net()
+    net = Net(nn.Silu())
     net.norm = nn.Identity()
     net.to(dtype="bfloat16")
     capture(net, INPUTS, folder / "bfloat16", optimizer.AdamW(1e-4, parameters=net.parameters(), multi_precision=True))

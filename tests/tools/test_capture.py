@@ -79,6 +79,7 @@ def test_a_lazy_layer_needs_no_weights(folder):
     shapes = {each.name: each.shape for each in pir.load(folder / "lazy/model.json").global_block().all_parameters()}
     assert shapes["middle.0.weight"] == [4, 2**30]
     assert not (folder / "lazy/state.npz").exists()
+    assert "initial" in (folder / "lazy/model.mlir").read_text()
     assert np.load(folder / "lazy/buffers.npz")["shift"].tolist() == [0, 1, 2, 3]
 
 

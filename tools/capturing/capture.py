@@ -12,6 +12,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.interface import Variable
 from ...dialects.types import as_stored
 from ...formats.files import Content, write_files
+from ...formats.mlir.text import print_mlir
 from ...formats.paddle.files import paddle_files
 from ...formats.weights.npz import stream_npz
 from ..collector import collector_paused
@@ -37,8 +38,8 @@ def _arrays(state: Mapping[str, Variable], tensors: Mapping[str, Any]) -> Iterat
         return as_stored(np.asarray(tensors[name]), state[name].meta.dtype)
 
     for name, variable in state.items():
-        sources = {source.name: array(source.name) for source in variable.sources if name not in tensors}
-        first = array(name) if name in tensors else variable.value_in(sources)
+        source = name if name in tensors else variable.op["initial_from"]
+        first = variable.value_in({source: array(source)} if source else {})
         assert first is not None
         yield name, first
 
@@ -49,8 +50,9 @@ def capture(layer: Any, inputs: Mapping[str, Any], folder: str | os.PathLike[str
     inputs     for each argument of `forward`, an array, a tensor or an `InputSpec`; or a constant, such as False
     optimizer  makes it a training step, which fetches the first result of `forward` as `loss`
 
-    Parameters have the names of `layer.state_dict()`. A layer from `paddle.LazyGuard` has no weights to write; its
-    buffers, if any, go to `folder/buffers.npz`. Neither the layer nor the optimizer is changed.
+    Parameters have the names of `layer.state_dict()`. A layer from `paddle.LazyGuard` has no weights to write. The
+    path is then that of `folder/model.mlir`, which holds the optimizer's first values, and any buffers go to
+    `folder/buffers.npz`. Neither the layer nor the optimizer is changed.
     """
     _expect_layer(layer, inputs)
     from .optimizers import add_training, optimizer_state  # these import Paddle
@@ -72,8 +74,12 @@ def capture(layer: Any, inputs: Mapping[str, Any], folder: str | os.PathLike[str
         files[state_file] = partial(stream_npz, tensors=_arrays(state, tensors))
     elif state_file.exists():
         raise PirkitError(f"{state_file}: the layer has no weights, and these would pass for its own; remove them")
-    elif filled:
-        files[Path(folder, "buffers.npz")] = partial(stream_npz, tensors=_arrays(filled, tensors))
+    else:
+        # Paddle's JSON cannot say how the optimizer's state starts.
+        path = path.with_suffix(".mlir")
+        files[path] = print_mlir(traced.program.module).encode()
+        if filled:
+            files[Path(folder, "buffers.npz")] = partial(stream_npz, tensors=_arrays(filled, tensors))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

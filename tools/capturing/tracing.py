@@ -17,6 +17,7 @@ from paddle.static import InputSpec
 from ...dialects.errors import PirkitError, suggest
 from ...formats.programs import parse
 from ...pir.objects.graph import Program
+from .half_precision import lacks_kernel, widening_refused_calls
 
 LOSS = "loss"
 
@@ -115,6 +116,8 @@ def _failure(layer: Any, error: BaseException) -> PirkitError:
     where = f"{places[id(inner)]} ({type(inner).__name__})" if id(inner) in places else type(inner).__name__
     cause = " ".join(str(original).split())
     advice = "forward must run on these inputs, and compute with Paddle's ops alone"
+    if lacks_kernel(original):
+        advice = "this build of Paddle lacks the dtype. Capture in float32, and lower with the pass auto_parallel_fp16"
     return PirkitError(f"capture: cannot trace layer {where}: {type(original).__name__}: {cause:.400}; {advice}")
 
 
@@ -125,11 +128,16 @@ def _ops(block: Any) -> Iterator[Any]:
             yield from _ops(inner)
 
 
-def _expect_no_python(main: Any) -> None:
+def _expect_no_python(main: Any, is_training: bool) -> None:
+    refused = {"pd_op.py_func": "it calls Python when it runs; write it in Paddle's ops"}
+    if is_training:
+        refused["pd_op.pylayer"] = (
+            "a PyLayer or a gradient hook has its backward pass in Python. Write it in Paddle's ops, with detach() "
+            "where the gradient differs; to recompute, use the pass auto_parallel_recompute"
+        )
     for op in _ops(main.global_block()):
-        if op.name() == "pd_op.py_func":
-            where = f"{op.name()} in {op.attrs().get('struct_name', '/')}"
-            raise PirkitError(f"capture: {where} calls Python when it runs; write it in Paddle's ops")
+        if op.name() in refused:
+            raise PirkitError(f"capture: {op.name()} in {op.attrs().get('struct_name', '/')}: {refused[op.name()]}")
 
 
 def _fetches(outputs: Any, is_training: bool) -> dict[str, Any]:
@@ -161,7 +169,13 @@ def trace(layer: Any, inputs: Mapping[str, Any], is_training: bool) -> Traced:
     _expect_arguments(layer, inputs)
     constants = {name: given for name, given in inputs.items() if isinstance(given, int | float | str | None)}
     specs = {name: _spec(name, given) for name, given in inputs.items() if name not in constants}
-    with _named_by_place(layer), _keeping_forward(layer), _without_values(), paddle.enable_grad():
+    with (
+        _named_by_place(layer),
+        _keeping_forward(layer),
+        _without_values(),
+        widening_refused_calls(),
+        paddle.enable_grad(),
+    ):
         caller = _Caller(layer, constants)
         function = paddle.jit.to_static(caller.forward, input_spec=[specs], full_graph=True, backend=None)
         try:
@@ -170,7 +184,7 @@ def trace(layer: Any, inputs: Mapping[str, Any], is_training: bool) -> Traced:
             raise _failure(layer, error) from error
         tensors = {tensor.name: tensor for tensor in concrete.parameters[0]}
     main = concrete.main_program
-    _expect_no_python(main)
+    _expect_no_python(main, is_training)
     with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(main, paddle.static.Program()):
         for column, (name, value) in enumerate(_fetches(concrete.outputs, is_training).items()):
             paddle._pir_ops.fetch(value, name, column)
