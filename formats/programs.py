@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
 from ..dialects.verification import verify as verify_module
+from .claims import is_same_file
 from .files import STDIN, decode, read_bytes, write_files
 from .limits import MAX_PROGRAM_BYTES
 from .locating import OP_LINE, find_program
@@ -101,6 +102,7 @@ class StoredProgram:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.module = load(path)
+        self.file = os.path.abspath(find_program(path))
         beside = weights_beside(path)
         self._weights_file = beside and beside.absolute()
         self._weights: Tensors | None = None
@@ -110,6 +112,10 @@ class StoredProgram:
         if self._weights is None:
             self._weights = read_weights(self._weights_file, self.module) if self._weights_file else {}
         return self._weights
+
+    def expect_kept(self, rank_file: Path) -> None:
+        if is_same_file(rank_file, self.file) or is_same_file(rank_file.with_suffix(".pdiparams"), self._weights_file):
+            raise PirkitError(f"{rank_file}: one rank's files would overwrite the whole model; choose another name")
 
 
 def open_program(program: AnyProgram) -> OpenProgram:
@@ -148,7 +154,7 @@ def verify(module: AnyProgram) -> None:
 
 
 def load_weights(path: str | os.PathLike[str], program: AnyProgram) -> Tensors:
-    """A program's weights by name, from `.pdiparams`, `.pdparams`, `.safetensors` or `.npz`."""
+    """A program's weights by name, from any file or folder that `--params` takes."""
     return read_weights(Path(path), module_of(program))
 
 
@@ -173,6 +179,8 @@ def save(
 
         if weights or weights_of(program):
             weights = weights_with(program, weights)
+        if rank is not None and isinstance(program, StoredProgram):
+            program.expect_kept(path)
         write_files(paddle_files(module, path, weights, rank, target).files)
     elif rank is None:
         write_files({path: print_mlir(module).encode()})

@@ -2,13 +2,14 @@
 
 import importlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from ..dialects.dist.placement import Mesh
 from ..dialects.dist.program import has_sub_meshes, is_local, mesh_of, on_whole_mesh
@@ -18,7 +19,7 @@ from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import describe
 from ..dialects.ir.program import main_function, ops_in
 from ..dialects.pd_op.collectives import NEEDS_PEERS, RING_OPS
-from ..dialects.ps.job import expect_no_job
+from ..dialects.ps.job import expect_no_job, interface_of
 from ..dialects.types import Meta, meta_of_type
 from ..formats.files import Content, write_files
 from ..formats.limits import memory_bytes, show_bytes
@@ -75,13 +76,22 @@ def expect_engine(module: ModuleOp, engine: str) -> None:
         expect_no_job(module, "the paddle engine")
 
 
-def _draws(function: func.FuncOp) -> bool:
-    """Whether a step's results depend on its number."""
-    for op in ops_in(function.body.block):
-        if isinstance(op, DefinedOp) and any(spec.is_random_key for spec in op.DEFINITION.attributes):
-            if not op.call.attributes.get("is_test"):
-                return True
-    return False
+def _draws(op: Operation) -> bool:
+    if not isinstance(op, DefinedOp) or op.call.attributes.get("is_test"):
+        return False
+    return any(spec.is_random_key for spec in op.DEFINITION.attributes)
+
+
+def counts_steps(module: ModuleOp, params: Container[str]) -> bool:
+    """Whether the number of steps so far is state that the next step needs."""
+    if STEP in params:
+        return True
+    return bool(interface_of(module).writes) and any(map(_draws, ops_in(module.body.block)))
+
+
+def position(steps: int, seed: int) -> Tensors:
+    """Where a run is in its stream of random numbers."""
+    return {STEP: np.array(steps, np.int64)} | ({SEED: np.array(seed % 2**64, np.uint64)} if seed else {})
 
 
 def whole_number(params: Mapping[str, Whole], name: str, default: int, source: str) -> int:
@@ -114,8 +124,7 @@ class LiveProgram:
         self.variables: Interface = interface(function)
         self.steps = whole_number(params, STEP, 0, source)
         self.seed = whole_number(params, SEED, 0, source) if seed is None else seed % 2**64
-        self.counts_steps = STEP in params or (bool(self.variables.writes) and _draws(function))
-        """Whether the number of steps is state that the next step needs."""
+        self.counts_steps = counts_steps(module, params)
         self.stats: list[dict[str, Any]] = []
         self._first_state = first_state(self.variables.state, params, source)
         if engine == "sim":  # one process holds it all, so each tensor is read once, and shards are views
@@ -181,9 +190,7 @@ class LiveProgram:
                     yield name, whole
 
     def position(self) -> Tensors:
-        """Where the run is in its stream of random numbers."""
-        seed = {SEED: np.array(self.seed, np.uint64)} if self.seed else {}
-        return {STEP: np.array(self.steps, np.int64)} | seed
+        return position(self.steps, self.seed)
 
     def write(self, path: Path, tensors: Iterator[tuple[str, np.ndarray]], others: Mapping[Path, Content] = {}) -> None:
         """Write an `.npz` as its tensors come from the ranks. Under a launcher all call this, and one writes."""

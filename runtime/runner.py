@@ -10,9 +10,9 @@ from ..dialects.errors import PirkitError
 from ..dialects.ir.program import main_function
 from ..dialects.ps.job import is_job
 from ..formats.programs import AnyProgram, module_of, open_program, weights_with
-from ..formats.weights.checkpoint import STEP
+from ..formats.weights.checkpoint import SEED, STEP
 from ..formats.weights.names import STATE
-from .live import LiveProgram, expect_engine, expect_runnable
+from .live import LiveProgram, counts_steps, expect_engine, expect_runnable, whole_number
 from .rank import Tensors
 from .shards import conformed
 
@@ -62,15 +62,17 @@ def run(
 
         expect_engine(module, engine)
         expect_runnable(main_function(module))
-        fetches, state, stats = run_steps(module, inputs, params, count, seed, engine, load)
-        return Result(stacked(fetches, steps) | {STATE + name: x for name, x in state.items()}, stats)
+        first, seed = whole_number(params, STEP, 0, "params"), seed or whole_number(params, SEED, 0, "params")
+        fetches, state, stats = run_steps(module, inputs, params, range(first, first + count), seed, engine, load)
+        outputs = stacked(fetches, steps) | {STATE + name: x for name, x in state.items()}
+        return Result(outputs, stats, {STEP: np.array(first + count)} if counts_steps(module, params) else {})
 
     live = LiveProgram(module, params, "params", seed or None, engine, load)
     inputs = conformed(live.variables.inputs, inputs, "input", "inputs")
     with live:
         outputs = stacked(live.run(inputs, count), steps)
         outputs |= {STATE + name: x for name, x in live.read(live.variables.writes)}
-    return Result(outputs, live.stats, {STEP: live.position()[STEP]} if live.counts_steps else {})
+    return Result(outputs, live.stats, {STEP: np.array(live.steps)} if live.counts_steps else {})
 
 
 def step_count(steps: int | None) -> int:

@@ -19,8 +19,7 @@ from ..formats.mlir.text import new_context, print_mlir
 from ..formats.paddle.notes import ExportNote
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import parse, read_text, weights_beside
-from ..formats.weights.layers import layered
-from ..formats.weights.tensors import Tensors, read_tensors, read_weights
+from ..formats.weights.tensors import Tensors, read_tensors
 from ..passes.base import Pass
 from ..passes.registry import find_pass, new_pass, parse_passes
 from ..runtime.shards import conformed
@@ -28,6 +27,7 @@ from .command import load_definitions, run_command
 from .compiling import Compilation, report_on
 from .explaining import expect_to_run, explanation
 from .listing import describe_program, list_ops, list_passes
+from .params import read_params
 from .progress import showing_progress
 
 _SEPARATOR = "// -----"
@@ -44,7 +44,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target", choices=TARGETS, help="where Paddle will run it: fused ops that it lacks there are unfused")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
     add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded), and dynamic sizes for --report")
-    add("--params", metavar="FILE", help="weights for --check and -o x.json (default: the .pdiparams beside INPUT)")
+    add("--params", metavar="FILE", action="append", default=[], help="weights for --check and Paddle's files")
     add("--explain", metavar="PATTERN_OR_PASS", help="say what stopped each near match")
     add("--report", metavar="FILE", help="write what the plan costs and what each pass did, as x.html or x.json")
     add("--load", metavar="FILE.py", action="append", default=[], help="import passes, patterns, ops and rules")
@@ -102,7 +102,7 @@ class _Invocation:
         output = None if args.output_file == "-" else args.output_file
         if is_same_file(output, self.path) and args.rank is None and not args.describe:
             allow_replacing(self.path, weights if self.to_paddle else None)
-        note_inputs(self.path, weights, args.inputs, args.params)
+        note_inputs(self.path, weights, args.inputs, *args.params)
         claim_output("-o", output)
         if output and args.rank is not None:
             claim_output("--rank", Path(output).with_suffix(".groups.json"))
@@ -136,11 +136,10 @@ class _Invocation:
             self.texts.append(print_mlir(module, args.print_op_generic))
 
     def _weights(self, module: ModuleOp) -> Tensors | None:
-        source = self.args.params or weights_beside(self.path)
-        if not source:
+        checkpoint = read_params(self.args.params, module, self.path)
+        if not checkpoint.files:
             return None
-        weights = layered(module, read_weights(Path(source), module))
-        return conformed(interface_of(module).state, weights, "parameter", str(source))
+        return conformed(interface_of(module).state, checkpoint.given, "parameter", checkpoint.source)
 
     def _inputs(self, module: ModuleOp) -> Tensors | None:
         if self.inputs is None:

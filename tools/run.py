@@ -15,30 +15,28 @@ from ..dialects.interface import Interface
 from ..dialects.ir.program import main_function
 from ..dialects.ps.job import interface_of, is_job
 from ..dialects.types import show_shape
-from ..formats.claims import allow_replacing, claim_output, is_same_file, note_inputs
+from ..formats.claims import allow_replacing, claim_output, is_same_file
 from ..formats.files import write_files
-from ..formats.programs import load, weights_beside
+from ..formats.programs import load
 from ..formats.weights.checkpoint import (
     NOTES,
     SEED,
     STEP,
     Checkpoint,
-    expect_fit,
     is_results,
     notes_as_state,
-    read_checkpoint,
-    warn_of_notes,
 )
 from ..formats.weights.names import STATE
 from ..formats.weights.stored import read_all
 from ..formats.weights.tensors import Tensors, read_tensors, write_npz
 from ..runtime.launcher import launched_rank
-from ..runtime.live import ENGINES, LiveProgram, expect_runnable
+from ..runtime.live import ENGINES, LiveProgram, expect_runnable, position, whole_number
 from ..runtime.runner import run, stacked, step_count
 from ..runtime.shards import conformed
 from .collector import collector_running
 from .command import load_definitions, run_command
 from .listing import table
+from .params import read_params
 from .progress import showing_progress
 
 
@@ -66,18 +64,6 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def _preview(tensor: np.ndarray) -> str:
     shown = ", ".join(f"{value:.6g}" for value in tensor.reshape(-1)[:4].tolist())
     return shown + ", ..." * (tensor.size > 4)
-
-
-def _read_params(args: argparse.Namespace, program: ModuleOp) -> Checkpoint:
-    beside = weights_beside(args.program)
-    note_inputs(beside)
-    checkpoint = read_checkpoint(program, args.params, None if args.params else beside)
-    # Results hold only what a step writes, so the rest comes from the weights beside the program.
-    if beside and args.params and all(map(is_results, checkpoint.files.values())):
-        checkpoint = read_checkpoint(program, args.params, beside)
-    expect_fit(checkpoint, program)
-    warn_of_notes(checkpoint)
-    return checkpoint
 
 
 def _claim_outputs(args: argparse.Namespace, checkpoint: Checkpoint, variables: Interface) -> None:
@@ -115,10 +101,14 @@ def _run_step(args: argparse.Namespace, live: LiveProgram, inputs: Tensors, note
 
 
 def _run_servers(args: argparse.Namespace, program: ModuleOp, inputs: Tensors, params: Tensors) -> Tensors:
-    result = run(program, inputs, params, steps=args.steps, seed=args.seed or 0, engine=args.engine, load=args.load)
+    seed = whole_number(params, SEED, 0, "params") if args.seed is None else args.seed
+    params.pop(SEED, None)
+    result = run(program, inputs, params, steps=args.steps, seed=seed, engine=args.engine, load=args.load)
     if args.engine == "mpi" and launched_rank():
         return {}  # under a launcher, rank 0 writes for all
-    files = {Path(args.output_file): write_npz(result.outputs)} if args.output_file else {}
+    state = result.state | (position(int(result.state[STEP]), seed) if STEP in result.state else {})
+    state = {STATE + name: x for name, x in state.items()}
+    files = {Path(args.output_file): write_npz(result.outputs | state)} if args.output_file else {}
     write_files(files | _stats_file(args, result.ranks))
     fetches = {name: result.outputs[name] for name in interface_of(program).fetches}
     return {} if args.output_file else fetches or result.outputs
@@ -134,7 +124,7 @@ def _run(args: argparse.Namespace) -> None:
         raise PirkitError(f"{args.program}: the program has no outputs: it fetches nothing and writes no state{needs}")
     given = read_tensors(Path(args.inputs)) if args.inputs else {}
     inputs = conformed(variables.inputs, given, "input", args.inputs or f"{args.program}: there is no --inputs")
-    checkpoint = _read_params(args, program)
+    checkpoint = read_params(args.params, program, args.program)
     _claim_outputs(args, checkpoint, variables)
     no_params = f"{args.program}: there is no --params, and no .pdiparams beside it"
     source = checkpoint.source if checkpoint.files else no_params
@@ -142,7 +132,8 @@ def _run(args: argparse.Namespace) -> None:
         if is_job(program):
             from ..runtime.ps.running import Run
 
-            params = Run(program).conformed_state(read_all(checkpoint.tensors, source), source)
+            given = read_all(checkpoint.given, source)
+            params = Run(program).conformed_state(given, source) | {x: given[x] for x in given.keys() & {STEP, SEED}}
             shown = _run_servers(args, program, inputs, params)
         else:
             live = LiveProgram(program, checkpoint.given, source, args.seed, args.engine, args.load)

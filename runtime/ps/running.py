@@ -180,7 +180,7 @@ def run_steps(
     module: ModuleOp,
     inputs: Mapping[str, np.ndarray],
     params: Tensors,
-    steps: int,
+    steps: range,
     seed: int,
     engine: str,
     load: Sequence[str],
@@ -188,5 +188,5 @@ def run_steps(
     """The same inputs at each step. Gives the fetches, the state and each rank's statistics."""
     run = Run(module)
     batch = conformed(run.job.interface().inputs, inputs, "input", "inputs")
-    run.go(Task(Feed([batch], steps), seed), params, engine, load)
+    run.go(Task(Feed([batch], len(steps)), seed, earlier_steps=steps.start), params, engine, load)
     return run.fetches(), run.state(), [outcome.stats for outcome in run.outcomes]

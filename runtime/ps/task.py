@@ -18,12 +18,14 @@ class Task:
     save_to: Path | None = None
     save_every: int | None = None
     resumed: Checkpoint | None = None
+    earlier_steps: int = 0
+    """Of a run that goes on from `params`, and not from a checkpoint."""
     state: Tensors = field(default_factory=dict)
     """This rank's shards of the state that was given."""
 
     @property
     def first_step(self) -> int:
-        return self.resumed.step if self.resumed else 0
+        return self.resumed.step if self.resumed else self.earlier_steps
 
     def is_saving_due(self, before: int, now: int) -> bool:
         """Whether a checkpoint falls between two counts of this run's steps."""

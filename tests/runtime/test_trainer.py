@@ -138,3 +138,10 @@ def test_new_weights_reach_the_ranks_masters():
             trainer.set_state_dict({"bb": floats(6, 6)})
         with pytest.raises(PirkitError, match="learning rate must be"):
             trainer.step(batch(1), learning_rate=float("nan"))
+
+
+def test_a_parameter_server_job_draws_the_next_mask_too():
+    program = compile_program(model(), {"ps": {"trainers": 2, "servers": 1, "mode": "sync"}}).program
+    whole = run(program, batch(0), steps=2).outputs["loss"]
+    second = run(program, batch(0), run(program, batch(0)).state)
+    assert_close(second.outputs["loss"], whole[1], 1e-6)

@@ -7,7 +7,10 @@ import subprocess
 import sys
 
 import pytest
+from pirkit.dialects import PirkitError
+from pirkit.formats import load_plan, save
 from pirkit.formats.files import write_files
+from pirkit.passes import apply_plan
 from pirkit.tools import opt
 from support import Model, command
 
@@ -98,3 +101,9 @@ def test_a_signal_waits_until_all_files_are_replaced(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         write_files({tmp_path / "a": b"1", tmp_path / "b": b"2"})
     assert contents(tmp_path) == {"a": b"1", "b": b"2"}
+
+
+def test_the_library_keeps_the_whole_model_too(folder):
+    program = apply_plan("model.txt", load_plan("plan.toml")).program
+    with pytest.raises(PirkitError, match="would overwrite the whole model"):
+        save(program, "model.json", rank=0)
