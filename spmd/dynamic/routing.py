@@ -164,4 +164,4 @@ def _joined(rule: Rule, dims: tuple[TensorDim, ...], pinned: tuple[TensorDim, ..
         results=tuple(factors and renamed(factors) for factors in relation.results),
         pending=tuple(tuple(entry for entry in own if entry[0] not in old) for own in relation.pending),
     )
-    return Rule(joined, rule.can_partition, pinned)
+    return Rule(joined, rule.can_partition, pinned=pinned)

@@ -7,7 +7,7 @@ that the op reduces, such as k, leaves the result partial. A linear op may also 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from ...analysis.cost.sizes import ASSUMED_SIZE, bytes_of
@@ -32,7 +32,7 @@ class Rule:
 
     relation: Relation
     can_partition: bool
-    pinned: tuple[tuple[int, int], ...] = ()
+    pinned: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
     """Operands with a dimension each, all of one factor, that must stay split as they were made."""
 
     @cached_property
