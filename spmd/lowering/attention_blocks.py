@@ -4,22 +4,27 @@ A block is gathered from an equal part of every rank's keys, and is as large as 
 of ring attention, the bytes are no more, and a block's gradient goes home in one reduce-scatter.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Symbol
-from ...dialects.pd_op.common.bodies import as_dtype, narrow, widen
+from ...dialects.pd_op.common.bodies import as_dtype, constant, narrow, widen
 from ...dialects.pd_op.math.magnitudes import finite
 from ...dialects.types import DYNAMIC
 from ..attention import SEQUENCE
 from ..partitioners import Shard, Split
 
+_SATURATING = -1e8
+"""In float32, scores are lost in a sum with this."""
+
 
 class _Block(NamedTuple):
     k: Symbol
     v: Symbol
-    mask: Symbol | None
+    mask: Any
+    """A Symbol, or None."""
 
 
 def _positions(start: int, stop: int, step: int = 1) -> Symbol:
@@ -41,7 +46,7 @@ def _blocks(split: Split) -> Iterator[_Block]:
         yield _Block(keys, values, mask)
 
 
-def _mask(split: Split, keys: Symbol) -> Symbol | None:
+def _mask(split: Split, keys: Symbol) -> Any:
     """For this rank's queries, and the keys at these positions."""
     mask = split["attn_mask"] and split["attn_mask"].local
     if mask is not None and mask.shape[-1:] not in ((), (1,)):
@@ -63,37 +68,87 @@ def _mask(split: Split, keys: Symbol) -> Symbol | None:
     return mask + pd.log(as_dtype(is_seen, mask.dtype))
 
 
-def _weighted(out: Symbol, own_lse: Symbol, total_lse: Symbol) -> Symbol:
-    """A block's result, times the block's share of the softmax."""
-    share = pd.exp(own_lse - finite(total_lse))
-    return out * pd.unsqueeze(pd.transpose(share, perm=[0, 2, 1]), axis=[3])
+def _bias(mask: Symbol) -> Symbol:
+    """A mask as float32 numbers to add, with a dimension for the keys."""
+    numbers = as_dtype(mask if mask.ndim else pd.unsqueeze(mask, axis=[0]), "float32")
+    return pd.log(numbers) if mask.dtype.kind == "b" else numbers
+
+
+def _lost_sum(mask: Symbol, keys: int) -> Symbol:
+    """For each query, the factor that `exp(softmax_lse)` lacks.
+
+    It is 1, unless the mask is so low at every key that the scores are rounded away: all of its highest then tie.
+    """
+    bias = _bias(mask)
+    highest = pd.max(bias, axis=[-1], keepdim=True)
+    ties = pd.sum(as_dtype(pd.equal(bias, highest), "float32"), axis=[-1])
+    if bias.shape[-1] == 1:
+        ties = ties * keys
+    is_saturated = pd.less_than(pd.squeeze(highest, axis=[-1]), constant(_SATURATING, bias))
+    return pd.where(is_saturated, ties, pd.full_like(ties, value=1))
+
+
+def _by_query(x: Symbol, factor: Symbol) -> Symbol:
+    """x is like q, and the factor like `softmax_lse`."""
+    return x * pd.unsqueeze(pd.transpose(factor, perm=[0, 2, 1]), axis=[3])
+
+
+def _attend(split: Split, block: _Block) -> tuple[Symbol, ...]:
+    """`flash_attn` on one block. A query that sees none of its keys gets an `lse` of -inf, and a finite result."""
+    q = split["q"].local
+    seed = split["fixed_seed_offset"] and split["fixed_seed_offset"].local
+    if block.mask is None:
+        return pd.flash_attn(q, block.k, block.v, seed, key=split["key"])
+    # Kernels differ in what they make of such a query, so it is shown all the keys.
+    bias = _bias(block.mask)
+    sees = pd.greater_than(pd.max(bias, axis=[-1], keepdim=True), constant(-math.inf, bias))
+    if block.mask.dtype.kind == "b":
+        mask = pd.logical_or(block.mask, pd.logical_not(sees))
+    else:
+        shown = pd.logical_or(sees, pd.full_like(block.mask, value=0, dtype="bool"))
+        mask = pd.where(shown, block.mask, pd.full_like(block.mask, value=0))
+    out, softmax, lse, seed_offset = pd.flash_attn(q, block.k, block.v, seed, mask, key=split["key"])
+    return out, softmax, lse + pd.log(as_dtype(pd.squeeze(sees, axis=[-1]), lse.dtype)), seed_offset
 
 
 def _forward(split: Split) -> list[Any]:
-    q = split["q"].local
-    seed = split["fixed_seed_offset"] and split["fixed_seed_offset"].local
-    results: list[Any] = []
-    for k, v, mask in _blocks(split):
-        out, softmax, lse, seed_offset = pd.flash_attn(q, k, v, seed, mask, key=split["key"])
-        out = widen(out)
-        if results:
-            out_before, _, lse_before, _ = results
-            total = pd.logsumexp(pd.stack([lse_before, lse]), axis=[0])
-            out = _weighted(out_before, lse_before, total) + _weighted(out, lse, total)
-            lse = total
-        results = [out, softmax, lse, seed_offset]
-    return [narrow(results[0], q), *results[1:]]
+    """An online softmax: `total` and `weighted` are sums over the blocks so far, divided by `exp(top)`."""
+    top: Any = None
+    total = weighted = softmax = seed_offset = top
+    for block in _blocks(split):
+        out, softmax, lse, seed_offset = _attend(split, block)
+        new_top = finite(lse) if top is None else pd.maximum(top, lse)
+        share = pd.exp(lse - new_top)
+        if _has_numbers(split):
+            share = share * as_dtype(_lost_sum(block.mask, block.k.shape[SEQUENCE]), share.dtype)
+        term = _by_query(widen(out), share)
+        if top is not None:
+            kept = pd.exp(top - new_top)
+            share, term = total * kept + share, _by_query(weighted, kept) + term
+        top, total, weighted = new_top, share, term
+    out = _by_query(weighted, 1 / pd.maximum(total, constant(1e-30, total)))
+    return [narrow(out, split["q"].local), softmax, top + pd.log(total), seed_offset]
+
+
+def _has_numbers(split: Split) -> bool:
+    return split["attn_mask"] is not None and split["attn_mask"].whole.dtype.kind != "b"
 
 
 def _backward(split: Split) -> list[Any]:
     q = split["q"].local
     saved = [split[name].local for name in ("out", "softmax_lse", "seed_offset")]
     group = split["k"].group(SEQUENCE)
+    incoming = split["out_grad"].local
+    if _has_numbers(split):
+        length = split["k"].whole.shape[SEQUENCE]
+        ones = pd.full_like(split["softmax_lse"].local, value=1)
+        lost = as_dtype(_lost_sum(_mask(split, _positions(0, length)), length), ones.dtype)
+        incoming = narrow(_by_query(widen(incoming), ones / lost), q)
     q_grad: Any = None
     k_grads: list[Symbol] = []
     v_grads: list[Symbol] = []
     for k, v, mask in _blocks(split):
-        for_q, for_k, for_v = pd.flash_attn_grad(q, k, v, *saved, mask, split["out_grad"].local, is_block=True)
+        for_q, for_k, for_v = pd.flash_attn_grad(q, k, v, *saved, mask, incoming, is_block=True)
         q_grad = widen(for_q) if q_grad is None else q_grad + widen(for_q)
         k_grads.append(dist.reduce_scatter(for_k, over=group, dim=SEQUENCE))
         v_grads.append(dist.reduce_scatter(for_v, over=group, dim=SEQUENCE))

@@ -13,6 +13,7 @@ SHARD = {name: ["_", "cp", "_", "_"] for name in "qkv"}
 MASKS = {
     "additive": floats(2, 1, 8, 8),
     "padding": np.arange(8) < np.array([8, 3])[:, None, None, None],
+    "left padding": np.where(np.arange(8) < np.array([0, 3])[:, None, None, None], np.finfo("f").min, 0).astype("f"),
     "rows": np.arange(8)[:, None] % 3 > np.arange(8) % 2,  # some queries see no key
 }
 
@@ -76,12 +77,21 @@ def test_the_ranks_trade_the_sequence_for_heads(attention, options, key_heads):
         {"causal": True, "length": 12, "queries": 16},
         {"causal": True, "mask": "additive"},
         {"causal": True, "mask": "padding"},
+        {"causal": True, "mask": "left padding"},
         {"mask": "rows"},
     ],
     ids=str,
 )
 def test_too_few_key_heads_take_the_keys_in_blocks(options):
     assert kinds(split(flash, 2, **options)) == {"all_gather", "reduce_scatter"}
+
+
+@pytest.mark.sweep
+def test_blocks_run_in_paddle():
+    """Paddle's `logsumexp` makes NaN of a query that sees no key of a block."""
+    program, inputs = program_and_inputs(flash, 1, causal=True)
+    lowered = apply(program, plan={"mesh": {"cp": 2}, "shard": SHARD})
+    assert_same(run(lowered, inputs, engine="paddle").outputs, run(program, inputs).outputs)
 
 
 def test_heads_and_blocks_combine():
