@@ -25,3 +25,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ShapeError(message)
+
+
+class Unsupported(ShapeError):
+    """A valid form of one of Paddle's ops that its definition here does not cover. A reader keeps it as it is."""
+
+    def __init__(self, form: str) -> None:
+        super().__init__(f"it is not supported with {form}")
+        self.form = form
+
+
+def require_supported(condition: object, form: str) -> None:
+    if not condition:
+        raise Unsupported(form)

@@ -98,6 +98,12 @@ class Op:
     def short_name(self) -> str:
         return self.name.partition(".")[2]
 
+    @property
+    def main_result(self) -> str:
+        """The others are mostly scratch, or saved for the gradient."""
+        names = [spec.name for spec in self.results]
+        return "out" if "out" in names else names[0]
+
     @cached_property
     def cls(self) -> type[Any]:
         """The xDSL class. It is made on first use, because hundreds of them slow the start."""

@@ -25,6 +25,10 @@ FAMILIES = {
     "detection.yolo": """
         yolo_box yolo_loss yolo_loss_grad
     """,
+    "fused.activations": """
+        fused_bias_act fused_softmax_mask fused_softmax_mask_grad fused_softmax_mask_upper_triangle
+        fused_softmax_mask_upper_triangle_grad
+    """,
     "fused.batch_norm": """
         fused_batch_norm_act fused_batch_norm_act_grad fused_bn_add_activation fused_bn_add_activation_grad
         fused_dconv_drelu_dbn fused_scale_bias_add_relu fused_scale_bias_relu_conv_bn
@@ -39,14 +43,19 @@ FAMILIES = {
         fc fused_conv2d_add_act fusion_transpose_flatten_concat gemm_epilogue
     """,
     "fused.inference_norms": """
-        add_group_norm_silu fused_bias_residual_layernorm fused_embedding_eltwise_layernorm
-        fused_fc_elementwise_layernorm fused_rms_norm_quant multihead_matmul skip_layernorm
+        add_group_norm_silu fused_embedding_eltwise_layernorm fused_fc_elementwise_layernorm multihead_matmul
+        skip_layernorm
     """,
     "fused.linear": """
         fused_gemm_epilogue fused_gemm_epilogue_grad
     """,
     "fused.optimizer": """
         coalesce_tensor fused_adam merged_adam merged_momentum
+    """,
+    "fused.residual_norms": """
+        fast_ln fast_ln_grad fast_rms_norm fast_rms_norm_grad fused_bias_dropout_residual_layer_norm
+        fused_bias_dropout_residual_layer_norm_grad fused_bias_residual_layernorm fused_rms_norm_quant
+        fused_rms_norm_quant_grad
     """,
     "fused.transformer": """
         fused_attention fused_attention_grad fused_dot_product_attention fused_dot_product_attention_grad

@@ -135,7 +135,7 @@ def _op_rule(alias: Alias, inputs: Sequence[Any], given: Mapping[str, Any]) -> R
     rescales = op.body_function and any(relation.factors[f].aware for sums in relation.pending for f, _ in sums)
     if rescales or not alias.keeps_partial:
         relation = replace(relation, linear=())
-    return _Limited(relation, rule.can_partition, alias.least_shard)
+    return _Limited(relation, rule.can_partition, least_shard=alias.least_shard)
 
 
 def _any_op_rule(splits_batch: bool, sides: Sequence[Any]) -> Rule:

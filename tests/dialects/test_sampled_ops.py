@@ -14,7 +14,7 @@ from support import apply, assert_close, assert_same, from_paddle, in_paddle, pa
 pytestmark = pytest.mark.filterwarnings("ignore:Tensor do not have 'place'")
 
 ON_CPU = all_samples("elementwise", "layers", "movement", "reductions")
-ACCELERATED = all_samples("accelerated")
+ACCELERATED = all_samples("accelerated", "incubate")
 
 PADDLE_FAILS = {
     ("pd_op.einsum", 1): "it cannot take a diagonal",

@@ -1,118 +1,58 @@
 """Functions that `jit.save` stores with types that are not the true ones, or with regions, give the eager results."""
 
+import loop_functions
 import numpy as np
 import pytest
+from loop_functions import FOLDER
 from pirkit import pir
 from pirkit.dialects.autodiff import NoGradient
 from pirkit.dialects.errors import PirkitError
 from pirkit.formats import load, parse
 from pirkit.runtime import run
-from support import apply, assert_close, count, floats, in_fresh_process, in_paddle
+from support import apply, assert_close, count, floats, in_paddle
 
 X = floats(2, 3)
 
 
-def named_inside(x, turns):
-    for _ in range(turns):
-        step = x.sin()
-        x = x - step
-    return x * step
+def saved(name):
+    return load(FOLDER / f"{name}.json")
 
 
-def scalar_becomes_matrix(x, turns):
-    total = x.sum()
-    for _ in range(turns):
-        total = total.mean() * x + total
-    return total * 2
-
-
-def count_becomes_float(x, turns):
-    total = 0
-    for _ in range(turns):
-        total = total + x.sum()
-    return total * 2
-
-
-def index_widens(x, turns):
-    best = x[0].astype("int32")
-    for _ in range(turns):
-        x = (x * 5).sin()
-        best = x.argmin(0)
-    return best + 1
-
-
-def flag_becomes_vector(x, turns):
-    go = turns > 0
-    while go:
-        x = x / 2
-        go = (x * x).sum().unsqueeze(0) > 0.1
-    return x
-
-
-def nested(x, turns):
-    total = 0
-    for _ in range(turns):
-        inner = x.max()
-        for _ in range(turns):
-            inner = inner + x[0]
-        total = total + inner.sum() if x.sum() < 100 else total + x.min()
-    return total
-
-
-def grows(x, turns):
-    rows = x * 1
-    for _ in range(turns):
-        rows = rows.tile([2, 1]) + 1
-    return rows
-
-
-FUNCTIONS = [named_inside, scalar_becomes_matrix, count_becomes_float, index_widens, flag_becomes_vector, nested, grows]
-TURNS = (0, 1, 3)
-
-
-def save_functions(folder):
+def eager(name, turns):
     import paddle
 
-    specs = [paddle.static.InputSpec([-1, 3], "float32", "x"), paddle.static.InputSpec([], "int64", "turns")]
-    for function in FUNCTIONS:
-        for turns in TURNS[function is named_inside :]:
-            np.save(folder / f"{function.__name__}{turns}.npy", function(paddle.to_tensor(X), paddle.to_tensor(turns)))
-        paddle.jit.save(paddle.jit.to_static(function, specs, full_graph=True), str(folder / function.__name__))
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return in_fresh_process(save_functions, tmp_path_factory.mktemp("functions"))
+    with paddle.base.dygraph.guard():
+        return np.array(getattr(loop_functions, name)(paddle.to_tensor(X), paddle.to_tensor(turns)))
 
 
 def inputs(turns):
     return {"x": X, "turns": np.array(turns)}
 
 
-@pytest.mark.parametrize("name", [function.__name__ for function in FUNCTIONS])
-def test_it_runs_here_and_back_in_paddle(name, folder):
-    program = apply(load(folder / f"{name}.json"), "canonicalize,cse,dce")
-    for turns in TURNS[1:]:
-        want = np.load(folder / f"{name}{turns}.npy")
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.json")))
+def test_it_runs_here_and_back_in_paddle(name):
+    program = apply(saved(name), "canonicalize,cse,dce")
+    for turns in (1, 3):
+        want = eager(name, turns)
         assert_close(run(program, inputs(turns)).outputs["fetch_name_0"], want)
         assert_close(in_paddle(program, inputs(turns))["fetch_name_0"], want)
 
 
 @pytest.mark.parametrize("name", ["count_becomes_float", "index_widens", "flag_becomes_vector", "grows"])
-def test_a_loop_that_never_runs_keeps_its_values(name, folder):
-    got = run(load(folder / f"{name}.json"), inputs(0)).outputs["fetch_name_0"]
-    np.testing.assert_array_equal(got, np.load(folder / f"{name}0.npy"))
+def test_a_loop_that_never_runs_keeps_its_values(name):
+    got = run(saved(name), inputs(0)).outputs["fetch_name_0"]
+    np.testing.assert_array_equal(got, eager(name, 0))
 
 
-def test_a_loop_that_changes_a_shape_must_run(folder):
+def test_a_loop_that_changes_a_shape_must_run():
     with pytest.raises(
         PirkitError, match=r"must run, since it turns a variable from tensor<f32> into tensor<\?x3xf32>"
     ):
-        run(load(folder / "scalar_becomes_matrix.json"), inputs(0))
+        run(saved("scalar_becomes_matrix"), inputs(0))
 
 
-def test_only_a_variable_that_is_read_takes_an_iteration_out_of_the_loop(folder):
-    assert [count(load(folder / f"{name}.json"), "if") for name in ("index_widens", "count_becomes_float")] == [0, 1]
+def test_only_a_variable_that_is_read_takes_an_iteration_out_of_the_loop():
+    assert [count(saved(name), "if") for name in ("index_widens", "count_becomes_float")] == [0, 1]
 
 
 @pytest.fixture(scope="module")

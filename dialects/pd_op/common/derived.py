@@ -54,8 +54,9 @@ def _differentiate(forward: Op, given: dict[str, Any], attributes: dict[str, Any
     ops = [op for op in builder.ops[start:] if isinstance(op, DefinedOp)]
 
     sources = [name for name in of if inputs.get(name) is not None]
-    assert results["out"] is not None
-    gradients = backpropagate(ops, {results["out"]: given["out_grad"]}, [inputs[name] for name in sources])
+    out = results[forward.main_result]
+    assert out is not None
+    gradients = backpropagate(ops, {out: given[f"{forward.main_result}_grad"]}, [inputs[name] for name in sources])
     by_name = {name: Symbol(value) for name, value in zip(sources, gradients) if value is not None}
 
     for name, value in results.items():

@@ -7,7 +7,7 @@ from ...define.kinds import Double, Float, Index, Tensor
 from ...define.targets import runs_on
 from ...errors import require
 from ...types import DYNAMIC, product
-from .inference import as_vector, fc
+from .inference import fc
 
 _SINGLE_AND_HALF = "float16 float32"
 
@@ -60,58 +60,6 @@ def fused_embedding_eltwise_layernorm(
 def _(ids: list[Tensor]) -> None:
     require(all(x.dtype == "int64" and x.ndim > 1 for x in ids), "the kernel reads a batch of int64 ids")
     require(len({x.shape for x in ids}) == 1, "the kernel does not broadcast")
-
-
-def _with_residual(x: Tensor, bias: Tensor | None, residual: Tensor | None, quant_scale: float) -> Tensor:
-    require(quant_scale <= 0, "a quantised result is not supported")
-    x = x if bias is None else x + bias
-    return x if residual is None else x + residual
-
-
-@composite(fused=True, results="out residual_out mean variance")
-def fused_bias_residual_layernorm(
-    x: Float,
-    bias: Float | None = None,
-    residual: Float | None = None,
-    norm_weight: Float | None = None,
-    norm_bias: Float | None = None,
-    *,
-    epsilon: float = 1e-5,
-    residual_alpha: float = 1.0,
-    begin_norm_axis: int = 1,
-    quant_scale: float = -1.0,
-    quant_round_type: int = 0,
-    quant_max_bound: float = 0.0,
-    quant_min_bound: float = 0.0,
-) -> tuple[Any, ...]:
-    """`residual_out` is the sum. Without `norm_weight` and `norm_bias`, so is `out`."""
-    scaled = residual if residual is None or residual_alpha == 1 else residual * residual_alpha
-    total = _with_residual(x, bias, scaled, quant_scale)
-    out, *statistics = pd.layer_norm(total, norm_weight, norm_bias, epsilon=epsilon, begin_norm_axis=begin_norm_axis)
-    is_normalised = norm_weight is not None or norm_bias is not None
-    return out if is_normalised else total, total, *map(as_vector, statistics)
-
-
-@composite(fused=True, results="out residual_out inv_var")
-def fused_rms_norm_quant(
-    x: Float,
-    bias: Float | None,
-    residual: Float | None,
-    norm_weight: Float,
-    norm_bias: Float | None = None,
-    *,
-    epsilon: float = 1e-5,
-    begin_norm_axis: int = 1,
-    quant_scale: float = -1.0,
-    quant_round_type: int = 0,
-    quant_max_bound: float = 0.0,
-    quant_min_bound: float = 0.0,
-) -> tuple[Any, ...]:
-    """What older releases of Paddle call `rms_norm`. `residual_out` is the sum."""
-    require(begin_norm_axis in (-1, x.ndim - 1), "only a norm over the last dimension is supported")
-    total = _with_residual(x, bias, residual, quant_scale)
-    out, inverse = pd.rms_norm(total, norm_weight, epsilon=epsilon)
-    return out if norm_bias is None else out + norm_bias, total, inverse
 
 
 @composite(fused=True, results="y residual_out mean variance")

@@ -6,7 +6,7 @@ from typing import Any
 from ...define.definition import Op, composite, pd
 from ...define.kinds import Double, Float, Index, Own, Precise, Tensor
 from ...define.targets import HALVES, NO_BFLOAT16, runs_on
-from ...errors import require
+from ...errors import require, require_supported
 from ..common.bodies import widen
 from ..common.derived import derive_grad
 from ..random.draws import Key
@@ -17,7 +17,9 @@ SWAP_HEADS = (0, 2, 1, 3)
 UPSCALE = "upscale_in_train"
 
 
-def _dropout(x: Tensor, p: float, is_test: bool, mode: str, fix_seed: bool, seed: int, key: int) -> tuple[Tensor, Any]:
+def dropout_if_any(
+    x: Tensor, p: float, is_test: bool, mode: str, fix_seed: bool, seed: int, key: int
+) -> tuple[Tensor, Any]:
     """The result, and the mask if anything is dropped."""
     if p == 0 or (is_test and mode == UPSCALE):
         return x, None
@@ -62,7 +64,7 @@ def fused_dot_product_attention(
     k, v = (pd.transpose(_repeat_heads(x, q.shape[2]), perm=SWAP_HEADS) for x in (k, v))
     scores = pd.matmul(pd.transpose(q, perm=SWAP_HEADS) * scaling_factor, k, transpose_y=True)
     scores = scores if bias is None else scores + bias
-    weights, _ = _dropout(
+    weights, _ = dropout_if_any(
         pd.softmax(scores), dropout_probability, not is_training, dropout_mode, seed >= 0, max(seed, 0), key
     )
     largest = pd.max(widen(scores), axis=[-1], keepdim=True)
@@ -126,7 +128,7 @@ def _norm(x: Tensor, scale: Any, bias: Any, epsilon: float, is_here: bool) -> tu
     return pd.layer_norm(x, scale, bias, epsilon=epsilon, begin_norm_axis=x.ndim - 1) if is_here else (x, None, None)
 
 
-def _plus(x: Tensor, other: Any) -> Tensor:
+def plus(x: Tensor, other: Any) -> Tensor:
     return x if other is None else x + other
 
 
@@ -137,11 +139,11 @@ def _project_qkv(
     if is_transposed:
         require(heads > 0 and weight.ndim == 2, "a transposed qkv_weight has two dimensions, and needs num_heads")
         product = pd.matmul(x, weight)
-        biased = _plus(product, bias)
+        biased = plus(product, bias)
         packed = pd.reshape(biased, shape=[0, 0, 3, heads, weight.shape[1] // (3 * heads)])
     else:
         product = pd.einsum([x, weight], equation="bse,thde->bsthd")[0]
-        packed = biased = _plus(product, bias)
+        packed = biased = plus(product, bias)
     return product, biased, pd.transpose(packed, perm=[2, 0, 3, 1, 4])
 
 
@@ -185,14 +187,15 @@ def fused_attention(
     scale: Own[Double] = 0.0,
 ) -> tuple[Any, ...]:
     """Self-attention with its norm and residual. A `scale` of 0 is Paddle's: one over the root of the head size."""
-    require(x.ndim == 3 and cache_kv is None and ring_id == -1, "x has three dimensions; no cache or ring is supported")
+    require(x.ndim == 3, "x must have three dimensions")
+    require_supported(cache_kv is None and ring_id == -1, "a cache or a ring")
     normed, *first_statistics = _norm(x, ln_scale, ln_bias, epsilon, pre_layer_norm)
     product, biased, packed = _project_qkv(normed, qkv_weight, qkv_bias, num_heads, transpose_qkv_wb)
     q, k, v = pd.unbind(packed)
     scores = pd.matmul(q * (scale or q.shape[-1] ** -0.5), k, transpose_y=True)
-    masked = _plus(scores, src_mask)
+    masked = plus(scores, src_mask)
     weights = pd.softmax(masked)
-    kept, attn_mask = _dropout(
+    kept, attn_mask = dropout_if_any(
         weights,
         attn_dropout_rate,
         is_test,
@@ -204,8 +207,8 @@ def fused_attention(
     context = pd.matmul(kept, v)
     heads = pd.transpose(context, perm=SWAP_HEADS)
     projected = pd.matmul(pd.flatten(heads, start_axis=2, stop_axis=3), out_linear_weight)
-    dropped, mask = _dropout(
-        _plus(projected, out_linear_bias),
+    dropped, mask = dropout_if_any(
+        plus(projected, out_linear_bias),
         dropout_rate,
         is_test,
         dropout_implementation,
@@ -213,7 +216,7 @@ def fused_attention(
         dropout_seed,
         key,
     )
-    total = _plus(dropped, x if add_residual else None)
+    total = plus(dropped, x if add_residual else None)
     out, *second_statistics = _norm(total, ln_scale_2, ln_bias_2, ln_epsilon, not pre_layer_norm)
     return (
         *first_statistics,
@@ -312,7 +315,7 @@ def _(given: Any) -> Tensor | None:
     if context is None:
         return None
     merged = pd.flatten(context, start_axis=2, stop_axis=3)
-    dropped, _ = _dropout(
+    dropped, _ = dropout_if_any(
         linear(merged, given.out_linear_weight, given.out_linear_bias),
         given.dropout_rate,
         given.is_test,
@@ -321,7 +324,7 @@ def _(given: Any) -> Tensor | None:
         given.dropout_seed,
         given.key,
     )
-    total = _plus(dropped, x if given.add_residual else None)
+    total = plus(dropped, x if given.add_residual else None)
     return _norm(total, given.ln_scale_2, given.ln_bias_2, given.ln_epsilon, not is_pre_norm)[0]
 
 
@@ -363,18 +366,18 @@ def fused_feedforward(
     approximate: Own[bool] = False,
 ) -> tuple[Any, ...]:
     """Two linear layers with their norm and residual. Paddle's gelu here is the exact one."""
-    require(dropout1_seed is None and dropout2_seed is None and ring_id == -1, "no seed tensor or ring is supported")
+    require_supported(dropout1_seed is None and dropout2_seed is None and ring_id == -1, "a seed tensor or a ring")
     normed, *first_statistics = _norm(x, ln1_scale, ln1_bias, ln1_epsilon, pre_layer_norm)
     product = pd.matmul(normed, linear1_weight)
-    active = activate(_plus(product, linear1_bias), act_method, approximate)
-    hidden, first_mask = _dropout(
+    active = activate(plus(product, linear1_bias), act_method, approximate)
+    hidden, first_mask = dropout_if_any(
         active, dropout1_prob, is_test, dropout1_implementation, dropout1_fix_seed, dropout1_seed_val, first_key
     )
-    projected = _plus(pd.matmul(hidden, linear2_weight), linear2_bias)
-    dropped, mask = _dropout(
+    projected = plus(pd.matmul(hidden, linear2_weight), linear2_bias)
+    dropped, mask = dropout_if_any(
         projected, dropout2_prob, is_test, dropout2_implementation, dropout2_fix_seed, dropout2_seed_val, key
     )
-    total = _plus(dropped, x if add_residual else None)
+    total = plus(dropped, x if add_residual else None)
     out, *second_statistics = _norm(total, ln2_scale, ln2_bias, ln2_epsilon, not pre_layer_norm)
     saved = (product, normed if pre_layer_norm else None, hidden, total)
     return out, first_mask, mask, *first_statistics, *second_statistics, *saved
@@ -412,12 +415,12 @@ def _(given: Any) -> Tensor:
 
     def dropout(x: Tensor, which: str, key: int) -> Tensor:
         rate, *rest = (getattr(given, f"{which}_{n}") for n in ("prob", "implementation", "fix_seed", "seed_val"))
-        return _dropout(x, rate, given.is_test, *rest, key)[0]
+        return dropout_if_any(x, rate, given.is_test, *rest, key)[0]
 
     x, is_pre_norm = given.x, given.pre_layer_norm
     normed = _norm(x, given.ln1_scale, given.ln1_bias, given.ln1_epsilon, is_pre_norm)[0]
     up = linear(normed, given.linear1_weight, given.linear1_bias)
     hidden = dropout(activate(up, given.act_method, given.approximate), "dropout1", given.first_key)
     down = dropout(linear(hidden, given.linear2_weight, given.linear2_bias), "dropout2", given.key)
-    total = _plus(down, x if given.add_residual else None)
+    total = plus(down, x if given.add_residual else None)
     return _norm(total, given.ln2_scale, given.ln2_bias, given.ln2_epsilon, not is_pre_norm)[0]

@@ -18,7 +18,7 @@ from ....dialects.ir.opaque import OpaqueOp
 from ....dialects.pd_op.common.bodies import as_dtype
 from ....dialects.types import DYNAMIC, Meta, meta_of, meta_of_type, product
 from ..codec import Json, read_type
-from .regions import carried_buffers, common_type, read_region
+from .regions import carried_buffers, common_type, hand_on_corrections, read_region
 from .scope import Scope, attributes_of, blocks_of, ids_of
 from .values import Id
 
@@ -35,13 +35,13 @@ def read_loop(scope: Scope, name: str, raw: Json) -> None:
         raise ShapeError("it must have as many arguments and results as inputs")
     buffers = [value.type for value in initial[len(raw["O"]) :]]
     declared = [read_type(argument["TT"]) for argument in body["args"]] + buffers
-    types = [_settled(type, value.type) for type, value in zip(declared, initial)]
+    types = [_settled(scope, type, value) for type, value in zip(declared, initial)]
     if not scope.depth:
         scope.rereads = 0
     while True:
         start = scope.checkpoint()
         block = read_region(scope, body, types, carried, declared)
-        wanted = [_settled(type, value.type) for type, value in zip(types, _yielded(block)[1:], strict=True)]
+        wanted = [_settled(scope, type, value) for type, value in zip(types, _yielded(block)[1:], strict=True)]
         if wanted == types:
             break
         scope.rereads += 1
@@ -49,7 +49,7 @@ def read_loop(scope: Scope, name: str, raw: Json) -> None:
             raise ShapeError("the types of its variables change at every iteration")
         scope.roll_back(start)
         before = [_converted(scope, *each, condition) for each in zip(initial, wanted, ids)]
-        wanted = [common_type(type, value.type) for type, value in zip(wanted, before)]
+        wanted = [_settled(scope, type, value) for type, value in zip(wanted, before)]
         if any(argument.first_use and not _is_alike(argument.type, type) for argument, type in zip(block.args, wanted)):
             condition, *initial = _first_iteration(scope, block, [condition, *initial], before, wanted)
         else:
@@ -60,12 +60,13 @@ def read_loop(scope: Scope, name: str, raw: Json) -> None:
     stated = [read_type(result["TT"]) for result in raw["O"]] + buffers
     op = WhileOp.create(
         operands=[condition, *initial],
-        result_types=[_settled(own, type) for own, type in zip(stated, types)],
+        result_types=[type if type != old else own for own, old, type in zip(stated, declared, types)],
         regions=[Region(block)],
         attributes=scope.extras(name, attributes_of(raw)),
     )
     scope.add(op)
     scope.note_corrections(op.results, stated)
+    hand_on_corrections(scope, op.results, _yielded(block)[1:])
     scope.values.current.update(zip(ids, op.results))
 
 
@@ -80,12 +81,14 @@ def _is_alike(first: Attribute, second: Attribute) -> bool:
     return old is None or new is None or (old.ndim, old.dtype) == (new.ndim, new.dtype)
 
 
-def _settled(type: Attribute, given: Attribute) -> Attribute:
-    """The type of a variable that has had one type, and is given a value of another."""
-    return common_type(type, given) if _is_alike(type, given) else given
+def _settled(scope: Scope, type: Attribute, value: SSAValue) -> Attribute:
+    """The type of a variable that has had one type, and is given a value."""
+    if not _is_alike(type, value.type):
+        return value.type
+    return common_type(type, value.type, trusts_first=value not in scope.corrected)
 
 
-def stand_in(tensor: Meta) -> Symbol:
+def _stand_in(tensor: Meta) -> Symbol:
     """Zeros, for a variable that has no value yet."""
     return pd.full(shape=[1 if size == DYNAMIC else size for size in tensor.shape], value=0, dtype=tensor.dtype)
 
@@ -104,7 +107,7 @@ def _converted(scope: Scope, value: SSAValue, type: Attribute, id: Id, condition
             return pd.reshape(as_dtype(Symbol(value), new.dtype), shape=new.shape).value
         if scope.is_read(id):
             scope.add(_assertion(condition, f"the loop must run, since it turns a variable from {old} into {new}"))
-        return stand_in(new).value
+        return _stand_in(new).value
 
 
 def _assertion(condition: SSAValue, reason: str) -> OpaqueOp:
@@ -127,7 +130,7 @@ def _first_iteration(
     again = meta_of(_yielded(block)[0])
     with Builder(otherwise := Block()) as builder:
         builder.location = scope.location
-        builder.insert(YieldOp.create(operands=[stand_in(again).value, *skipped]))
+        builder.insert(YieldOp.create(operands=[_stand_in(again).value, *skipped]))
     op = IfOp.create(
         operands=[condition], result_types=[again.type, *types], regions=[Region(block), Region(otherwise)]
     )

@@ -15,13 +15,13 @@ from xdsl.ir import Attribute, SSAValue
 from ....dialects.define.call import Call
 from ....dialects.define.definition import AT_RUN_TIME, OPS, Op, pd
 from ....dialects.define.kinds import ListKind
-from ....dialects.errors import ShapeError
+from ....dialects.errors import ShapeError, Unsupported
 from ....dialects.ir.builder import LAYER_PATH
 from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.xdsl_internals import append
 from ....dialects.types import ABSENT, DYNAMIC, Meta, is_absent, meta, meta_of, meta_of_type
 from ..codec import Json, read_extra, read_type, read_value
-from .regions import is_partitioned, read_unknown, reshaped_like
+from .regions import is_partitioned, read_unknown, reshaped_like, with_unknown_sizes
 from .scope import Scope, attributes_of, ids_of, overstates
 from .values import Constant, Id
 
@@ -71,7 +71,12 @@ def read_op(scope: Scope, name: str, raw: Json) -> None:
         return
     assert definition is not None
     target = operands.pop(0) if name in _INTO_FIRST_OPERAND else None
-    op = _build(scope, definition, raw, operands)
+    try:
+        op = _build(scope, definition, raw, operands)
+    except Unsupported as error:
+        scope.warn(name, f"op {name} with {error.form} is kept, but cannot be run, fused or split")
+        read_unknown(scope, name, raw)
+        return
     append(scope.block, op)
     overwritten = {"out": target} if target else _overwritten(scope, op, operands) if name.endswith("_") else {}
     for spec, entry, id in zip(definition.results, op.nested_results(), ids_of(raw, "O")):
@@ -129,6 +134,11 @@ class _Template(NamedTuple):
     """The results whose declared type is wrong."""
 
 
+@lru_cache(maxsize=1024)
+def _random_keys(definition: Op) -> list[str]:
+    return [spec.name for spec in definition.attributes if spec.is_random_key]
+
+
 def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> DefinedOp:
     attributes, values = attributes_of(raw), scope.values
     fed = [spec for spec in definition.fed if not spec.own and spec.name not in attributes]
@@ -155,8 +165,8 @@ def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> D
                 supplied[attribute.name] = numbers if isinstance(attribute.kind, ListKind) else numbers[0]
         flat += tensors
         sizes.append(len(tensors))
-    if "key" in definition.attribute:
-        supplied["key"] = scope.keys = scope.keys + 1
+    for key in _random_keys(definition):
+        supplied[key] = scope.keys = scope.keys + 1
     if (layer := attributes.get(LAYER_PATH)) is not None:
         attributes[LAYER_PATH] = _ANY_LAYER
     signature = (definition, tuple(sizes), tuple(map(meta_of, flat)), not scope.corrected.isdisjoint(flat))
@@ -188,7 +198,11 @@ def _template(
         target = meta_of_type(read_type(results[0]["TT"]))
         given |= {"shape": target.shape, "allow_zero": True} if target and target.is_static else {}
     call = Call.flat(definition, sizes, metas, given)
+    # Where a slice's bounds come from tensors, Paddle declares the sizes that stand-ins for them give, mostly 0.
+    is_derived |= definition in (pd.slice, pd.strided_slice) and call.operand_count < len(metas)
     types, result_sizes, declared = _result_types(call, results, is_derived)
+    if call.relation is None and is_derived:
+        types = list(map(with_unknown_sizes, types))
     if definition is pd.affine_grid and call.relation is None and metas[0].shape[1:] == (2, 3):
         # With a size from a tensor, Paddle declares the grid of a volume.
         types = [meta([metas[0].shape[0], DYNAMIC, DYNAMIC, 2], metas[0].dtype).type]
@@ -216,7 +230,7 @@ def _result_types(
                 declared = [ABSENT] * len(inferred)
             if len(declared) != len(inferred):
                 raise ShapeError(f"result {spec.name} has {len(inferred)} tensors, not {len(declared)}")
-            is_scratch = index > 0 or is_derived or call.op.short_name in _MISDECLARED
+            is_scratch = spec.name != call.op.main_result or is_derived or call.op.short_name in _MISDECLARED
             refined = [_refined(*pair, is_scratch, is_derived) for pair in zip(declared, inferred)]
         types += refined
         stated += declared

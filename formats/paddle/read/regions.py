@@ -13,7 +13,7 @@ from ....dialects.define.definition import OPS, pd
 from ....dialects.define.kinds import BOOL
 from ....dialects.errors import ShapeError, suggest
 from ....dialects.ir.builder import Builder
-from ....dialects.ir.control_flow import IfOp, YieldOp
+from ....dialects.ir.control_flow import IfOp, YieldOp, yielded
 from ....dialects.ir.opaque import OpaqueOp
 from ....dialects.pd_op.host import HOST_KERNELS, works_in_place
 from ....dialects.types import DYNAMIC, meta, meta_of_type
@@ -83,13 +83,30 @@ def carried_buffers(scope: Scope, raw: Json) -> list[Id]:
     return [id for id in buffers if id in scope.values.current]
 
 
-def common_type(first: Attribute, second: Attribute) -> Attribute:
-    """The first, with the sizes unknown in which the second differs. Any other difference is left to the verifier."""
+def with_unknown_sizes(type: Attribute) -> Attribute:
+    tensor = meta_of_type(type)
+    return type if tensor is None else meta([DYNAMIC] * tensor.ndim, tensor.dtype).type
+
+
+def common_type(first: Attribute, second: Attribute, trusts_first: bool = False) -> Attribute:
+    """The first, with the sizes unknown in which the second differs. Any other difference is left to the verifier.
+
+    With `trusts_first`, a size that the second does not know is no difference.
+    """
     one, other = meta_of_type(first), meta_of_type(second)
     if one is None or other is None or one.ndim != other.ndim:
         return first
-    sizes = [size if given in (size, DYNAMIC) else DYNAMIC for size, given in zip(one.shape, other.shape)]
+    sizes: list[int] = []
+    for size, given in zip(one.shape, other.shape):
+        sizes.append(size if given == size or (trusts_first and given == DYNAMIC) else DYNAMIC)
     return meta(sizes, one.dtype).type
+
+
+def hand_on_corrections(scope: Scope, results: Sequence[SSAValue], sources: Sequence[SSAValue]) -> None:
+    """A list's type is not corrected itself, but what is taken from it must be."""
+    for result, source in zip(results, sources):
+        if source in scope.corrected and meta_of_type(result.type) is None:
+            scope.corrected.add(result)
 
 
 def read_branches(scope: Scope, name: str, raw: Json) -> None:
@@ -107,6 +124,8 @@ def read_branches(scope: Scope, name: str, raw: Json) -> None:
     op = IfOp.create(operands=operands, result_types=types, regions=list(map(Region, blocks)), attributes=extras)
     scope.add(op)
     scope.note_corrections(op.results, declared)
+    for region in op.regions:
+        hand_on_corrections(scope, op.results, yielded(region))
     scope.values.current.update(zip([*ids_of(raw, "O"), *carried], op.results))
 
 
@@ -119,8 +138,8 @@ def read_pylayer(scope: Scope, name: str, raw: Json) -> None:
     scope.count += 1
     with Builder(scope.block) as builder:
         builder.location = scope.location
-        for id, yielded in zip(ids_of(raw, "O"), ids_of(end, "I"), strict=True):
-            if (value := scope.values.tensor(yielded)) is not None:
+        for id, source in zip(ids_of(raw, "O"), ids_of(end, "I"), strict=True):
+            if (value := scope.values.tensor(source)) is not None:
                 scope.define(id, pd.assign(value).value)
     for op in takewhile(lambda op: op is not last, reversed(scope.block.ops)):
         if op.operands:
@@ -151,6 +170,9 @@ def read_unknown(scope: Scope, name: str, raw: Json) -> None:
         element, shape = json.loads(operands[0].type.data)["D"][:2]  # pyright: ignore[reportAttributeAccessIssue]
         if not raw["O"][1]["TT"]["D"][1]:
             types[1] = read_type({"#": "0.t_dtensor", "D": [element, [DYNAMIC] * len(shape)]})
+    declared, is_derived = types, name in HOST_KERNELS and not scope.corrected.isdisjoint(operands)
+    if is_derived and name != "pd_op.array_length":
+        types = list(map(with_unknown_sizes, types))
     blocks = [read_region(scope, b, [read_type(arg["TT"]) for arg in b["args"]]) for b in blocks_of(raw)]
     op = OpaqueOp.create(
         operands=operands,
@@ -163,6 +185,9 @@ def read_unknown(scope: Scope, name: str, raw: Json) -> None:
         regions=list(map(Region, blocks)),
     )
     scope.add(op)
+    if is_derived:
+        scope.note_corrections(op.results, declared)
+        scope.corrected.update(result for result in op.results if meta_of_type(result.type) is None)
     results = iter(op.results)
     for id, shape in zip(ids_of(raw, "O"), layouts[1]):
         scope.define(id, next(results) if shape == "t" else [next(results) for _ in range(int(shape))])
