@@ -7,6 +7,8 @@ from pathlib import Path
 
 from ..dialects.errors import PirkitError
 
+JOB_FILE, JOB_SOURCE = "job.json", "program.mlir"
+"""In a job's folder: what each rank runs, and the program that it was written from."""
 _PROGRAMS = (".json", ".pdmodel", ".mlir", ".pir")
 _WEIGHTS = (".pdiparams", ".pdparams", ".safetensors", ".safetensors.index.json")
 _USUAL_STEMS = ("model", "inference")
@@ -28,6 +30,10 @@ def _is_program(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> str:
+    if (folder / JOB_SOURCE).is_file() and (folder / "programs").is_dir() and not (folder / JOB_FILE).exists():
+        raise PirkitError(f"{folder / JOB_FILE}: this file of the job is missing")
+    if (folder / JOB_FILE).is_file() and not _is_program(folder / JOB_FILE) and (folder / "programs").is_dir():
+        return str(folder / JOB_SOURCE)
     for pattern in (*(f"*{suffix}" for suffix in _PROGRAMS), "__model__"):
         found = sorted(path for path in folder.glob(pattern) if _is_program(path))
         found = [path for path in found if path.stem in _USUAL_STEMS] or found
@@ -53,7 +59,9 @@ def weights_beside(path: str | os.PathLike[str] | None) -> Path | None:
     if not path:
         return None
     program = Path(find_program(path))
-    if program.name == "__model__":
+    if program.name == JOB_SOURCE and program.with_name(JOB_FILE).is_file():
+        candidates = []
+    elif program.name == "__model__":
         candidates = [program.with_name("__params__"), program.with_name("params")]
     else:
         candidates = [program.with_suffix(suffix) for suffix in _WEIGHTS]

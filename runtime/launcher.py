@@ -30,6 +30,12 @@ def launch() -> Launch | None:
     return None if is_script else Launch(rank, size)
 
 
+def paddle_launch() -> Launch | None:
+    """For the paddle engine, which Paddle's launcher may start too, perhaps from within another launcher's job."""
+    rank, size = _number("PADDLE_TRAINER_ID"), _number("PADDLE_TRAINERS_NUM")
+    return launch() if rank is None or size is None else Launch(rank, size)
+
+
 def launched_rank() -> int | None:
     found = launch()
     return found and found.rank

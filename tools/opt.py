@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -13,7 +14,7 @@ from ..dialects.define.targets import TARGETS
 from ..dialects.errors import PirkitError
 from ..dialects.ps.job import interface_of
 from ..formats.claims import allow_replacing, claim_output, is_same_file, note_inputs
-from ..formats.files import STDIN, write_files
+from ..formats.files import STDIN, Content, write_files
 from ..formats.locating import find_program
 from ..formats.mlir.text import new_context, print_mlir
 from ..formats.paddle.notes import ExportNote
@@ -25,10 +26,14 @@ from ..passes.registry import find_pass, new_pass, parse_passes
 from ..runtime.shards import conformed
 from .command import load_definitions, run_command
 from .compiling import Compilation, report_on
+from .emitting import MLIR, WRITERS, Request, writer_for
 from .explaining import expect_to_run, explanation
 from .listing import describe_program, list_ops, list_passes
 from .params import read_params
 from .progress import showing_progress
+
+if TYPE_CHECKING:
+    from ..verify.checker import Checker
 
 _SEPARATOR = "// -----"
 
@@ -40,6 +45,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("-p", "--passes", metavar="PIPELINE", help="passes to run in this order, as a,b{option=1}")
     add("--plan", metavar="PLAN.toml", help="a mesh, placements and passes; with -p it only annotates")
     add("-o", "--output-file", metavar="OUT", help="x.json gets Paddle's JSON, any other name .mlir (default: stdout)")
+    add("--emit", choices=[MLIR, *WRITERS], help="the form of OUT; paddle is a folder with the whole job")
     add("--rank", type=int, metavar="N", help="with -o x.json: write this rank's program, weights and process groups")
     add("--target", choices=TARGETS, help="where Paddle will run it: fused ops that it lacks there are unfused")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
@@ -76,22 +82,20 @@ class _Invocation:
         self.pipeline = parse_passes(args.passes) if args.passes is not None else None
         if self.pipeline is None and not args.plan:
             self.pipeline = []
-        self.to_paddle = args.output_file is not None and args.output_file.lower().endswith(".json")
+        self.writer = writer_for(args.emit, args.output_file, args.rank)
         self._expect_fitting_outputs()
         self._claim_outputs()
         self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
 
         self.texts: list[str] = []
-        self.files: dict[Path, bytes] = {}
+        self.files: dict[Path, Content] = {}
         self.reported: list[Compilation] = []
         self.export_notes: list[ExportNote] = []
 
     def _expect_fitting_outputs(self) -> None:
         args = self.args
-        if self.to_paddle and (args.split_input_file or args.describe):
-            raise PirkitError(f"{args.output_file}: Paddle's JSON holds one program, and no description")
-        if args.rank is not None and not self.to_paddle:
-            raise PirkitError("one rank's program is written with --rank N -o x.json; .mlir serves all ranks")
+        if self.writer and (args.split_input_file or args.describe):
+            raise PirkitError(f"{args.output_file}: this form holds one program, and no description")
         if args.report:
             from .report.document import is_page
 
@@ -101,9 +105,12 @@ class _Invocation:
         args, weights = self.args, weights_beside(self.path)
         output = None if args.output_file == "-" else args.output_file
         if is_same_file(output, self.path) and args.rank is None and not args.describe:
-            allow_replacing(self.path, weights if self.to_paddle else None)
+            allow_replacing(self.path, weights if self.writer else None)
         note_inputs(self.path, weights, args.inputs, *args.params)
-        claim_output("-o", output)
+        if output and self.writer:
+            self.writer.claim(Path(output))
+        else:
+            claim_output("-o", output)
         if output and args.rank is not None:
             claim_output("--rank", Path(output).with_suffix(".groups.json"))
         claim_output("--report", args.report)
@@ -125,13 +132,16 @@ class _Invocation:
         if args.describe:
             self.texts.append(describe_program(module))
             return
-        weights = self._weights(module) if args.check or self.to_paddle else None
-        self._compile(module, weights)
-        if self.to_paddle:
-            from ..formats.paddle.files import paddle_files
-
+        weights = self._weights(module) if args.check or self.writer else None
+        checker = self._compile(module, weights)
+        if self.writer:
             path = Path(args.output_file)
-            self.files, self.export_notes = paddle_files(module, path, weights, args.rank, args.target)
+            export = self.writer.export(Request(module, path, weights, args.rank, args.target))
+            self.files, self.export_notes = export.files, export.notes
+            if checker:
+                with showing_progress(f"checking {path}"):
+                    verdict = self.writer.check(checker, export, path)
+                print(verdict, file=sys.stderr)
         else:
             self.texts.append(print_mlir(module, args.print_op_generic))
 
@@ -146,7 +156,7 @@ class _Invocation:
             return None
         return conformed(interface_of(module).inputs, self.inputs, "input", self.args.inputs)
 
-    def _compile(self, module: ModuleOp, weights: Tensors | None) -> None:
+    def _compile(self, module: ModuleOp, weights: Tensors | None) -> "Checker | None":
         args = self.args
         compilation = Compilation(module, self.plan, self.pipeline, bool(args.report), showing_progress)
         passes = compilation.manager.passes
@@ -172,18 +182,22 @@ class _Invocation:
         if compilation.checker:
             results = len(compilation.checker.expected)
             print(f"check passed: {results} results are equal after each of {len(passes)} passes", file=sys.stderr)
+        return compilation.checker
 
     def _write(self) -> None:
         args = self.args
         text = f"{_SEPARATOR}\n".join(self.texts)
-        if args.output_file not in (None, "-") and not self.to_paddle:
+        if args.output_file not in (None, "-") and not self.writer:
             self.files[Path(args.output_file)] = text.encode()
             text = ""
         if args.report:
             shapes = None if self.inputs is None else {name: x.shape for name, x in self.inputs.items()}
             report = report_on(self.reported, shapes, args.inputs, self.export_notes)
             self.files[Path(args.report)] = report.contents(args.report)
-        write_files(self.files)
+        if self.writer:
+            self.writer.write(Path(args.output_file), self.files)
+        else:
+            write_files(self.files)
         sys.stdout.write(text)
 
 

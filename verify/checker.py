@@ -4,7 +4,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +30,7 @@ from .merging import has_dropout, merged_steps, repeated, written_on_every_step
 from .outcomes import Noise, Outcome, Tolerance, first_difference, paired_results
 from .precision import COARSE, kinds_of_state, tolerance_of
 from .samples import DYNAMIC_SIZES, sample, sampled_shape
-from .trials import Trial, rescaled_state, wide_trials
+from .trials import Runner, Trial, rescaled_state, wide_trials
 from .widening import in_float64, with_single_rounding
 
 MAX_SAMPLED_BYTES = 4 << 30
@@ -149,6 +149,14 @@ class Checker:
     def check(self, program: AnyProgram, after: str, tolerance: float = ROUNDING, may_prune: bool = False) -> None:
         """Raises `CheckFailed`, naming the pass and the first fetch or state that differs."""
         self._hold(module_of(program), Promise(after, tolerance, prunes_results=may_prune))
+
+    def _check_runner(self, name: str, runner: Runner, is_compared: bool = True) -> None:
+        """Hold another way to run the latest form, such as the files that are written from it, to the simulator."""
+        promise = Promise(name)
+        for trial, before in zip(self._trials, self._outcomes):
+            _, after = self._run_after(self._form, replace(trial, runner=runner), promise, {})
+            if is_compared:
+                self._compare(trial, before, after, promise, self._step_count)
 
     def _start(self, interface: Interface, given: Mapping[str, np.ndarray] | None, seed: int) -> None:
         """Seeded inputs take the first dynamic sizes that the program accepts."""

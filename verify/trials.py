@@ -1,7 +1,7 @@
 """The runs of a check: its own data as the program declares it, and in float64 that and harder data."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +21,8 @@ from .widening import widest
 _OTHER_BATCH_SIZES = (5, 3)
 _LARGE = 16
 """Enough to pass the usual bounds of activations and clips, and too little to overflow."""
+Runner = Callable[[ModuleOp, Mapping[str, np.ndarray], Mapping[str, np.ndarray], int | None, bool], Tensors]
+"""From a program, its inputs, its state, the steps and whether it is in float64, to the outputs of `run`."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,16 @@ class Trial:
     is_wide: bool = False
     condition: str = ""
     """How a message tells it from the check's own data."""
+    runner: Runner | None = None
+    """Runs in place of the simulator."""
 
     def run(self, module: ModuleOp, steps: int | None, weights: Mapping[str, np.ndarray] = {}) -> Outcome:
         """`weights` replace the trial's."""
         params = {**self.params, **weights}
-        outputs = run(module, self.inputs, params, steps=steps).outputs
+        if self.runner:
+            outputs = self.runner(module, self.inputs, params, steps, self.is_wide)
+        else:
+            outputs = run(module, self.inputs, params, steps=steps).outputs
         state = interface_of(module).state
         known = {name: variable for name, variable in state.items() if variable.value_in(params) is not None}
         first = {STATE + name: value for name, value in conformed(known, params, "parameter", "params").items()}

@@ -15,12 +15,12 @@ from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.jobs import JobOp
-from ...dialects.dist.placement import Mesh, Placement
+from ...dialects.dist.placement import MICRO, Mesh, Placement
 from ...dialects.dist.program import SHARDED
 from ...dialects.errors import ShapeError
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, yielded
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.types import Meta, meta, meta_of_type
+from ...dialects.types import DYNAMIC, Meta, meta, meta_of_type
 from .collectives import Groups, received_shape
 from .facts import Fact, either, refined, results_of
 from .shards import Shape
@@ -61,6 +61,9 @@ class RankShapes:
 
     def of(self, value: SSAValue, coordinates: Mapping[str, int]) -> Fact:
         return self.classes.at(self._facts[value], coordinates)
+
+    def is_same_everywhere(self, value: SSAValue) -> bool:
+        return len(self._facts[value].values) == 1
 
     def along(self, value: SSAValue, axis: str, coordinates: Mapping[str, int]) -> Counter[Meta | None]:
         """How many ranks along an axis hold each shape of a value."""
@@ -156,6 +159,8 @@ class RankShapes:
         if over is None:
             rows = self.classes.each(partial(results_of, call, declared), *operands)
             return [self.classes.each(operator.itemgetter(index), rows) for index in range(len(declared))]
+        if over.names == (MICRO,) and MICRO not in self.mesh.names and operands:
+            return [self.classes.each(partial(_across_micro_batches, call, declared[0]), operands[0])]
         if not set(over.names) <= set(self.mesh.names):
             return self._as_declared(declared)  # the program is not lowered
         groups = Groups(self.mesh, over)
@@ -186,6 +191,14 @@ class RankShapes:
         sizes_by_dim = (self.classes.each(operator.itemgetter(dim), shapes) for dim in range(declared.ndim))
         shape = list(map(self.classes.grid, sizes_by_dim))
         return self._tensor(received_shape(call, groups, shape), declared)
+
+
+def _across_micro_batches(call: Call, declared: Meta | None, operand: Fact) -> Fact:
+    """Where micro-batches are no axis of the mesh, cutting or joining them still leaves the other sizes."""
+    shape = list(operand.shape)
+    if "dim" in call.attributes:
+        shape[call.attributes["dim"]] = DYNAMIC
+    return Fact(declared and refined(declared, meta(shape, declared.dtype)))
 
 
 def _is_size(fact: Fact, terms: int) -> bool:

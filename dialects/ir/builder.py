@@ -19,7 +19,9 @@ from .xdsl_internals import append
 LAYER_PATH = "struct_name"
 ON = "on"
 """The sub-mesh that an op runs on."""
-_INHERITED = (LAYER_PATH, "op_role", "chunk_id", "op_device", ON)
+JOB = "job"
+"""The job of a pipeline that an op belongs to, while the jobs are inlined."""
+_INHERITED = (LAYER_PATH, "op_role", "chunk_id", "op_device", ON, JOB)
 
 
 class Symbol:

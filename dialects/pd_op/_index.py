@@ -2,7 +2,7 @@
 
 FAMILIES = {
     "collectives": """
-        all_gather all_reduce all_to_all broadcast reduce_scatter
+        all_gather all_reduce all_to_all broadcast recv_v2 reduce_scatter send_v2
     """,
     "depend": """
         depend

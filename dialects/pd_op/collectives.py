@@ -6,8 +6,8 @@ They count as effects, because the other ranks wait for them even where this ran
 from typing import NoReturn
 
 from ..define.definition import op
-from ..define.dims import Dims, Shaped
-from ..define.kinds import Tensor
+from ..define.dims import Dims, Shaped, shaped
+from ..define.kinds import DType, Ints, Tensor
 from ..errors import PirkitError, require
 from ..types import DYNAMIC
 
@@ -47,7 +47,31 @@ def all_to_all(x: Tensor, *, ring_id: int = 0) -> Tensor:
     _needs_peers()
 
 
-RING_OPS = (all_reduce, all_gather, broadcast, reduce_scatter, all_to_all)
+@op(results="", effect=True)
+def send_v2(
+    x: Tensor, *, ring_id: int = 0, peer: int = 0, use_calc_stream: bool = False, dynamic_shape: bool = False
+) -> None:
+    """`peer` is a position in the ring. With `dynamic_shape`, the shape is sent first."""
+    _needs_peers()
+
+
+@op(effect=True)
+def recv_v2(
+    *,
+    out_shape: Ints = (),
+    dtype: DType = "float32",
+    peer: int = 0,
+    ring_id: int = 0,
+    use_calc_stream: bool = False,
+    dynamic_shape: bool = False,
+) -> Tensor:
+    _needs_peers()
+
+
+RING_OPS = (all_reduce, all_gather, broadcast, reduce_scatter, all_to_all, send_v2, recv_v2)
+
+send_v2.dims(lambda: Dims())
+recv_v2.dims(lambda out_shape, dtype: Dims(shaped(out_shape, dtype)))
 
 
 @all_reduce.dims

@@ -16,9 +16,10 @@ from support import Model, apply, assert_close, build, command, count, floats, m
 GRID = {"a": 2, "b": 2}
 
 
-def assert_exports_right(program, folder, inputs, state={}, target="cpu", tolerance=3e-4):  # noqa: B006
+def assert_exports_right(program, folder, inputs, state={}, target="cpu", tolerance=3e-4, shared=(True, False)):  # noqa: B006
     wanted = on_each_rank("sim", program, inputs, state)
-    for got, want in zip(run_exported(program, folder, inputs, state, target), wanted, strict=True):
+    exported = [run_exported(program, folder, inputs, state, target, is_shared) for is_shared in shared]
+    for got, want in zip(sum(exported, []), wanted * len(shared), strict=True):
         for name, value in (want.fetches[0] | want.written).items():
             assert_close(got[name], value, tolerance, name)
 

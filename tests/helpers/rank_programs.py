@@ -1,25 +1,19 @@
-"""Hand-written programs for four ranks, and a reference for Paddle's collectives that runs exported programs."""
-
-import json
-from unittest import mock
+"""Hand-written programs for four ranks, and a way to run exported programs rank by rank."""
 
 import numpy as np
-from pirkit.analysis.liveness import Lifetimes
 from pirkit.dialects import Builder, Mesh, Placement, Symbol, pd
-from pirkit.dialects.define.context import KernelContext
-from pirkit.dialects.define.definition import OPS, dist
+from pirkit.dialects.define.definition import dist
 from pirkit.dialects.dist.attributes import MeshAttr, ShardedAttr
-from pirkit.dialects.dist.ops import combine
 from pirkit.dialects.dist.placement import Sharded
 from pirkit.dialects.dist.program import LOCAL, MESH, SHARDED, mesh_of
 from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.dialects.verification import verify
-from pirkit.formats import load, load_weights, save
-from pirkit.runtime import interpreter
-from pirkit.runtime.interpreter import Interpreter
 from pirkit.runtime.live import ENGINES
+from pirkit.formats import parse
+from pirkit.formats.paddle.job.roles import write_job
+from pirkit.runtime.engines.written import WrittenRanks
 from pirkit.runtime.shards import shards_for
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Region
@@ -142,45 +136,14 @@ def on_each_rank(engine, program, inputs, state={}, steps=1):  # noqa: B006
         return results
 
 
-def _paddle_collective(op, pieces, position):
-    name, count = op.DEFINITION.short_name, len(pieces)
-    assert len({(x.shape, x.dtype) for x in pieces}) == 1, f"{name} needs equal pieces"
-    assert pieces[0].size, f"{name} fails on an empty tensor"
-    if name == "all_reduce":
-        return combine(pieces, ["sum", "max", "min", "prod"][op["reduce_type"]])
-    if name == "broadcast":
-        return pieces[op["root"]]
-    if name == "all_gather":
-        return np.concatenate(pieces)
-    parts = [np.split(x, count)[position] for x in pieces]
-    return combine(parts, "sum") if name == "reduce_scatter" else np.concatenate(parts)
-
-
-def run_exported(program, folder, inputs, state={}, target="cpu"):  # noqa: B006
-    """Writes each rank's files, reads them back, and runs them on NumPy. Gives each rank's fetches and writes."""
-    ranks, rings = [], []
-    for rank, own_inputs in enumerate(handed_out(program, inputs, state)[0]):
-        save(program, folder / f"{rank}.json", state, rank=rank, target=target)
-        own = load(folder / f"{rank}.json")
-        weights = load_weights(folder / f"{rank}.pdiparams", own) if state else {}
-        block, groups = main_function(own).body.block, json.loads((folder / f"{rank}.groups.json").read_text())
-        running = Interpreter(Lifetimes(block), KernelContext({}, (rank,)), own_inputs, weights)
-        ranks.append((running, running.run(block)))
-        rings.append({group["ring_id"]: group["ranks"] for group in groups["groups"]})
-    assert target == "gpu" or all(len(own) <= 1 for own in rings), "Paddle's CPU build has one ring a process"
-    ready, waiting = [(rank, None) for rank in range(len(ranks))], {}
-    collectives = {op: None for op in OPS.values() if op.effect and "ring_id" in op.attribute}
-    with mock.patch.dict(interpreter.COLLECTIVES, collectives), np.errstate(all="ignore"):
-        while ready:
-            rank, reply = ready.pop()
-            try:
-                op = (waiting.setdefault(rank, ranks[rank][1].send(reply))).op
-            except StopIteration:
-                continue
-            members = rings[rank][op["ring_id"]]
-            if all(m in waiting and waiting[m].op.call.attributes == op.call.attributes for m in members):
-                assert all(rings[m][op["ring_id"]] == members for m in members)
-                pieces = [waiting.pop(m).tensor for m in members]
-                ready += [(m, _paddle_collective(op, pieces, i)) for i, m in enumerate(members)]
-    assert not waiting, {rank: request.op.name for rank, request in waiting.items()}
-    return [running.fetched | running.written for running, _ in ranks]
+def run_exported(program, folder, inputs, state={}, target="cpu", is_shared=False):  # noqa: B006
+    """Reads each rank's written program back, and runs it on NumPy. Gives each rank's fetches and writes."""
+    job, texts, _ = write_job(main_function(program), target, is_shared)
+    for rank in range(job.mesh.size):
+        (folder / f"{rank}.json").write_text(texts[job.role(rank).tasks["step"].program])
+    fed, held = handed_out(program, inputs, state)
+    with np.errstate(all="ignore"), WrittenRanks(job, {file: parse(text) for file, text in texts.items()}) as ranks:
+        ranks.load(held)
+        results = ranks.run(fed, 0, range(1))
+        written = ranks.read(list(interface(main_function(program)).writes))
+    return [result.fetches[0] | own for result, own in zip(results, written)]

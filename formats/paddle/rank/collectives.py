@@ -9,7 +9,7 @@ Each choice here follows from what all ranks of the ring know, so they all make 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,7 @@ from ....dialects.ir.builder import Symbol
 from ....dialects.pd_op.collectives import REDUCE_TYPES
 from ....dialects.pd_op.common.bodies import as_dtype
 from ....dialects.types import DYNAMIC, meta, wide
-
-Size = Any
-"""A number, or a scalar that is computed at run time."""
+from .positions import Size, span
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,35 @@ class Group:
     """This rank's view of a collective's group, and of the ring that carries it."""
 
     over: Mesh
-    position: int
-    groups: Sequence[tuple[int, ...]]
-    """The ring's groups: the members of each, as positions in the ring."""
-    members: tuple[int, ...]
-    """The one that this rank is in."""
+    carrier: Mesh
+    coordinates: Callable[[Mesh], Mapping[str, int]]
+    """This rank's, along some axes. A program that asks serves only the ranks that share them."""
+    here: Callable[[Mesh], Mapping[str, Size]]
+    """The same, as values at run time where the program is shared."""
     shapes: Sequence[Shape]
     """What each rank of the ring hands in."""
     ring: Callable[..., int]
     """The ring's id, or, given two positions in it, that of a ring for the pair."""
     on_gpu: bool
+
+    @property
+    def position(self) -> int:
+        return self.over.rank(self.coordinates(self.over))
+
+    @property
+    def across(self) -> Mesh:
+        """The axes that tell the ring's groups apart."""
+        return self.carrier.along(axis for axis in self.carrier.names if axis not in self.over.names)
+
+    @property
+    def groups(self) -> Sequence[tuple[int, ...]]:
+        """The members of each of the ring's groups, as positions in the ring."""
+        return _groups(self.carrier, self.across, self.over)
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """Those of the group that this rank is in."""
+        return self.groups[self.across.rank(self.coordinates(self.across))]
 
     @property
     def is_static(self) -> bool:
@@ -54,7 +71,13 @@ class Group:
 
     @property
     def is_ring(self) -> bool:
-        return self.members == tuple(range(len(self.shapes)))
+        return self.groups[0] == tuple(range(len(self.shapes)))
+
+
+@functools.lru_cache(maxsize=256)
+def _groups(carrier: Mesh, across: Mesh, over: Mesh) -> list[tuple[int, ...]]:
+    firsts = (dict.fromkeys(over.names, 0) | across.coordinates(index) for index in range(across.size))
+    return [carrier.group(carrier.rank(first), over) for first in firsts]
 
 
 def typed(op: Op, operands: Sequence[Any], sizes: Sequence[Size], element: Any, /, **attributes: Any) -> Symbol:
@@ -62,10 +85,6 @@ def typed(op: Op, operands: Sequence[Any], sizes: Sequence[Size], element: Any, 
     builder, shape = active_builder.get(), [DYNAMIC if isinstance(size, Symbol) else size for size in sizes]
     assert builder is not None
     return builder.apply(op, operands, attributes, [meta(shape, element).type])[0]
-
-
-def integer(size: Size) -> Symbol:
-    return size if isinstance(size, Symbol) else pd.full(shape=(), value=size, dtype="int64")
 
 
 def _element(vector: Symbol, index: int) -> Symbol:
@@ -110,17 +129,10 @@ def _swapped(x: Symbol, dim: int) -> Symbol:
     return pd.transpose(x, perm=order) if order[0] else x
 
 
-def part(x: Symbol, dim: int, over: Mesh, position: int) -> Symbol:
+def part(x: Symbol, dim: int, over: Mesh, here: Mapping[str, Size]) -> Symbol:
     """A rank's part of a dimension, as `Mesh.span` cuts it."""
-    here = over.coordinates(position)
-    if x.shape[dim] != DYNAMIC:
-        start, stop = over.span(x.shape[dim], here)
-        return _window(x, dim, start, stop - start)
-    start, size = 0, sizes_of(x)[dim]
-    for name, ways in zip(over.names, over.sizes):
-        low, high = (pd.floor_divide(size * i + (ways - 1), integer(ways)) for i in (here[name], here[name] + 1))
-        start, size = low + start, high - low
-    return _window(x, dim, start, size)
+    size = sizes_of(x)[dim] if x.shape[dim] == DYNAMIC else x.shape[dim]
+    return _window(x, dim, *span(size, over, here))
 
 
 def _sent(x: Symbol, group: Group, send: Callable[[Symbol], Symbol], is_summed: bool = False) -> Symbol:
@@ -169,7 +181,8 @@ def _shards(x: Symbol, group: Group) -> list[Symbol]:
     sizes, counts, room = _measured(x, group)
     if room == 0:
         return [filled(sizes[member], x.dtype) for member in group.members]
-    padding = filled([room - counts[group.members[group.position]]], x.dtype)
+    own = room if group.is_plain else counts[group.members[group.position]]
+    padding = filled([room - own], x.dtype)
     rows = _stacked(_joined([_flat(x), padding], 0), group)
     return [_reshaped(_window(rows, 0, room * member, counts[member]), sizes[member]) for member in group.members]
 
@@ -218,20 +231,21 @@ def reduce_scatter(x: Symbol, group: Group, dim: int, kind: str) -> Symbol:
 
     if kind == "sum" and _cuts_evenly(group, dim):
         return _swapped(_sent(_swapped(x, dim), group, scatter, is_summed=True), dim)
-    return part(all_reduce(x, group, kind), dim, group.over, group.position)
+    return part(all_reduce(x, group, kind), dim, group.over, group.here(group.over))
 
 
 def all_to_all(x: Symbol, group: Group, split_dim: int, concat_dim: int) -> Symbol:
     if _cuts_evenly(group, split_dim):
         rows = _sent(_swapped(x, split_dim), group, lambda x: pd.all_to_all(x, ring_id=group.ring()))
         return _joined(pd.split_with_num(_swapped(rows, split_dim), num=group.over.size, axis=split_dim), concat_dim)
-    return _joined([part(shard, split_dim, group.over, group.position) for shard in _shards(x, group)], concat_dim)
+    here = group.here(group.over)
+    return _joined([part(shard, split_dim, group.over, here) for shard in _shards(x, group)], concat_dim)
 
 
 def _handed_over(x: Symbol, group: Group, source: int, ring: Callable[[], int], root: int) -> Symbol:
     """The tensor of the member `source`, which is at position `root` of the ring."""
     shape = group.shapes[group.members[source]]
-    buffer = x if source == group.position else filled(shape, x.dtype)
+    buffer = x if group.is_plain or source == group.position else filled(shape, x.dtype)
     return buffer if 0 in shape else _sent(buffer, group, lambda x: pd.broadcast(x, ring_id=ring(), root=root))
 
 

@@ -20,10 +20,13 @@ def _runs_on_host(op: Operation, on_host: set[SSAValue]) -> bool:
 
 
 def keep_collectives_on_device(block: Block) -> None:
-    """An op runs on the GPU if one operand is there, so adding a zero from the GPU makes Paddle copy the other."""
+    """An op runs on the GPU if one operand is there, so adding a zero from the GPU makes Paddle copy the other.
+
+    What is written back goes there too, since a later program may send it.
+    """
     on_host = set[SSAValue]()
     for op in list(ops_in(block)):
-        if is_op(op, *RING_OPS):
+        if is_op(op, *RING_OPS, pd.write_back):
             if op.operands and (x := op.operands[0]) in on_host:
                 dtype = meta_of(x).dtype
                 with Builder(op):

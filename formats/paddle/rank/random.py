@@ -16,7 +16,7 @@ from ....dialects.dist.placement import Mesh
 from ....dialects.ir.builder import Symbol
 from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.program import ops_in
-from .collectives import integer
+from .positions import integer
 
 _SEEDS = 1 << 30
 

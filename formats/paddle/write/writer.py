@@ -33,7 +33,7 @@ _FLAGS = ("persistable", "stop_gradient", "trainable")
 
 class _Writer:
     def __init__(self, function: func.FuncOp) -> None:
-        self.variables = interface(function)
+        self.block, self.variables = function.body.block, interface(function)
         self.ops: list[str] = []
         self.ids: dict[SSAValue, int] = {}
         self.last_id = self.last_argument = self.regions = 0
@@ -116,7 +116,10 @@ class _Writer:
     def write_defined(self, op: DefinedOp) -> None:
         definition, call, given = op.DEFINITION, op.call, tuple(operands_of(op))
         spelling, entries, results, copies = spelling_of(call), call.nest(given), op.nested_results(), {}
-        if call.is_in_place:
+        is_in_place = call.is_in_place or self.adds_to_state(op)
+        if is_in_place and not call.is_in_place:
+            copies = self.overwrite(op, [(given[0], op.results[0])])
+        elif is_in_place:
             named = call.named(given)
             written = [
                 (named.get(definition.overwrites.get(s.name, "")), r) for s, r in zip(definition.results, results)
@@ -130,7 +133,16 @@ class _Writer:
             else:
                 tensors = call.fed(given)[fed]
                 operands.append(self.operand(tensors if len(tensors) > 1 else tensors[0]))
-        self.emit_op(op, definition.name + "_" * call.is_in_place, operands, results, spelling.attributes)
+        self.emit_op(op, definition.name + "_" * is_in_place, operands, results, spelling.attributes)
+
+    def adds_to_state(self, op: DefinedOp) -> bool:
+        """A sum over micro-batches or steps grows in place, so that it needs no second buffer."""
+        if op.DEFINITION is not pd.add or op.parent is not self.block:
+            return False
+        write = self.variables.writes.get(self.stored_in.get(op.operands[0], ""))
+        x, y = op.call.metas
+        is_alike = x is y and x.is_static and op.operands[0] is not op.operands[1]
+        return write is not None and write.value is op.results[0] and is_alike and self.is_spent(op.operands[0], op)
 
     def write_parameter(self, op: DefinedOp) -> None:
         self.ids[op.results[0]] = self.last_id = self.last_id + 1
@@ -148,7 +160,10 @@ class _Writer:
             for name, variable in self.variables.writes.items()
             if self.stored_in.get(variable.value) != name
         }
-        sources = {n: self.copy(p.value) if p.value in self.stored_in else self.ids[p.value] for n, p in moving.items()}
+        taken, sources = set(self.stored_in), dict[str, int]()
+        for name, variable in moving.items():  # each name needs a buffer of its own
+            sources[name] = self.copy(variable.value) if variable.value in taken else self.ids[variable.value]
+            taken.add(variable.value)
         # Paddle orders ops by value, not by buffer. Through the newest value, a write waits for all readers.
         newest = {stored_as: value for value, stored_as in self.stored_in.items() if not is_absent(value)}
         for name, variable in moving.items():

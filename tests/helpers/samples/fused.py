@@ -131,6 +131,6 @@ _LAST, _FIRST = _convolutions("NHWC"), _convolutions("NCHW")
 SAMPLES = _OPTIMIZERS | _TRANSFORMERS | {name: _LAST[name] + _FIRST[name][-1:] for name in _LAST}
 
 EXEMPT = dict.fromkeys(
-    ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"],
+    ["all_gather", "all_reduce", "all_to_all", "broadcast", "recv_v2", "reduce_scatter", "send_v2"],
     "Paddle's collective, which stands only in one rank's program, so never split again",
 )

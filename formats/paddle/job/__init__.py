@@ -1,0 +1,1 @@
+"""A whole job for Paddle: the programs of all ranks, and the order in which each rank runs them."""

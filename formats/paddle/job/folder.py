@@ -1,0 +1,88 @@
+"""A job's folder: `job.json`, the programs, each distinct shard of the weights, and the program that they came from."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+
+from ....dialects.define.targets import CPU
+from ....dialects.dist.jobs import holders
+from ....dialects.dist.program import has_sub_meshes, mesh_of, on_whole_mesh
+from ....dialects.errors import PirkitError
+from ....dialects.interface import Variable, interface
+from ....dialects.ir.program import main_function
+from ...files import Content, write_files
+from ...locating import JOB_FILE, JOB_SOURCE
+from ...mlir.text import print_mlir
+from ..files import Export, expect_writable_program, warn_of, whole_state
+from .description import read_job
+from .roles import write_job
+from .weights import weight_files, write_shards
+
+
+def job_files(program: ModuleOp, folder: Path, weights: Mapping[str, np.ndarray] | None, target: str | None) -> Export:
+    """`weights` are whole tensors. Each note is also a warning."""
+    expect_writable_program(program, target)
+    function = main_function(program)
+    if has_sub_meshes(function):
+        function = on_whole_mesh(function)
+        program = ModuleOp([function])
+    written, variables = write_job(function, target or CPU), interface(function)
+    files: dict[Path, Content] = {folder / name: text.encode() for name, text in written.programs.items()}
+    if weights is not None and variables.state:
+        whole = whole_state(variables.state, weights, folder)
+        written.description.weights = weight_files(mesh_of(function), variables.state)
+        for group in written.description.weights:
+            for position, name in enumerate(group.files):
+                files[folder / name] = partial(write_shards, mesh_of(function), variables.state, whole, group, position)
+    files[folder / JOB_SOURCE] = print_mlir(program).encode()
+    files[folder / JOB_FILE] = written.description.as_json(**_tensors(function))
+    warn_of(written.notes, folder)
+    return Export(files, written.notes, lambda: written)
+
+
+def _tensors(function: func.FuncOp) -> dict[str, Any]:
+    def described(variable: Variable) -> dict[str, Any]:
+        whole = {"shape": variable.meta.shape, "dtype": variable.meta.dtype.name}
+        split, partial_over = variable.placement
+        return whole | {"split": split, "partial": dict(partial_over), "stages": holders(variable.op)}
+
+    variables = interface(function)
+    sides = {"inputs": variables.inputs, "state": variables.writes | variables.state, "fetches": variables.fetches}
+    return {key: {name: described(variable) for name, variable in side.items()} for key, side in sides.items()}
+
+
+def earlier_files(folder: Path) -> list[Path]:
+    """Those of the job that a folder holds. Any other folder must be empty, or not exist."""
+    try:
+        if (folder / JOB_FILE).exists():
+            return [folder / name for name in read_job(folder).files()]
+        if folder.exists() and any(folder.iterdir()):
+            raise PirkitError(f"{folder}: this folder holds other files and no job; choose a new or an empty one")
+    except OSError as error:
+        raise PirkitError(f"{folder}: cannot write a job there: {error.strerror}") from None
+    return []
+
+
+def write_folder(folder: Path, files: Mapping[Path, Content]) -> None:
+    """Write the files, of which some are a job's, and remove what is left of the job before."""
+    stale = [path for path in earlier_files(folder) if path not in files]
+    inner = sorted({path.parent for path in (*files, *stale) if folder in path.parents})
+    new = [path for path in inner if not path.exists()]
+    try:
+        for path in new:
+            path.mkdir()
+        write_files(files)
+        for path in stale:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise PirkitError(f"{error.filename}: cannot write it: {error.strerror}") from None
+    finally:
+        for path in reversed([path for path in inner if path in new or path != folder]):
+            with contextlib.suppress(OSError):
+                path.rmdir()  # only if it is empty
