@@ -55,12 +55,19 @@ def find_program(path: str | os.PathLike[str]) -> str:
     return _in_folder(Path(name)) if os.path.isdir(name) else name
 
 
+def _lists_weights(job: Path) -> bool:
+    try:
+        return bool(json.loads(job.read_bytes())["weights"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return True  # its reader says what is wrong
+
+
 def weights_beside(path: str | os.PathLike[str] | None) -> Path | None:
     if not path:
         return None
     program = Path(find_program(path))
     if program.name == JOB_SOURCE and program.with_name(JOB_FILE).is_file():
-        candidates = []
+        candidates = [program.with_name(JOB_FILE)] * _lists_weights(program.with_name(JOB_FILE))
     elif program.name == "__model__":
         candidates = [program.with_name("__params__"), program.with_name("params")]
     else:

@@ -17,7 +17,7 @@ from .pickles import unpickle
 from .stored import Contents, Key, Region, StoredTensor, Whole, read_region, region_of, shape_of
 
 
-class _ShardFiles:
+class ShardFiles:
     """Opens each rank's file when it is first needed. Another process opens them anew."""
 
     def __init__(self, folder: Path, open_file: Callable[[Path], Contents]) -> None:
@@ -25,7 +25,7 @@ class _ShardFiles:
         self.opened: dict[str, Contents] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ShardFiles, (self.folder.absolute(), self.open_file)
+        return ShardFiles, (self.folder.absolute(), self.open_file)
 
     def __getitem__(self, name: str) -> Contents:
         if name not in self.opened:
@@ -34,7 +34,7 @@ class _ShardFiles:
 
 
 @dataclass(frozen=True)
-class _Shard:
+class Shard:
     file: str
     block: tuple[tuple[int, int], ...]
     """Its start and stop in each dimension of the whole."""
@@ -51,14 +51,14 @@ class _Shard:
 
 
 @dataclass(frozen=True)
-class _Joiner:
+class Joiner:
     """Reads a region from the shards that it touches."""
 
-    files: _ShardFiles
+    files: ShardFiles
     name: str
-    shards: list[_Shard]
+    shards: list[Shard]
 
-    def held(self, shard: _Shard) -> Whole:
+    def held(self, shard: Shard) -> Whole:
         held = self.files[shard.file].tensors.get((self.name,))
         if held is None or math.prod(held.shape) != math.prod(shard.held_shape):
             wanted = f"the {show_shape(shard.held_shape)} shard of {self.name!r} that the metadata lists"
@@ -91,19 +91,19 @@ def _as(dtype: np.dtype, shard: np.ndarray) -> np.ndarray:
     return shard.view(dtype) if shard.dtype == np.uint16 else shard
 
 
-def _shards(metadata: Any) -> dict[str, list[_Shard]]:
+def _shards(metadata: Any) -> dict[str, list[Shard]]:
     """Replicas are listed once."""
     files: dict[tuple[Any, ...], str] = {}
     for index, file in metadata.state["storage_metadata"].items():
         where = index.state
         files.setdefault((where["tensor_key"], tuple(where["global_offset"]), _span(where)), file)
-    found: dict[str, list[_Shard]] = {}
+    found: dict[str, list[Shard]] = {}
     for name, listed in metadata.state["state_dict_metadata"].items():
-        shards: dict[_Shard, None] = {}
+        shards: dict[Shard, None] = {}
         for local in (entry.state for entry in listed):
             offset = tuple(local["global_offset"])
             block = tuple((int(a), int(a + size)) for a, size in zip(offset, local["local_shape"], strict=True))
-            shards[_Shard(Path(files[name, offset, _span(local)]).name, block, _span(local))] = None
+            shards[Shard(Path(files[name, offset, _span(local)]).name, block, _span(local))] = None
         found[name] = list(shards)
     return found
 
@@ -128,7 +128,7 @@ def open_distcp(path: Path, open_file: Callable[[Path], Contents]) -> Contents:
     except Exception as error:  # a damaged pickle can raise anything
         raise PirkitError(f"{path}: this is not the whole metadata of a Paddle checkpoint: {error!s:.300}") from None
 
-    files, contents = _ShardFiles(path.parent, open_file), Contents()
+    files, contents = ShardFiles(path.parent, open_file), Contents()
     for name, own in shards.items():
         if lost := next((shard.file for shard in own if not (path.parent / shard.file).is_file()), None):
             raise PirkitError(
@@ -136,7 +136,7 @@ def open_distcp(path: Path, open_file: Callable[[Path], Contents]) -> Contents:
             )
         if sum(math.prod(shard.held_shape) for shard in own) != math.prod(shapes[name]):
             raise PirkitError(f"{path}: the shards of {name!r} do not make up its {show_shape(shapes[name])} elements")
-        joiner = _Joiner(files, name, own)
+        joiner = Joiner(files, name, own)
         dtype = _declared_dtype(declared[name]) or joiner.held(own[0]).dtype
         contents.tensors[keys[name]] = StoredTensor(shapes[name], dtype, partial(joiner.read, dtype))
 
@@ -149,7 +149,7 @@ def open_distcp(path: Path, open_file: Callable[[Path], Contents]) -> Contents:
     return contents
 
 
-def _whole_shape(declared: dict[str, Any], shards: list[_Shard]) -> tuple[int, ...]:
+def _whole_shape(declared: dict[str, Any], shards: list[Shard]) -> tuple[int, ...]:
     """Paddle 3.0 did not record it."""
     reach = tuple(max(stop for _, stop in extents) for extents in zip(*(shard.block for shard in shards), strict=True))
     shape = tuple(map(int, declared.get("global_shape") or reach))

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ...dialects.errors import PirkitError
 from ..claims import note_inputs
 from ..files import decode, read_bytes
+from ..locating import JOB_FILE
 from .distcp import open_distcp
 from .npz import open_npz
 from .pdiparams import open_pdiparams
@@ -29,6 +30,8 @@ def find_weights(path: Path) -> Path:
         return path.with_name(f"{path.stem.rpartition('_')[2]}.metadata")
     if not path.is_dir():
         return path
+    if (path / JOB_FILE).is_file():
+        return path / JOB_FILE
     if versions := [file for file in path.glob("*.metadata") if file.stem.isdecimal()]:
         return max(versions, key=lambda file: int(file.stem))
     if any(path.glob("*.distcp")):
@@ -45,6 +48,10 @@ def find_weights(path: Path) -> Path:
 
 def open_weights(path: Path, module: ModuleOp) -> Contents:
     """`path` is what `find_weights` gives. Only a `.pdiparams` needs the program, for its names."""
+    if path.name == JOB_FILE:
+        from ..paddle.job.weights import open_job_weights
+
+        return open_job_weights(path.parent)
     return open_distcp(path, _open_shard) if path.suffix == ".metadata" else _open_file(path, module)
 
 

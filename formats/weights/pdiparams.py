@@ -3,14 +3,14 @@
 import math
 import mmap
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.errors import PirkitError
-from ...dialects.interface import interface, saved_state, stored_state
+from ...dialects.interface import Variable, interface, saved_state, stored_state
 from ...dialects.ir.program import main_function
 from ...dialects.types import is_half, show_shape, to_dtype
 from .stored import RawBytes, Whole
@@ -58,8 +58,15 @@ def open_pdiparams(data: bytes | mmap.mmap, path: Path, module: ModuleOp) -> dic
     function = main_function(module)
     state = interface(function).state
     state = stored_state(state) | state
+    return open_records(data, path, saved_state(function), state)
+
+
+def open_records(
+    data: bytes | mmap.mmap, path: Path, names: Sequence[str], state: Mapping[str, Variable] = {}
+) -> dict[str, Whole]:
+    """Those that `state` has must fit it."""
     tensors, offset = dict[str, Whole](), 0
-    for name in saved_state(function):
+    for name in names:
         if offset == len(data):
             raise PirkitError(f"{path}: it ends before parameter {name!r}; are these another model's weights?")
         label = f"{path}: cannot read parameter {name!r} at byte {offset}"

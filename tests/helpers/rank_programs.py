@@ -10,10 +10,10 @@ from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from pirkit.dialects.ir.program import main_function, new_program
 from pirkit.dialects.verification import verify
-from pirkit.runtime.live import ENGINES
 from pirkit.formats import parse
 from pirkit.formats.paddle.job.roles import write_job
 from pirkit.runtime.engines.written import WrittenRanks
+from pirkit.runtime.live import ENGINES
 from pirkit.runtime.shards import shards_for
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Region

@@ -3,21 +3,23 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....dialects.define.targets import TARGETS
-from ....dialects.dist.placement import MICRO, Mesh
-from ....dialects.errors import PirkitError
+from ....dialects.dist.placement import MICRO, Mesh, Placement
+from ....dialects.errors import PirkitError, ShapeError
+from ....dialects.types import meta
 from ...files import read_bytes
 from ...locating import JOB_FILE, JOB_SOURCE
 from ..rank.emitter import POSITION, SEED, Ring
 
 VERSION = 1
 FORMAT = "pirkit-paddle-job"
+_SIDES = ("inputs", "state", "fetches")
 EACH = "#"
 """Ends the name of a value that each micro-batch has. With a number after it, the name is of that micro-batch's."""
 
@@ -82,6 +84,17 @@ class WeightFiles:
     files: Sequence[str]
 
 
+@dataclass(frozen=True)
+class JobTensor:
+    """A whole input, state or fetch: the axes that split each dimension, and the stages that hold it, if not all."""
+
+    shape: Sequence[int]
+    dtype: str
+    split: Sequence[Sequence[str]]
+    partial: dict[str, str]
+    stages: Sequence[int] | None
+
+
 @dataclass
 class PaddleJob:
     target: str
@@ -90,6 +103,9 @@ class PaddleJob:
     roles: list[Role] = field(default_factory=list)
     role_of_rank: list[int] = field(default_factory=list)
     weights: list[WeightFiles] = field(default_factory=list)
+    inputs: dict[str, JobTensor] = field(default_factory=dict)
+    state: dict[str, JobTensor] = field(default_factory=dict)
+    fetches: dict[str, JobTensor] = field(default_factory=dict)
 
     def role(self, rank: int) -> Role:
         return self.roles[self.role_of_rank[rank]]
@@ -99,10 +115,10 @@ class PaddleJob:
         weights = (file for group in self.weights for file in group.files)
         return iter(dict.fromkeys([JOB_SOURCE, *programs, *weights]))
 
-    def as_json(self, **more: Any) -> bytes:
+    def as_json(self) -> bytes:
         roles = [
             {
-                "rings": [asdict(ring) for ring in role.rings],
+                "rings": role.rings,
                 "tasks": {name: _given_fields(task) for name, task in role.tasks.items()},
                 "steps": role.steps,
             }
@@ -116,10 +132,11 @@ class PaddleJob:
             "mesh": dict(zip(self.mesh.names, self.mesh.sizes)),
             "pipeline_axis": self.pipeline_axis,
             "role_of_rank": self.role_of_rank,
-            "weights": [vars(group) for group in self.weights],
+            "weights": self.weights,
             "roles": roles,
         }
-        return json.dumps(document | more, ensure_ascii=False).encode()
+        document |= {side: getattr(self, side) for side in _SIDES}
+        return json.dumps(document, ensure_ascii=False, default=vars).encode()
 
 
 def scalars_for(job: PaddleJob, rank: int, turn: Turn, seed: int) -> dict[str, np.ndarray]:
@@ -143,7 +160,7 @@ def read_job(folder: Path) -> PaddleJob:
             raise PirkitError(f"{path}: it has version {document['version']}, and this pirkit reads up to {VERSION}")
         job = _job_of(document)
         _check(job)
-    except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
+    except (ShapeError, ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise PirkitError(f"{path}: this is not a job as pirkit-opt --emit paddle writes it: {cause}") from None
     return job
@@ -159,7 +176,9 @@ def _job_of(document: Any) -> PaddleJob:
         for role in document["roles"]
     ]
     mesh, weights = Mesh.of(document["mesh"]), [WeightFiles(**group) for group in document["weights"]]
-    return PaddleJob(document["target"], mesh, document["pipeline_axis"], roles, document["role_of_rank"], weights)
+    sides = ({name: JobTensor(**tensor) for name, tensor in document[side].items()} for side in _SIDES)
+    target, axis = document["target"], document["pipeline_axis"]
+    return PaddleJob(target, mesh, axis, roles, document["role_of_rank"], weights, *sides)
 
 
 def _check(job: PaddleJob) -> None:
@@ -169,6 +188,8 @@ def _check(job: PaddleJob) -> None:
         raise ValueError(f"it does not list the {job.mesh.size} ranks of its mesh")
     if any(len(group.files) != job.mesh.ways(group.axes) for group in job.weights):
         raise ValueError("it does not list a file for each shard of the weights")
+    for tensor in [job.state[name] for group in job.weights for name in group.names]:
+        Placement(tuple(map(tuple, tensor.split))).check(job.mesh, meta(tensor.shape, tensor.dtype).ndim)
     for role in map(job.roles.__getitem__, set(job.role_of_rank)):
         for ring in role.rings:
             ring.ranks(job.mesh, 0)

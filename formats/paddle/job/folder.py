@@ -4,15 +4,13 @@ import contextlib
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from ....dialects.define.targets import CPU
 from ....dialects.dist.jobs import holders
-from ....dialects.dist.program import has_sub_meshes, mesh_of, on_whole_mesh
+from ....dialects.dist.program import has_sub_meshes, on_whole_mesh
 from ....dialects.errors import PirkitError
 from ....dialects.interface import Variable, interface
 from ....dialects.ir.program import main_function
@@ -20,7 +18,7 @@ from ...files import Content, write_files
 from ...locating import JOB_FILE, JOB_SOURCE
 from ...mlir.text import print_mlir
 from ..files import Export, expect_writable_program, warn_of, whole_state
-from .description import read_job
+from .description import JobTensor, read_job
 from .roles import write_job
 from .weights import weight_files, write_shards
 
@@ -33,28 +31,27 @@ def job_files(program: ModuleOp, folder: Path, weights: Mapping[str, np.ndarray]
         function = on_whole_mesh(function)
         program = ModuleOp([function])
     written, variables = write_job(function, target or CPU), interface(function)
+    job, state = written.description, variables.state
+    job.inputs, job.state, job.fetches = map(
+        _described, (variables.inputs, variables.writes | state, variables.fetches)
+    )
     files: dict[Path, Content] = {folder / name: text.encode() for name, text in written.programs.items()}
-    if weights is not None and variables.state:
-        whole = whole_state(variables.state, weights, folder)
-        written.description.weights = weight_files(mesh_of(function), variables.state)
-        for group in written.description.weights:
+    if weights is not None:
+        whole, job.weights = whole_state(state, weights, folder), weight_files(job.mesh, state)
+        for group in job.weights:
             for position, name in enumerate(group.files):
-                files[folder / name] = partial(write_shards, mesh_of(function), variables.state, whole, group, position)
+                files[folder / name] = partial(write_shards, job.mesh, state, whole, group, position)
     files[folder / JOB_SOURCE] = print_mlir(program).encode()
-    files[folder / JOB_FILE] = written.description.as_json(**_tensors(function))
+    files[folder / JOB_FILE] = job.as_json()
     warn_of(written.notes, folder)
     return Export(files, written.notes, lambda: written)
 
 
-def _tensors(function: func.FuncOp) -> dict[str, Any]:
-    def described(variable: Variable) -> dict[str, Any]:
-        whole = {"shape": variable.meta.shape, "dtype": variable.meta.dtype.name}
-        split, partial_over = variable.placement
-        return whole | {"split": split, "partial": dict(partial_over), "stages": holders(variable.op)}
-
-    variables = interface(function)
-    sides = {"inputs": variables.inputs, "state": variables.writes | variables.state, "fetches": variables.fetches}
-    return {key: {name: described(variable) for name, variable in side.items()} for key, side in sides.items()}
+def _described(variables: Mapping[str, Variable]) -> dict[str, JobTensor]:
+    return {
+        name: JobTensor(x.meta.shape, x.meta.dtype.name, x.placement.dims, dict(x.placement.partial), holders(x.op))
+        for name, x in variables.items()
+    }
 
 
 def earlier_files(folder: Path) -> list[Path]:

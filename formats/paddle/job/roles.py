@@ -128,7 +128,7 @@ class _RoleWriter:
                 self.add_to_sum(op)
             for value in contents.gives:
                 self.tensor(value)
-                pd.write_back(emitter.values[value], name=cut.names[value], is_parameter=True)
+                pd.write_back(emitter.values[value], name=cut.names[value])
         sums = [cut.names[op.results[0]] for op in contents.sums]
         writes = [cut.names[value] for value in contents.gives]
         return Task(self.file(unit.name, emitter.finish()), reads + sums, writes + sums)
@@ -192,9 +192,7 @@ class _RoleWriter:
         self.emitter.begin()
         with self.emitter.builder:
             for key in message.values:
-                pd.write_back(
-                    self.received(self.tensor(self.cut.values[key]), message.source), name=key, is_parameter=True
-                )
+                pd.write_back(self.received(self.tensor(self.cut.values[key]), message.source), name=key)
         return Task(self.file(name, self.emitter.finish()), writes=message.values)
 
     def received(self, tensor: Meta, source: int) -> Symbol:

@@ -220,8 +220,6 @@ class Emitter:
         attributes = {**op.call.attributes, **op.call.fed(operands), **known_attributes(op.call, facts)}
         if definition in (pd.data, pd.parameter):
             attributes["shape"] = self.fact(op.results[0]).shape
-        elif definition is pd.write_back:
-            attributes["is_parameter"] |= self.exporter.is_shared  # only this form leaves it in the caller's scope
         elif attributes.get("allow_zero"):
             attributes["allow_zero"] = False
             if call.attributes["shape"] is AT_RUN_TIME and (exact := self.reshape_exactly(op, attributes["shape"])):

@@ -46,6 +46,10 @@ class _Writer:
         """Paddle returns results by column, so none may be skipped or repeated."""
         self.last_readers: dict[Block | None, dict[SSAValue, Operation]] = {}
         self.written_back = {write.value for write in self.variables.writes.values()}
+        only_written = (write for name, write in self.variables.writes.items() if name not in self.variables.state)
+        self.to_persist = {write.value for write in only_written}
+        """Paddle leaves a value in the caller's scope only if the op that makes it says so."""
+        self.persisted: set[SSAValue] = set()
 
     def is_spent(self, operand: SSAValue, op: Operation) -> bool:
         """Whether nothing needs the operand once the op begins. In Paddle, to read a shape needs the buffer too."""
@@ -82,6 +86,15 @@ class _Writer:
                 flags[key] = kinds.BOOLS.coerce(python_value(attribute))
             elif (extra := extra_text(key, attribute)) is not None:
                 attributes.append(extra)
+        is_plain = (
+            isinstance(op, DefinedOp)
+            and op.DEFINITION is not pd.data
+            and name == op.name
+            and not op.DEFINITION.has_list_result
+        )
+        if is_plain and (lasting := self.to_persist.intersection(op.results)):
+            flags["persistable"] = tuple(result in lasting for result in op.results)
+            self.persisted |= lasting
         types = [type_text(entry) for entry in results]
         for entry, id in zip(results, self.emit(name, operands, types, attributes, tuple(flags.items()), regions)):
             if not isinstance(entry, list):
@@ -98,9 +111,11 @@ class _Writer:
     def constant(self, constant: Constant) -> int:
         return self.emit(constant.name, [], [constant.type], constant.attributes, (("stop_gradient", (True,)),))[0]
 
-    def copy(self, value: SSAValue) -> int:
+    def copy(self, value: SSAValue, persistable: bool = False) -> int:
         name = "pd_op.assign_array" if write_type(value.type)["#"] == "1.t_dense_tensor_array" else "pd_op.assign"
-        return self.emit(name, [self.ids[value]], [type_text(value)])[0]
+        return self.emit(name, [self.ids[value]], [type_text(value)], flags=(("persistable", (True,)),) * persistable)[
+            0
+        ]
 
     def overwrite(self, op: Operation, pairs: Iterable[tuple[SSAValue, SSAValue]]) -> dict[SSAValue, int]:
         """For an op that overwrites operands with results: copies of the operands that must survive it."""
@@ -162,7 +177,9 @@ class _Writer:
         }
         taken, sources = set(self.stored_in), dict[str, int]()
         for name, variable in moving.items():  # each name needs a buffer of its own
-            sources[name] = self.copy(variable.value) if variable.value in taken else self.ids[variable.value]
+            is_new = name not in self.variables.state
+            is_free = variable.value not in taken and (variable.value in self.persisted or not is_new)
+            sources[name] = self.ids[variable.value] if is_free else self.copy(variable.value, persistable=is_new)
             taken.add(variable.value)
         # Paddle orders ops by value, not by buffer. Through the newest value, a write waits for all readers.
         newest = {stored_as: value for value, stored_as in self.stored_in.items() if not is_absent(value)}

@@ -87,8 +87,10 @@ class _Program:
             name = op.name()
             if name == "pd_op.data":
                 (self.reads if op.result(0).persistable else self.feeds).append(op.attrs()["name"])
-            elif name in ("builtin.parameter", "builtin.set_parameter"):
-                (self.reads if name == "builtin.parameter" else self.writes).append(op.attrs()["parameter_name"])
+            elif name == "builtin.parameter":
+                self.reads.append(op.attrs()["parameter_name"])
+            elif name in ("builtin.set_parameter", "builtin.shadow_output"):
+                self.writes.append(op.attrs().get("parameter_name") or op.attrs()["output_name"])
             elif name == "pd_op.fetch":
                 fetches.append((op.attrs()["col"], op.attrs()["name"], op.operand_source(0)))
         self.fetches = {name: value for _, name, value in sorted(fetches, key=lambda fetch: fetch[0])}
