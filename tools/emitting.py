@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.errors import PirkitError
-from ..formats.claims import claim_output, expect_writable
+from ..formats.claims import allow_replacing, claim_output, expect_writable
 from ..formats.files import Content, write_files
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ def _whole_job(request: Request) -> Export:
 def _claim_job(folder: Path) -> None:
     from ..formats.paddle.job.folder import earlier_files
 
+    allow_replacing(folder / "job.json")  # it is read to find the old job's files
     for path in earlier_files(folder):
         claim_output("-o", path if path.exists() else None)
     expect_writable(folder / "job.json" if folder.exists() else folder)

@@ -24,10 +24,16 @@ def assert_exports_right(program, folder, inputs, state={}, target="cpu", tolera
             assert_close(got[name], value, tolerance, name)
 
 
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_every_collective_keeps_its_meaning(tmp_path, target):
+@pytest.mark.parametrize(
+    ("target", "is_shared"),
+    [
+        ("gpu", True),
+        *(pytest.param(*case, marks=pytest.mark.sweep) for case in [("cpu", True), ("cpu", False), ("gpu", False)]),
+    ],
+)
+def test_every_collective_keeps_its_meaning(tmp_path, target, is_shared):
     program, inputs = every_collective()
-    assert_exports_right(program, tmp_path, inputs, target=target, tolerance=0)
+    assert_exports_right(program, tmp_path, inputs, target=target, tolerance=0, shared=[is_shared])
     own = load(tmp_path / "1.json")
     assert (count(own, "reduce_scatter") > 0, count(own, "all_to_all") > 0) == (target == "gpu",) * 2
 

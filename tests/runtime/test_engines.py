@@ -72,6 +72,7 @@ def test_mpi_gives_the_simulators_bits_and_statistics():
             assert (own.shape, own.dtype, own.tobytes()) == (value.shape, value.dtype, value.tobytes()), name
 
 
+@pytest.mark.sweep
 def test_paddle_runs_every_collective_and_draws_alike_on_replicas():
     def draw(local):
         ones = pd.full(shape=[4, 32], value=1)
@@ -125,7 +126,7 @@ def test_paddles_error_names_the_rank_and_all_stay_on_loopback(monkeypatch):
     assert addresses == {"0100007F"}
 
 
-@pytest.mark.parametrize("engine", ["sim", "mpi", "paddle"])
+@pytest.mark.parametrize("engine", ["sim", "mpi", pytest.param("paddle", marks=pytest.mark.sweep)])
 def test_mismatched_collectives_are_a_deadlock(engine):
     local = Local()
     with local.builder:
@@ -134,9 +135,6 @@ def test_mismatched_collectives_are_a_deadlock(engine):
         local.fetch(local.branch(is_last, lambda: [dist.broadcast(x, over=B)], lambda: [dist.all_reduce(x, over=B)]))
     with pytest.raises(PirkitError) as raised:
         run(local.program(), local.inputs, engine=engine)
-    if engine == "paddle":  # it is refused before any rank starts
-        assert "ranks [2, 3] share a ring, but differ in this condition" in str(raised.value)
-        return
     assert str(raised.value).splitlines() == [
         "deadlock:",
         "  rank 0 has finished",
