@@ -231,4 +231,5 @@ def summarise(
         data["unknown"].append("Costs are worked out for one program of one function, so only the passes are reported.")
     if recorder:
         recorder.forget()
-    return data | {"passes": [{k: v for k, v in vars(report).items() if k != "explain"} for report in reports]}
+    passes = [{k: v for k, v in vars(report).items() if k not in ("explain", "parts")} for report in reports]
+    return data | {"passes": passes}
