@@ -42,6 +42,6 @@ def faults_of(paths):
     command = [sys.executable, "-m", "dry_run.executing", _library(), *paths]
     done = subprocess.run(command, env=RANK_ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
-    found = json.loads(done.stdout)
+    found = json.loads(done.stdout.splitlines()[-1])
     assert len(found) == len(paths)
     return {Path(path).name: faults for path, faults in zip(paths, found) if faults}
