@@ -235,6 +235,9 @@ Double = Annotated[float, FLOAT64]
 STRICT_FLOAT64 = FloatKind(64)
 StrictDouble = Annotated[float, STRICT_FLOAT64]
 """A `Fed` number whose operand Paddle takes only as float64."""
+SCALAR = FloatKind(64)
+Scalar = Annotated[float, SCALAR]
+"""A number that Paddle's op takes in any type. Its oneDNN passes crash on any but float32."""
 Precise = Annotated[float, FloatKind(64, "0.a_f32")]
 """A float32 in Paddle's files, but exact here, so that a float64 model keeps its results."""
 DType = Annotated[str, DTYPE]

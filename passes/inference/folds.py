@@ -142,6 +142,17 @@ def two_biases(
     return {x + a + b: x + (a + b)}
 
 
+@pattern
+def bias_without_batch(
+    src: Source,
+    dst: Destination,
+    x: Value = tensor("n c h w", weight=False),
+    bias: Value = tensor("1 c 1 1", weight=True),
+) -> dict[Value, Any]:
+    """Paddle's CPU kernel adds a bias of [c, 1, 1] several times as fast."""
+    return {x + bias: x + dst.squeeze(bias, axis=[0])}
+
+
 @dataclass(frozen=True)
 class Conv2dBnFusePass(PatternPass):
     """Fold a batch norm with running statistics into the convolution or product before it."""
@@ -155,4 +166,4 @@ class MatmulScaleFusePass(PatternPass):
     """Fold constant factors and biases into the weights of a product or a convolution."""
 
     name = "matmul-scale-fuse-pass"
-    patterns = (*_scales(product, "matmul"), *_scales(convolution, "conv"), two_biases)
+    patterns = (*_scales(product, "matmul"), *_scales(convolution, "conv"), two_biases, bias_without_batch)

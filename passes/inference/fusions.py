@@ -42,12 +42,13 @@ def matmul_add_act(
 def _convolution(src: Source) -> tuple[Value, list[Value], dict[str, Any]]:
     """With its bias, channels first. The result, the operands and the attributes."""
     x, w = src.tensor("x").like("n 2 3 3"), src.tensor("w", weight=True).like("4 2 1 1", "4 2 3 3", "4 1 3 3")
-    bias = src.tensor("bias", weight=True).like("1 4 1 1", "4 1 1")
+    bias = src.tensor("bias", weight=True).like("1 4 1 1", "4 1 1", "1")
     window = {name: attribute() for name in ("strides", "paddings", "padding_algorithm", "dilations", "groups")}
     out = src.conv2d(x, w, **window)
     src.require("a bias for each channel", is_per_channel, bias, out)
+    spread = src.compute(lambda bias, out: pd.expand(bias, shape=[1, out.shape[1], 1, 1]), bias, out)
     _one_dtype(src, x, w, bias)
-    return out + bias, [x, w, bias], window
+    return out + bias, [x, w, spread], window
 
 
 @pattern

@@ -7,6 +7,7 @@ from xdsl.dialects import func
 from xdsl.pattern_rewriter import PatternRewriteWalker
 from xdsl.transforms.canonicalize import CanonicalizationRewritePattern
 
+from ...analysis.dead_code import remove_dead_code
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.program import ops_in
@@ -168,6 +169,7 @@ class _Simplifying(PatternPass):
         super().run(function, report)
         before = set(ops_in(function.body.block))
         PatternRewriteWalker(CanonicalizationRewritePattern()).rewrite_region(function.body)
+        remove_dead_code(function.body.block)
         report.count("simplified", len(before.difference(ops_in(function.body.block))))
 
 

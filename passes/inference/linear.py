@@ -5,7 +5,7 @@ from typing import Any
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Symbol, named_symbols
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.pd_op.common.bodies import narrow, widen
+from ...dialects.pd_op.common.bodies import narrow, widen, with_axes
 from ...dialects.pd_op.nn.normalization import channel_axis, uses_batch_statistics
 from ...drr import ANY, Source, Value, attribute
 
@@ -80,10 +80,8 @@ def is_per_channel(factor: Symbol, out: Symbol) -> bool:
 
 
 def along_channels(vector: Symbol, out: Symbol) -> Symbol:
-    """With the result's rank, as Paddle shapes a convolution's bias; for a product, as it is."""
-    if maker_of(out).DEFINITION is pd.matmul:
-        return vector
-    return pd.reshape(vector, shape=[-1 if axis == channels_of(out) else 1 for axis in range(out.ndim)])
+    """In a shape that broadcasts against the result."""
+    return with_axes(vector, range(1, out.ndim - channels_of(out)))
 
 
 def repeated(out: Symbol, x: Symbol | None = None, w: Symbol | None = None) -> Symbol:

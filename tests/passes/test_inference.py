@@ -1,5 +1,7 @@
 """The inference passes: what they leave, and that the original weights still give the original results."""
 
+import json
+
 import numpy as np
 import pytest
 from pirkit.dialects import DefinedOp, pd
@@ -166,6 +168,12 @@ def test_paddle_runs_the_result_with_its_new_weights(name, tmp_path):
     assert count(program, "batch_norm") == count(program, "dropout") == 0 < count(program, "fc")
     outputs = in_paddle(program, model.inputs(), load_weights(out.with_suffix(".pdiparams"), program))
     model.compare(outputs, tolerance=1e-4)
+
+
+def test_a_scales_bias_is_written_as_paddles_onednn_passes_read_it(tmp_path):
+    save(build(lambda x: x + 0.1, x=TOKENS), tmp_path / "model.json")
+    ops = json.loads((tmp_path / "model.json").read_text())["program"]["regions"][0]["blocks"][0]["ops"]
+    assert [entry["AT"]["#"] for op in ops for entry in op["A"] if entry["N"] == "bias"] == ["0.a_f32"]
 
 
 def test_without_weights_the_written_program_takes_the_original_ones(tmp_path):

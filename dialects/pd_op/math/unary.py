@@ -6,7 +6,7 @@ import numpy as np
 
 from ...define.definition import op, pd
 from ...define.dims import Dims, Shaped
-from ...define.kinds import Double, DType, Fed, Tensor
+from ...define.kinds import Double, DType, Fed, Scalar, Tensor
 from ...ir.builder import Symbol, producer
 from ...types import is_float
 from ..common.families import double, unary
@@ -119,7 +119,7 @@ cast.simplify(lambda x, dtype: x if x.dtype == dtype else None)
 
 
 @op
-def scale(x: Tensor, *, scale: Fed[Double] = 1.0, bias: Double = 0.0, bias_after_scale: bool = True) -> Tensor:
+def scale(x: Tensor, *, scale: Fed[Double] = 1.0, bias: Scalar = 0.0, bias_after_scale: bool = True) -> Tensor:
     factor, shift = (np.asarray(value).astype(x.dtype) for value in (scale, bias))
     if not bias:
         return x * factor

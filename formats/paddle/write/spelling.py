@@ -125,6 +125,8 @@ def spelling_of(call: Call) -> Spelling:
                 raise ShapeError(f"Paddle's op has no attribute {spec.name}")
         elif spec.fed:
             fed.append(spec.name if value is AT_RUN_TIME else _constant(spec.kind, value))
+        elif spec.kind is kinds.SCALAR and (fits_float32(value) or call.metas[0].dtype == "float32"):
+            attributes.append(entry_text(spec.name, kinds.FLOAT32, kinds.to_float32(value)))
         else:
             attributes.append(entry_text(spec.name, spec.kind, value))
     return Spelling(attributes, fed)

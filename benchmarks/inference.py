@@ -1,0 +1,79 @@
+"""`-p inference` beside Paddle's optimiser: `python benchmarks/inference.py [FOLDER ...]`.
+
+A folder holds `model.json`, `model.pdiparams` and `inputs.npz`. Both programs go through Paddle Inference, on one CPU
+thread. Its optimiser's ops are read from its log, without oneDNN; the times are taken without it and with it.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from pirkit.tools import opt
+from timing import ENV, best_in_turn, cpu_seconds
+
+MODELS = Path(__file__).parent.parent / "tests/models"
+PLUMBING = {"data", "feed", "fetch", "full", "full_int_array", "assign_value"}
+CALLS = 5
+
+
+def predictor_of(program, onednn=False, logs=False):
+    from paddle import inference
+
+    config = inference.Config(str(program), str(Path(program).with_suffix(".pdiparams")))
+    config.disable_gpu()
+    config.set_cpu_math_library_num_threads(1)
+    config.enable_mkldnn() if onednn else config.disable_mkldnn()
+    config.switch_ir_debug(True) if logs else config.disable_glog_info()
+    return inference.create_predictor(config)
+
+
+def left_by_paddle(program):
+    """The ops that compute, after Paddle's own passes."""
+    call = "import sys, inference; inference.predictor_of(sys.argv[1], logs=True)"
+    command = [sys.executable, "-c", call, program]
+    log = subprocess.run(command, cwd=Path(__file__).parent, env=ENV, capture_output=True, text=True, check=True).stdout
+    listing = log.rpartition("after dead_code_elimination_pass")[2].partition("IRPrinting")[0]
+    names = [name.removesuffix("_") for name in re.findall(r'= "?pd_op\.(\w+)', listing)]
+    return [name for name in names if name not in PLUMBING]
+
+
+def milliseconds(predictor, inputs):
+    def work():
+        for _ in range(CALLS):
+            for name, value in inputs.items():
+                predictor.get_input_handle(name).copy_from_cpu(value)
+            predictor.run()
+
+    return cpu_seconds(work) / CALLS * 1000
+
+
+def outputs_of(predictor):
+    return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
+
+
+def compare(folder, scratch):
+    original, ours = folder / "model.json", scratch / f"{folder.name}.json"
+    if opt.main([str(original), "-p", "inference", "-o", str(ours)]):
+        return
+    theirs, left = left_by_paddle(original), left_by_paddle(ours)
+    cells = [folder.name, len(theirs), len(left), theirs.count("batch_norm"), left.count("batch_norm")]
+    inputs = dict(np.load(folder / "inputs.npz"))
+    for onednn in (False, True):
+        predictors = [predictor_of(program, onednn) for program in (original, ours)]
+        before, after = best_in_turn(*(partial(milliseconds, predictor, inputs) for predictor in predictors), runs=7)
+        for want, got in zip(*map(outputs_of, predictors)):
+            np.testing.assert_allclose(got, want, rtol=0, atol=1e-3 * np.abs(want).max(initial=0))
+        cells.append(f"{before:.1f} to {after:.1f} ({after / before:.2f})")
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+if __name__ == "__main__":
+    folders = [Path(name).resolve() for name in sys.argv[1:]] or [MODELS / name for name in ("resnet", "bert")]
+    print("| Model | Ops: Paddle | Ours | Batch norms: Paddle | Ours | ms | ms with oneDNN |")
+    with tempfile.TemporaryDirectory() as name:
+        for folder in folders:
+            compare(folder, Path(name))
