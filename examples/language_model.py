@@ -148,7 +148,8 @@ def file_of(model, name):
 def tokens_of(model, text):
     from tokenizers import Tokenizer
 
-    return np.array(Tokenizer.from_file(str(file_of(model, "tokenizer.json"))).encode(text).ids)
+    tokenizer = Tokenizer.from_file(str(file_of(model, "tokenizer.json"))).compile()
+    return np.array(tokenizer.encode(text).ids, "int64")
 
 
 def batch(tokens, step):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import paddle
 from paddle.jit import dy2static
+from paddle.jit.dy2static.transformers import call_transformer
 
 _HALVES = (paddle.bfloat16, paddle.float16)
 
@@ -61,5 +62,6 @@ def widening_refused_calls() -> Iterator[None]:
     def converted(function: Any) -> Any:
         return _with_retry(function, convert(function)) if _may_widen(function) else convert(function)
 
-    with patch.object(dy2static, "Call", converted):
+    # Paddle sends a call through `Call` only if it is not spelled `paddle.name`.
+    with patch.object(dy2static, "Call", converted), patch.object(call_transformer, "is_paddle_api", lambda _: False):
         yield
