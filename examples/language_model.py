@@ -20,6 +20,7 @@ from pirkit.tools import capture, compile_program
 from safetensors.numpy import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING = "model.embed_tokens.weight"
 BATCH, LENGTH, STEPS = 2, 32, 4
 PLAN = {
     "mesh": {"dp": 2},
@@ -177,6 +178,16 @@ def captured(config, weights, inputs, folder):
     return capture(layer, inputs, folder, optimizer), loss
 
 
+def check_plan(config, weights, inputs, folder):
+    """The check runs the step many times, so it gets one layer and the start of the vocabulary."""
+    words = min(256, config["vocab_size"])
+    config = config | {"num_hidden_layers": 1, "vocab_size": words}
+    weights = weights | {EMBEDDING: weights[EMBEDDING][:words]}
+    inputs = {name: ids % words for name, ids in inputs.items()}
+    program, _ = captured(config, weights, inputs, folder)
+    compile_program(program, PLAN, inputs=inputs, params=folder / "state.npz", check=True)
+
+
 def train(trainer, tokens, until):
     losses = []
     while trainer.steps < until:
@@ -188,10 +199,7 @@ def train(trainer, tokens, until):
 def fine_tune(config, weights, tokens, folder, engine="sim"):
     """Gives the loss in Paddle, each step's loss, and those of the steps that were resumed."""
     first = batch(tokens, 0)
-
-    # The check runs the step many times, so it gets a model of two layers.
-    short, _ = captured(config | {"num_hidden_layers": 2}, weights, first, folder / "short")
-    compile_program(short, PLAN, inputs=first, params=short.with_name("state.npz"), check=True)
+    check_plan(config, weights, first, folder / "short")
     print("the plan changes no result")
 
     program, in_paddle = captured(config, weights, first, folder)

@@ -75,7 +75,12 @@ def test_fusion_fires_and_paddle_accepts_it(fusion, name, counts):
         assert paddle_loads(fused).num_ops() > 0
 
 
-@pytest.mark.parametrize("name", FOLDERS)
+USUAL = ("bert", "control_flow", "llama_adamw", "resnet_momentum")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in USUAL else pytest.mark.sweep) for name in FOLDERS]
+)
 def test_all_fusions_and_clusters_keep_results_and_can_be_undone(name):
     model = Model(name)
     fused = apply(model.load(), "fuse,build_cinn")
