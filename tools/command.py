@@ -87,5 +87,5 @@ def run_command(name: str, body: Callable[[], None]) -> int:
             message = f"{type(error).__name__}: {message}"
         prefix = f"{where}: " if where and not message.startswith(where.rpartition(":")[0]) else ""
         print(f"{name}: error: {prefix}{message[:3000]}", file=sys.stderr)
-        return 1
+        return getattr(error, "exit_status", 1)
     return 0

@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 
 from ..formats.paddle.notes import ExportNote
 from ..formats.plan import Plan
-from ..formats.programs import OpenProgram, module_to_edit
+from ..formats.programs import OpenProgram, module_of, module_to_edit
 from ..passes.context import Report
 from ..passes.manager import AfterEach
 from ..passes.planning import prepare_plan
@@ -20,6 +20,7 @@ from ..passes.planning import prepare_plan
 # A job without a check or a report starts without their code.
 if TYPE_CHECKING:
     from ..verify.checker import Checker
+    from ..verify.exact.verifier import Verifier
     from .report.document import CostReport
     from .report.recorder import Recorder
 
@@ -44,6 +45,7 @@ class Compilation:
         module = module_to_edit(program)
         self.progress = progress
         self.checker: Checker | None = None
+        self.verifier: Verifier | None = None
         self.recorder: Recorder | None = None
         if is_reported:
             from .report import recorder
@@ -64,12 +66,21 @@ class Compilation:
         with self.progress("running the original"):
             self.checker = Checker(self.program, inputs, weights)
 
+    def verify_each(self) -> None:
+        """Have `run` show that the program after each pass equals the one that it is now."""
+        from ..verify.exact.verifier import Verifier
+
+        self.verifier = Verifier(module_of(self.program).clone())
+
     def run(self, after_each: AfterEach | None = None, explain: bool = False) -> None:
         def observe(step: ModulePass, module: ModuleOp) -> None:
             if self.recorder:
                 self.recorder.look(step.name)
             if after_each:
                 after_each(step, module)
+            if self.verifier:
+                with self.progress(f"verifying {step.name}"):
+                    self.verifier.verify_pass(step, module)
             if self.checker:
                 with self.progress(f"checking {step.name}"):
                     self.checker.check_pass(step, module)

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
-from ..dialects.verification import verify
+from ..dialects.verification import verify as verify_form
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import StoredProgram, module_of, open_program
 from ..formats.weights.tensors import read_tensors, read_weights
@@ -79,6 +79,7 @@ def compile_program(
     inputs: _Inputs = None,
     params: _Params = None,
     check: bool = False,
+    verify: bool = False,
 ) -> Compiled[ModuleOp]: ...
 @overload
 def compile_program(
@@ -89,6 +90,7 @@ def compile_program(
     inputs: _Inputs = None,
     params: _Params = None,
     check: bool = False,
+    verify: bool = False,
 ) -> Compiled[Program]: ...
 def compile_program(
     program: Any,
@@ -98,6 +100,7 @@ def compile_program(
     inputs: _Inputs = None,
     params: _Params = None,
     check: bool = False,
+    verify: bool = False,
 ) -> Compiled[Any]:
     """Do to a copy of a program what `pirkit-opt` does, and give it with a report of what it costs.
 
@@ -107,6 +110,7 @@ def compile_program(
     inputs   arrays by name, or an `.npz`, for dynamic sizes and the check; the report needs only shapes, as tuples
     params   weights for the check, or their file; by default the program's own, or else seeded ones
     check    run the program after each pass, and raise `CheckFailed` or `NotChecked` unless its results are equal
+    verify   show after each pass, without running, that the program is equal; or raise `NotEqual`
     """
     plan, passes = _plan(plan), _passes(passes)
     source = os.fspath(inputs) if isinstance(inputs, str | os.PathLike) else "inputs"
@@ -125,8 +129,10 @@ def compile_program(
         elif check and params is None and isinstance(opened, StoredProgram):
             params = opened.weights or None
         compilation = Compilation(copy, plan, passes, is_reported=True)
-        verify(module)  # only now: its annotations may name axes of the plan's mesh
+        verify_form(module)  # only now: its annotations may name axes of the plan's mesh
         if check:
             compilation.check_with(given, params)
+        if verify:
+            compilation.verify_each()
         compilation.run()
         return Compiled(copy, report_on([compilation], shapes, source))

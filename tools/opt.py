@@ -49,6 +49,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rank", type=int, metavar="N", help="with -o x.json: write this rank's program, weights and process groups")
     add("--target", choices=TARGETS, help="where Paddle will run it: fused ops that it lacks there are unfused")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
+    add("--verify", action="store_true", help="show after each pass, at any size, that the results are the same")
     add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded), and dynamic sizes for --report")
     add("--params", metavar="FILE", action="append", default=[], help="weights for --check and Paddle's files")
     add("--explain", metavar="PATTERN_OR_PASS", help="say what stopped each near match")
@@ -169,6 +170,8 @@ class _Invocation:
             expect_to_run(args.explain, passes, self.plan)
         if args.check:
             compilation.check_with(self._inputs(module), weights)
+        if args.verify:
+            compilation.verify_each()
 
         def print_between(step: ModulePass, module: ModuleOp) -> None:
             if step is not passes[-1]:
@@ -179,6 +182,8 @@ class _Invocation:
             self.reported.append(compilation)
         if args.explain:
             print(explanation(args.explain, passes, compilation.reports), file=sys.stderr)
+        if args.verify:
+            print(f"verified: the program is equal after each of {len(passes)} passes", file=sys.stderr)
         if compilation.checker:
             results = len(compilation.checker.expected)
             print(f"check passed: {results} results are equal after each of {len(passes)} passes", file=sys.stderr)

@@ -28,7 +28,7 @@ from ..runtime.rank import Tensors
 from ..runtime.shards import conformed
 from .merging import has_dropout, merged_steps, repeated, written_on_every_step
 from .outcomes import Noise, Outcome, Tolerance, first_difference, paired_results
-from .precision import COARSE, kinds_of_state, tolerance_of
+from .precision import COARSE, kinds_of_state, makes_choices, tolerance_of
 from .samples import DYNAMIC_SIZES, sample, sampled_shape
 from .trials import Runner, Trial, rescaled_state, wide_trials
 from .widening import in_float64, with_single_rounding
@@ -212,9 +212,16 @@ class Checker:
             trial, after = self._run_after(form, trial, promise, weights)
             trials.append(trial)
             outcomes.append(after)
+            if not trial.is_wide and self._may_choose_otherwise(module, promise) and _is_finite(after.outputs):
+                continue
             if not (trial.is_wide and promise.approximates):
                 self._compare(trial, before, after, promise, steps_before)
         self._form, self._trials, self._outcomes = form, trials, outcomes
+
+    def _may_choose_otherwise(self, module: ModuleOp, promise: Promise) -> bool:
+        """In 16 bits a near tie may pick another expert or box, which is no fault. The runs in float64 then decide."""
+        is_decided_in_float64 = len(self._trials) > 1 and not promise.approximates
+        return self._coarsest >= COARSE and is_decided_in_float64 and makes_choices(module)
 
     @property
     def _step_count(self) -> int | None:

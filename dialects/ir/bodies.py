@@ -1,6 +1,6 @@
 """Trace an op's body, and put it in the op's place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -15,8 +15,9 @@ from .dataflow import erase_unused
 from .operation import DefinedOp
 
 
-def trace_body(call: Call) -> Body:
-    function = call.op.body_function
+def trace_body(call: Call, function: Callable[..., Any] | None = None) -> Body:
+    """Of the op's own body, or of another function with its signature."""
+    function = function or call.op.body_function
     assert function is not None
     block = Block(arg_types=[tensor.type for tensor in call.metas])
     operands = call.nest([Symbol(argument) for argument in block.args])

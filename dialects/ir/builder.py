@@ -21,7 +21,7 @@ ON = "on"
 """The sub-mesh that an op runs on."""
 JOB = "job"
 """The job of a pipeline that an op belongs to, while the jobs are inlined."""
-_INHERITED = (LAYER_PATH, "op_role", "chunk_id", "op_device", ON, JOB)
+INHERITED = (LAYER_PATH, "op_role", "chunk_id", "op_device", ON, JOB)
 
 
 class Symbol:
@@ -120,7 +120,7 @@ class Builder:
             self.imitate(model)
 
     def imitate(self, op: Operation) -> None:
-        self.attributes = {key: op.attributes[key] for key in _INHERITED if key in op.attributes}
+        self.attributes = {key: op.attributes[key] for key in INHERITED if key in op.attributes}
         self.location = op.location
 
     def __enter__(self) -> Self:

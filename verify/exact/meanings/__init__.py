@@ -1,0 +1,1 @@
+"""What each op computes, as a term."""

@@ -1,0 +1,1 @@
+"""How the values that ranks hold relate to whole tensors."""

@@ -1,0 +1,127 @@
+"""What a program must give: its fetches and its new state, for any inputs and any state that it can be in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.dialects import func
+from xdsl.ir import SSAValue
+
+from ...analysis.training_step import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
+from ...dialects.dist.jobs import holders
+from ...dialects.interface import Variable, interface
+from ...dialects.types import DYNAMIC, is_float
+from .algebra.numbers import exact
+from .algebra.terms import Term
+from .meanings.evaluation import Meanings
+from .ranks.values import Fault, Held, Lost, Value
+from .walk import Walk, ranks_of
+
+State = Mapping[str, Term]
+
+
+class Result(NamedTuple):
+    """A fetch or a state after a step: a whole tensor, or why it is none."""
+
+    variable: Variable
+    term: Term | Lost
+
+
+@dataclass
+class Step:
+    walk: Walk
+    fetches: dict[str, Result] = field(default_factory=dict)
+    state: dict[str, Result] = field(default_factory=dict)
+    """Also the state that is not written."""
+
+
+class Program:
+    def __init__(self, meanings: Meanings, function: func.FuncOp) -> None:
+        self.meanings, self.terms, self.function = meanings, meanings.terms, function
+        self.interface = interface(function)
+        self.ranks = ranks_of(meanings, function)
+
+    def inputs(self, batch: int = 0) -> dict[str, Term]:
+        sizes = self.meanings.sizes
+        shapes = {name: sizes.of_input(name, x.meta.shape) for name, x in self.interface.inputs.items()}
+        return {name: self.terms.atom(("input", name, batch), [], shape) for name, shape in shapes.items()}
+
+    def any_value(self, variable: Variable) -> Term:
+        name, shape = variable.name, variable.meta.shape
+        sizes = [self.terms.size(("state", name, dim)) if size == DYNAMIC else size for dim, size in enumerate(shape)]
+        return self.terms.atom(("state", name), [], sizes)
+
+    def derived(self, variable: Variable, state: State, within: tuple[str, ...] = ()) -> Term | None:
+        """A copy or a folded weight, from what it is derived from. None for state of any other kind."""
+        if not variable.is_added or variable.op["initial"] or variable.name in within:
+            return None
+        derivation, within = variable.derivation, (*within, variable.name)
+        if derivation is None:
+            name = variable.op["initial_from"]
+            return state.get(name) or self._source(self.interface.state.get(name), state, within)
+        values = {x.value: self._read(x, state, within) for x in variable.sources}
+        return self.meanings.of_ops(derivation.steps, values, [derivation.result])[0] if all(values.values()) else None
+
+    def _read(self, source: Variable, state: State, within: tuple[str, ...]) -> Term | None:
+        return (not source.derivation and state.get(source.name)) or self._source(source, state, within)
+
+    def _source(self, variable: Variable | None, state: State, within: tuple[str, ...]) -> Term | None:
+        return variable and (self.derived(variable, state, within) or self._initial(variable))
+
+    def _initial(self, variable: Variable) -> Term | None:
+        if not variable.is_added or not variable.op["initial"]:
+            return None
+        value = exact(variable.op["initial"][0])
+        return self.terms.constant(value if is_float(variable.meta.dtype) else int(value), variable.meta.shape)
+
+    def first_state(self, original: State, is_merging: bool) -> dict[str, Term]:
+        """Added state may be anything if it changes. Only a count of merged steps and their sums start afresh."""
+        state = dict(original)
+        for name, variable in self.interface.state.items():
+            if name not in state or variable.derivation:
+                is_fresh = is_merging and name not in (LOSS_SCALE, GOOD_STEPS, BAD_STEPS)
+                initial = self._initial(variable) if is_fresh or name not in self.interface.writes else None
+                state[name] = self.derived(variable, original) or initial or self.any_value(variable)
+        return state
+
+    def step(self, inputs: State, state: State, replaced: Mapping[SSAValue, Term] = {}) -> Step:
+        variables = self.interface
+        given: dict[SSAValue, Value] = {x.value: self._held(x, inputs[name]) for name, x in variables.inputs.items()}
+        given |= {x.value: self._held(x, state[name]) for name, x in variables.state.items()}
+        step = Step(Walk(self.meanings, self.ranks, self.function, given, replaced))
+        step.fetches = {name: self._result(x, step.walk) for name, x in variables.fetches.items()}
+        step.state = {name: Result(x, state[name]) for name, x in variables.state.items()}
+        for name, write in variables.writes.items():
+            step.state[name] = self._result(write, step.walk)
+            if name in variables.state and not _reaches(write, variables.state[name]):
+                fault = Fault("it leaves a stale copy on a stage that holds this state", is_certain=True)
+                step.state[name] = Result(write, Lost(write.op, fault))
+        return step
+
+    def _held(self, variable: Variable, term: Term) -> Value:
+        try:
+            return self.ranks.settled(self.ranks.placed(term, variable.placement.dims, variable.placement.partial))
+        except Fault as fault:
+            return Lost(variable.op, fault)
+
+    def _result(self, variable: Variable, walk: Walk) -> Result:
+        """The ranks' shards are put together as the program declares."""
+        found, placement, ranks = walk.values[variable.value], variable.placement, self.ranks
+        if isinstance(found, Lost):
+            return Result(variable, found)
+        try:
+            if not isinstance(found, Held):
+                raise Fault("{0} depends on the rank's position")
+            if len(found.local) != len(placement.dims):
+                raise Fault("{0} has another number of dimensions than it declares")
+            axes = [ranks.real(own) for own in placement.dims]
+            shape = [ranks.whole(local, own) for local, own in zip(found.local, axes)]
+            like = ranks.placed(self.terms.constant(0, shape), axes, placement.partial)._replace(local=found.local)
+            return Result(variable, ranks.fitted(found, like).term)
+        except Fault as fault:
+            return Result(variable, Lost(variable.op, fault))
+
+
+def _reaches(write: Variable, read: Variable) -> bool:
+    written, held = holders(write.op), holders(read.op)
+    return written is None or (held is not None and set(held) <= set(written))
