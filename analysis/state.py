@@ -116,7 +116,7 @@ def families(function: func.FuncOp) -> dict[str, Family]:
 
 def copies(function: func.FuncOp) -> dict[str, str]:
     """Each master or tied copy that an optimizer keeps equal to other state, with the name of that state."""
-    if not interface(function).writes:
+    if not _may_hold_copies(function):
         return {}
     found: dict[str, str] = {}
     for parameter, family in families(function).items():
@@ -126,6 +126,18 @@ def copies(function: func.FuncOp) -> dict[str, str]:
             elif kind is Kind.OPTIMIZER_STATE and variable.is_added and variable.op["initial_from"] in family.members:
                 found[name] = variable.op["initial_from"]
     return found
+
+
+def _may_hold_copies(function: func.FuncOp) -> bool:
+    """A quick test, since every run asks and few programs do."""
+    variables = interface(function)
+    if not variables.writes:
+        return False
+    if any(variable.is_added and variable.op["initial_from"] for variable in variables.state.values()):
+        return True
+    updates = (op for op in ops_in(function.body.block) if isinstance(op, DefinedOp) and is_update(op))
+    operands = (item for op in updates for item in op.call.named(op.operands).items())
+    return any(name.startswith("master_param") and entry for name, entry in operands)
 
 
 def raw_gradients(step: TrainingStep, found: Mapping[str, Family]) -> dict[str, list[SSAValue]]:
