@@ -75,7 +75,7 @@ class Assignment:
         for op in backward:
             self._schedule(op, "B", chunks[op])
         if splits_backward:
-            for op, original in separate_weight_gradients(backward, self.flow).items():
+            for op, original in separate_weight_gradients(backward, chunks, self.flow).items():
                 self._schedule(op, "W", chunks[original])
         self._assign_once_a_step()
 

@@ -36,12 +36,16 @@ class _Placer:
         self._original = _originals(flow)
         self._saved_on = dict(forward)
         """Where the values that gradients need are: those of forward ops, state, and recomputed work."""
+        self._last_read_on: Chunks = {}
+        """For each state, the last chunk whose forward pass reads it."""
+        for op, chunk in sorted(forward.items(), key=lambda entry: entry[1]):
+            self._last_read_on.update(dict.fromkeys(flow.state_read_by(op), chunk))
         self._gradient_on: Chunks = {}
         self._fixed: Chunks = {}
         """Recomputed work whose original is known, and the gates that hold it back until a gradient has come."""
 
     def look_at(self, op: Operation) -> None:
-        """A grad op runs where its saved values are; the gradient never flows back to a later chunk."""
+        """A grad op runs where its saved values and its weights are; the gradient never flows to a later chunk."""
         sources = self._flow.producers_and_state(op)
         saved = [self._saved_on[source] for source in sources if source in self._saved_on]
         incoming = [self._gradient_on[source] for source in sources if source in self._gradient_on]
@@ -50,7 +54,8 @@ class _Placer:
             self._saved_on[op] = max(saved, default=0)
         elif incoming or is_grad_op(op):
             latest_saved = max([*saved, *self._chunks_of_forward_op(op)], default=self._last_chunk)
-            self._gradient_on[op] = min([latest_saved, *incoming])
+            weights_end = [self._last_read_on[source] for source in sources if source in self._last_read_on]
+            self._gradient_on[op] = min([latest_saved, *incoming, *weights_end])
         elif (original := self._original_op(op)) in self._forward:
             self._fixed[op] = self._saved_on[op] = self._forward[original]
         else:

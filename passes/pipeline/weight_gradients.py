@@ -13,20 +13,22 @@ from ...analysis.training_step import is_grad_op
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.types import ABSENT
+from .backward import Chunks
 from .dataflow import Dataflow
 
 
-def separate_weight_gradients(backward: Sequence[Operation], flow: Dataflow) -> dict[Operation, Operation]:
+def separate_weight_gradients(backward: Sequence[Operation], chunks: Chunks, flow: Dataflow) -> dict[Operation, Operation]:
     """The ops for W jobs, each with the op of `backward` that it is or was split from.
 
     A grad op that gives both kinds of gradient becomes two.
     """
     deferred: dict[Operation, Operation] = {}
-    can_wait: set[Operation] = set()
+    can_wait: Chunks = {}
 
     def is_deferrable(result: OpResult) -> bool:
-        readers = [use.operation for use in result.uses]
-        return all(is_accumulation(op) or op in can_wait for op in readers) and _may_be_for_weight(result, flow)
+        """No W job waits for another, so a schedule may run them in any order."""
+        readers = [use.operation for use in result.uses if not is_accumulation(use.operation)]
+        return all(can_wait.get(op) == chunks[result.op] for op in readers) and _may_be_for_weight(result, flow)
 
     for op in reversed(backward):
         used = [result for result in op.results if result.first_use]
@@ -34,11 +36,11 @@ def separate_weight_gradients(backward: Sequence[Operation], flow: Dataflow) -> 
         if not for_weights:
             continue
         if len(for_weights) == len(used):
-            can_wait.add(op)
+            can_wait[op] = chunks[op]
         else:
             twin = _split_off(op, for_weights)
             flow.varying.add(twin)
-            can_wait.add(twin)
+            can_wait[twin] = chunks[op]
             deferred[twin] = op
 
     # An op that only passes a gradient on is put off only if that gradient is.
