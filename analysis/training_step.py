@@ -168,8 +168,10 @@ def _roles(block: Block, producers_of: Producers, seeds: list[DefinedOp], of_gra
         # Nothing keeps the loss, so the forward pass is known only by what it saves for the grad ops.
         saved = (producer for op in block.ops if is_grad_op(op) for producer in producers_of[op])
         earliest = {op: Role.FORWARD for op in saved if "bwd_recompute_id" not in op.attributes}
+    role = Role.FORWARD
     for op in reversed(producers_of):
-        role = roles.setdefault(op, earliest.get(op, Role.FORWARD))
+        # A check of sizes goes with the op that follows it, and for which it is made.
+        role = roles.setdefault(op, role if is_op(op, dist.expect_equal_sizes) else earliest.get(op, Role.FORWARD))
         _require_by(Role.FORWARD if op in seeds else role, producers_of[op], earliest)
     return {op: roles[op] for op in producers_of}
 

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 from ...analysis.cost.sizes import assumed_bytes
 from ...analysis.dataflow import producers, values_needed, values_read
 from ...analysis.training_step import is_grad_op
-from ...dialects.define.definition import pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.ir.operation import DefinedOp, is_op
 from .dataflow import Dataflow
 
@@ -67,6 +67,9 @@ class _Placer:
             self.chunks[op] = self._cheaper_side(op, self._gradient_on[op])
         elif op in self._fixed:
             self.chunks[op] = self._fixed[op]
+        if is_op(op, dist.expect_equal_sizes) and op.next_op in self.chunks:
+            incoming = [self._gradient_on[producer] for producer in producers(op) if producer in self._gradient_on]
+            self.chunks[op] = min([self.chunks[op.next_op], *incoming])  # the op that it guards
         chunk = self.chunks.setdefault(op, self._saved_on.get(op, 0))
         for inner in op.walk():
             inner.operands = [self._as_held_by(chunk, value) for value in inner.operands]

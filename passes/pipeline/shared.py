@@ -7,7 +7,7 @@ from typing import TypeGuard
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.dataflow import backward_slice, producers, values_read
+from ...analysis.dataflow import backward_slice, forward_slice, producers, values_read
 from ...analysis.dead_code import erase_dead_chains
 from ...analysis.state import Family, Kind, families
 from ...analysis.training_step import Role, Roles, analyse, is_fused_update
@@ -46,7 +46,9 @@ class AutoParallelSyncSharedParamsPass(Pass):
         layout = Layout.of(function)
         if "stages" in settings:
             layout = layout._replace(rounds=max(len(settings["stages"]) // layout.stages, 1))
-        forward = [op for op, role in roles.items() if role is Role.FORWARD and op.results and not _viewed_state(op)]
+        on_inputs = forward_slice(function.body.block, [entry.op for entry in interface(function).inputs.values()])
+        computing = [op for op in roles if op in on_inputs and op.results and not _viewed_state(op)]
+        forward = [op for op in computing if roles[op] is Role.FORWARD]
         chunks = forward_chunks(function, forward, layout.chunks, _producers_past_views)
         forward_stages = {op: layout.stage_of(chunk) for op, chunk in chunks.items()}
 

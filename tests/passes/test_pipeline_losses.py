@@ -113,7 +113,7 @@ def test_a_dynamic_batch_is_measured_on_the_inputs():
 
     def loss(x, a, b):
         hidden = pd.dropout(pd.tanh(x @ a), p=0.5)[0]
-        return pd.mean(pd.square(hidden @ b)) + pd.mean(hidden)
+        return pd.mean(pd.square(hidden @ b)) + pd.mean(pd.reshape(hidden, shape=[-1]))
 
     program = sgd_step(loss, batch(), WEIGHTS, any_batch=True)
     lowered = apply(program, plan=plan())

@@ -21,18 +21,18 @@ def zero(stage):
     return {"auto_parallel_sharding": {"stage": stage, "axis": "dp"}}
 
 
-def residual_net(layers, rows=16, width=16, clip=None):
+def residual_net(layers, rows=16, width=16, clip=None, any_batch=False):
     def loss(x, **weights):
         for weight in weights.values():
             x = x + pd.tanh(x * pd.rsqrt(pd.mean(pd.square(x), axis=[-1], keepdim=True)) @ weight)
         return pd.mean(pd.square(x))
 
     inputs, weights = {"x": floats(rows, width)}, {f"w{i}": floats(width, width, seed=i) / 8 for i in range(layers)}
-    return sgd_step(loss, inputs, weights, clip), inputs, weights
+    return sgd_step(loss, inputs, weights, clip, any_batch), inputs, weights
 
 
-def stage_costs(program):
-    costs = ProgramCost(main_function(program))
+def stage_costs(program, shapes={}):
+    costs = ProgramCost(main_function(program), shapes)
     return [costs.of(coordinates) for coordinates in costs.representatives()]
 
 
@@ -48,12 +48,16 @@ def test_masters_stay_with_their_weights(stage):
     assert len(set(held)) == 1 and held[0] >= 3 * 16 * 16
 
 
-@pytest.mark.parametrize("segments", [["w[01]", "w[23]", "w[45]"], ["w[012]", "w[345]"]], ids=["aligned", "parted"])
-def test_each_stage_recomputes_its_own_layers(segments):
+@pytest.mark.parametrize(
+    ("segments", "any_batch"),
+    [(["w[01]", "w[23]", "w[45]"], False), (["w[012]", "w[345]"], False), (["w[012]", "w[345]"], True)],
+    ids=["aligned", "parted", "any_batch"],
+)
+def test_each_stage_recomputes_its_own_layers(segments, any_batch):
     """Only one activation and its gradient cross each boundary."""
-    program, inputs, weights = residual_net(6)
+    program, inputs, weights = residual_net(6, any_batch=any_batch)
     lowered = apply(program, plan=pipeline("1F1B", 3, 4, {"auto_parallel_recompute": {"segments": segments}}))
-    costs = stage_costs(lowered)
+    costs = stage_costs(lowered, {"x": inputs["x"].shape})
     product = 2 * 16**3
     assert all(6 * product <= cost.trace.flops <= 8 * product for cost in costs)
     assert [sent_to_stages(cost) / inputs["x"].nbytes for cost in costs] == [1, 2, 1]
