@@ -27,19 +27,21 @@ Powers = dict[SSAValue, int]
 
 
 class NotProportional(Exception):
+    """The op's results are no multiple of a power of the factor."""
+
     def __init__(self, op: Operation) -> None:
         self.op = op
 
 
-def apply_factor_late(block: Block, flow: Dataflow, blocking: Iterable[Operation]) -> bool:
-    """`blocking` are the accumulations that micro-batches wait for. False if more than one number carries them."""
+def apply_factor_late(block: Block, flow: Dataflow, blocking: Iterable[Operation]) -> None:
+    """`blocking` are the accumulations that micro-batches wait for. They stay so unless one number carries them."""
     waiting = set(blocking)
     for op, producers in flow.producers.items():
         if op in flow.awaited and op not in flow.varying and not waiting.isdisjoint(producers):
             waiting.add(op)
     found = _factor(block, flow, waiting)
     if found is None:
-        return False
+        return
     factor, between = found
     varying = [op for op in block.ops if op in flow.varying]
     powers = {factor: 1}
@@ -60,7 +62,6 @@ def apply_factor_late(block: Block, flow: Dataflow, blocking: Iterable[Operation
             inner.operands = [copies.get(value, value) for value in inner.operands]
     for op in sums:
         _correct(op, ratio, powers[op.operands[0]])
-    return True
 
 
 def _factor(block: Block, flow: Dataflow, waiting: set[Operation]) -> tuple[SSAValue, list[Operation]] | None:

@@ -5,7 +5,7 @@ user asks for `local_statistics`: each micro-batch then takes its own.
 """
 
 from xdsl.dialects import func
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import values_read
 from ...dialects.define.definition import dist
@@ -64,7 +64,7 @@ def without_waiting(block: Block, flow: Dataflow, local_statistics: bool) -> Dat
             _apply_factor_late(block, flow, blocking)
         flow = Dataflow(block)
     for op in _blocking_accumulations(flow):
-        raise _refusal(op, "it needs activations of the whole batch, which micro-batches cannot give")
+        raise _refusal(op)
     return flow
 
 
@@ -72,20 +72,21 @@ def _apply_factor_late(block: Block, flow: Dataflow, blocking: list[DefinedOp]) 
     try:
         apply_factor_late(block, flow, blocking)
     except NotProportional as error:
-        cause = "it needs a figure of the whole batch, which micro-batches cannot give"
-        raise _refusal(
-            blocking[0],
-            f"{cause}; nor can that be applied to the summed gradients, as it does not scale all of "
-            f"{describe_reader(error.op)}",
-        ) from None
+        obstacle = f"it cannot be applied to the summed gradients either, because of {describe_reader(error.op)}; "
+        raise _refusal(blocking[0], obstacle) from None
 
 
-def _refusal(accumulation: DefinedOp, cause: str) -> PirkitError:
-    if accumulation.DEFINITION is dist.all_reduce:
-        remedy = "compute it from the inputs alone, or set local_statistics = true to take it over each micro-batch"
-    else:
-        remedy = "let it work on each sample apart"
-    return PirkitError(f"{describe_reader(accumulation)}: {cause}; {remedy}")
+def _refusal(accumulation: DefinedOp, obstacle: str = "") -> PirkitError:
+    reduction = accumulation.operands[0].owner
+    if accumulation.DEFINITION is not dist.all_reduce or not isinstance(reduction, Operation):
+        return PirkitError(
+            f"{describe_reader(accumulation)}: it needs activations of the whole batch, which micro-batches cannot "
+            "give; let it work on each sample apart"
+        )
+    return PirkitError(
+        f"{describe(reduction)}: it reduces activations of the whole batch, which no micro-batch can wait for; "
+        f"{obstacle}compute it from the inputs alone, or set local_statistics = true to take it over each micro-batch"
+    )
 
 
 def _use_local_statistics(block: Block, flow: Dataflow) -> None:

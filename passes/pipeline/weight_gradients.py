@@ -17,7 +17,9 @@ from .backward import Chunks
 from .dataflow import Dataflow
 
 
-def separate_weight_gradients(backward: Sequence[Operation], chunks: Chunks, flow: Dataflow) -> dict[Operation, Operation]:
+def separate_weight_gradients(
+    backward: Sequence[Operation], chunks: Chunks, flow: Dataflow
+) -> dict[Operation, Operation]:
     """The ops for W jobs, each with the op of `backward` that it is or was split from.
 
     A grad op that gives both kinds of gradient becomes two.

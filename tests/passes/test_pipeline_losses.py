@@ -136,9 +136,9 @@ def test_a_dead_statistic_is_no_obstacle():
     [
         (
             lambda loss: LOSSES["masked"](loss) + pd.mean(pd.sin(loss)),
-            r"does not scale all of .*pd_op.add.*inputs alone",
+            r"pd_op.sum.*because of .*pd_op.add.*inputs alone",
         ),
-        (lambda loss: pd.mean(pd.tanh(loss / pd.sum(loss))), r"pd_op.divide.*whole batch.*local_statistics"),
+        (lambda loss: pd.mean(pd.tanh(loss / pd.sum(loss))), r"pd_op.sum.*whole batch.*local_statistics"),
         (lambda loss: pd.mean(pd.sin(loss - pd.mean(loss, axis=[0]))), r"whole batch.*local_statistics"),
     ],
     ids=["one_term_divided", "not_linear", "a_vector"],
