@@ -31,7 +31,7 @@ def residual_net(layers, rows=16, width=16, clip=None, any_batch=False):
     return sgd_step(loss, inputs, weights, clip, any_batch), inputs, weights
 
 
-def stage_costs(program, shapes={}):
+def stage_costs(program, **shapes):
     costs = ProgramCost(main_function(program), shapes)
     return [costs.of(coordinates) for coordinates in costs.representatives()]
 
@@ -57,7 +57,7 @@ def test_each_stage_recomputes_its_own_layers(segments, any_batch):
     """Only one activation and its gradient cross each boundary."""
     program, inputs, weights = residual_net(6, any_batch=any_batch)
     lowered = apply(program, plan=pipeline("1F1B", 3, 4, {"auto_parallel_recompute": {"segments": segments}}))
-    costs = stage_costs(lowered, {"x": inputs["x"].shape})
+    costs = stage_costs(lowered, x=inputs["x"].shape)
     product = 2 * 16**3
     assert all(6 * product <= cost.trace.flops <= 8 * product for cost in costs)
     assert [sent_to_stages(cost) / inputs["x"].nbytes for cost in costs] == [1, 2, 1]
