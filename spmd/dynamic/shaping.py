@@ -18,7 +18,7 @@ from ...dialects.define.relation import freeze
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.types import Meta, meta_of
 from ..propagation.rule import Rule
-from .merged import RESHAPES, Leads, aligned, lead_of
+from .merged import RESHAPES, Leads, aligned, block_of, lead_of
 
 EXPANSIONS = {pd.expand, pd.tile, pd.expand_grad, pd.tile_grad}
 SHAPING_OPS = {*RESHAPES, *EXPANSIONS, pd.full_with_tensor}
@@ -69,7 +69,10 @@ def _reshaping(source: tuple[Size, ...], target: tuple[Size, ...], leads: Leads,
     for old, new in aligned(source, target):
         before, after = source[old], target[new]
         lead_before, lead_after = lead_of(before, leads), lead_of(after, leads)
-        if before == after or (lead_before and lead_before == lead_after):
+        rest = Size.product(source).over(before)
+        is_equal = before == after or rest == Size.product(target).over(after)  # since the elements are as many
+        is_cut_alike = is_equal and block_of(before, leads) == block_of(after, leads)
+        if is_cut_alike or (lead_before and lead_before == lead_after):
             pairs.append(Pair(old, new))
         elif lead_before and lead_after and _have_met(lead_before, lead_after):
             # The check is of the two sizes, or else the reshape's own of the number of elements.
