@@ -55,7 +55,7 @@ def _einsum(call: Call) -> Loops:
 
 _RULES: Mapping[str, Callable[..., Loops]] = {
     **dict.fromkeys(("matmul", "bmm", "mv", "dot"), _product),
-    **dict.fromkeys(("conv2d", "conv3d", "depthwise_conv2d"), _convolution),
+    **dict.fromkeys(("conv2d", "conv3d", "deformable_conv", "depthwise_conv2d"), _convolution),
     **dict.fromkeys(("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose"), _transposed_convolution),
     "multi_dot": _chain,
     "bilinear": _bilinear,

@@ -19,6 +19,7 @@ QUICK = {
     "F.avg_pool2d(x, 3, 2, 1), F.interpolate(y, size=[9, 4], mode='bilinear', antialias=True)": ["infinities"],
     "nn.BatchNorm1D(6)(m)": ["batch of 0", "batch of 1"],
     "F.binary_cross_entropy_with_logits(m + 1, p.detach(), pos_weight=v.detach()), paddle.max(p)": ["0-D", "zeros"],
+    "V.deform_conv2d(x, y.tile([1, 3, 1, 1])[:, :6], vol[:, :, 0, :3, :1], padding=[1, 0])": ["ties"],
     "paddle.median(m)": ["empty"],
 }
 

@@ -94,7 +94,7 @@ def _loss(
     # As in Paddle, the number of rows is the unit both ways.
     anchors = (np.reshape(at["anchors"], (-1, 2)) / (at["downsample_ratio"] * rows)).astype(x.dtype)
     centres, sizes = _predicted(cells, anchors[list(mask)], at["scale_x_y"])
-    is_real = (gt_box[..., 2:] >= 1e-6).all(-1)
+    is_real = (gt_box[..., 2] >= 1e-6) & (gt_box[..., 3] >= 1e-6)
     truths = corners(gt_box[..., :2], gt_box[..., 2:])[:, None, None, None]
     overlap = overlaps(corners(centres / rows, sizes)[..., None, :], truths)
     is_ignored = ((overlap > at["ignore_thresh"]) & is_real[:, None, None, None]).any(-1)
@@ -113,7 +113,7 @@ def _loss(
         loss[image] += score * _cross_entropy(own[5:], labels).sum()
         pulls = [
             weight * (sigmoid(own[:2]) - offsets),
-            weight * np.sign(errors),
+            np.where(errors > 0, weight, -weight),
             [0],
             score * (sigmoid(own[5:]) - labels),
         ]

@@ -414,8 +414,9 @@ def _(given: Any) -> Tensor:
     """Norms and linear layers."""
 
     def dropout(x: Tensor, which: str, key: int) -> Tensor:
-        rate, *rest = (getattr(given, f"{which}_{n}") for n in ("prob", "implementation", "fix_seed", "seed_val"))
-        return dropout_if_any(x, rate, given.is_test, *rest, key)[0]
+        names = ("prob", "implementation", "fix_seed", "seed_val")
+        rate, mode, fix_seed, seed = (getattr(given, f"{which}_{name}") for name in names)
+        return dropout_if_any(x, rate, given.is_test, mode, fix_seed, seed, key)[0]
 
     x, is_pre_norm = given.x, given.pre_layer_norm
     normed = _norm(x, given.ln1_scale, given.ln1_bias, given.ln1_epsilon, is_pre_norm)[0]

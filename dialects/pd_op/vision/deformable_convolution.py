@@ -29,6 +29,8 @@ class _Samples:
             usual = within[axis] * at["dilations"][axis] + windows[axis] * at["strides"][axis] - at["paddings"][axis]
             positions.append((usual.astype(x.dtype) + shifts[:, :, :, axis]).reshape(len(x), groups, 1, points))
         self.corners = list(neighbours(positions, x.shape[2:]))
+        self.is_near = (positions[0] > -1) & (positions[1] > -1)
+        """As in Paddle, a tap that lies exactly on the padding has no slope towards the image."""
         self.image = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
         self.mask = 1 if mask is None else mask.reshape(len(x), groups, 1, points)
         self.values = np.asarray(sum(weighted(self.at(index), weight) for index, weight, _ in self.corners))
@@ -100,6 +102,6 @@ def _(x: Float, offset: Float, filter: Float, mask: Float | None, out_grad: Floa
     for_shifts = np.zeros((2, *for_values.shape[:2], for_values.shape[3]), x.dtype)
     for index, weight, slopes in samples.corners:
         np.add.at(for_image, (*planes, index), weighted(for_values, weight))
-        for_shifts += [weighted(for_values * samples.at(index), slope).sum(2) for slope in slopes]
+        for_shifts += [weighted(for_values * samples.at(index), slope * samples.is_near).sum(2) for slope in slopes]
     by_tap = for_shifts.reshape(*for_shifts.shape[:3], math.prod(filter.shape[2:]), samples.columns.shape[3])
     return for_image.reshape(x.shape), np.moveaxis(by_tap, 0, 3).reshape(offset.shape), for_filter, for_mask

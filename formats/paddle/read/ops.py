@@ -150,9 +150,12 @@ def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> D
         tensors = values.tensors(id) if spec.is_list else [tensor] if (tensor := values.tensor(id)) else []
         if not tensors and not spec.optional:
             raise ShapeError(f"operand {spec.name} is absent")
+        # Clipping by the global norm leaves a scalar's gradient a vector, which weight decay and the update then meet.
         if spec.name == "grad" and definition.operands[0].name == "param":
-            # Clipping by the global norm leaves a scalar's gradient a vector.
             tensors = [reshaped_like(scope, *pair) for pair in zip(tensors, flat)]
+        elif definition is pd.add_n:
+            widest = max(tensors, key=lambda tensor: meta_of(tensor).ndim)
+            tensors = [reshaped_like(scope, tensor, widest) for tensor in tensors]
         flat += tensors
         sizes.append(len(tensors))
     fed_ids, supplied = dict(zip([spec.name for spec in fed], operands[len(definition.operands) :])), dict[str, Any]()
