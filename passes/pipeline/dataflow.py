@@ -97,7 +97,7 @@ def is_zeros(value: SSAValue) -> bool:
 
 def gradient_operands(op: DefinedOp) -> list[int]:
     """The positions of the gradients that a grad op takes, in which it is linear. Any other op has none."""
-    if op.DEFINITION.forward is None:
+    if op.DEFINITION.forward is None and not op.name.endswith("_grad"):
         return []
     positions = op.call.named(list(range(len(op.operands))))
     gradients = [entry for name, entry in positions.items() if name.endswith("_grad") and entry is not None]

@@ -111,10 +111,7 @@ def _skip_updates(function: func.FuncOp, step: TrainingStep, overflowed: Symbol,
         is_update = name in optimizer_state or step.roles.get(write.op) is Role.OPTIMIZE
         if not is_update or name not in variables.state:
             continue
-        # An annotation, such as ZeRO's gather, stays last.
-        reader: Operation = write.op
-        while is_op(reader.operands[0].owner, dist.shard_tensor, dist.reshard):
-            reader = reader.operands[0].owner
+        reader = _first_reader_of_new_value(write.op)
         new = reader.operands[0]
         if new.owner in skipping:
             continue
@@ -125,6 +122,13 @@ def _skip_updates(function: func.FuncOp, step: TrainingStep, overflowed: Symbol,
             shape = write.meta.shape  # Paddle's `where` does not broadcast
             skips = pd.expand(overflowed, shape=shape) if shape else pd.reshape(overflowed, shape=[])
             reader.operands = [pd.where(skips, variables.state[name].value, new).value]
+
+
+def _first_reader_of_new_value(write: Operation) -> Operation:
+    """The write, or the first of the annotations before it, such as ZeRO's gather."""
+    maker = write.operands[0].owner
+    is_annotation = is_op(maker, dist.shard_tensor, dist.reshard)
+    return _first_reader_of_new_value(maker) if is_annotation and isinstance(maker, Operation) else write
 
 
 def _with_skip(op: DefinedOp, operands: Mapping[str, Any]) -> Operation:

@@ -76,8 +76,9 @@ class _Cloner:
     def _renew_result(self, grad_op: DefinedOp) -> None:
         """A kept result need not equal any element of a recomputed operand, so it is computed again from that."""
         for kept in dict.fromkeys(value.owner for value in data_read(grad_op)):
-            is_forward_op = isinstance(kept, DefinedOp) and kept.DEFINITION is grad_op.DEFINITION.forward
-            if not is_forward_op or kept not in self._roles:
+            if not isinstance(kept, DefinedOp) or kept not in self._roles:
+                continue
+            if kept.DEFINITION is not grad_op.DEFINITION.forward:
                 continue
             compared = [value for value in kept.operands if self._copies.get(value) in grad_op.operands]
             if compared:

@@ -131,3 +131,16 @@ def test_merge_leaves_state_on_its_sub_mesh(zero):
     activation = INPUTS["x"].nbytes / 2
     assert all(sent(rank, "pp") < activation + 50 for rank in (*between.ranks, *updating.ranks))
     assert all(sent(rank, "dp") < 20 for rank in between.ranks)
+
+
+def test_a_count_from_activations_divides_merged_gradients_through_an_einsum():
+    with pir.program_guard(pir.Program(), pir.Program()) as built:
+        x = pir.data("x", [8, WIDTH])
+        for name in WEIGHTS:
+            x = ops.tanh(ops.einsum([x, pir.parameter(name, [WIDTH, WIDTH])], "ij,jk->ik")[0])
+        kept = (x > 0).astype("float32")
+        loss = ops.sum(x * kept) / ops.sum(kept)
+        pir.optimizer.SGD(0.5).minimize(loss)
+        pir.fetch(loss, "loss")
+    plan = DATA_PARALLEL | {"mesh": {"pp": 2, "dp": 2}, "pipeline": {"axis": "pp"}, "passes": {ZERO: {}, MERGE: {}}}
+    assert_trains_alike(run(apply(built.module, plan=plan), INPUTS, WEIGHTS, steps=2).outputs, built.module, 1e-4)
