@@ -141,11 +141,11 @@ def _flush(*paths: Path) -> None:
 
 
 def _write(path: Path, content: Content) -> None:
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+        return
     with path.open("wb") as stream:
-        if isinstance(content, bytes):
-            stream.write(content)
-        else:
-            content(stream)
+        content(stream)
 
 
 def write_files(files: Mapping[Path, Content], *, durable: bool = False) -> None:

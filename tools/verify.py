@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
 
+from ..dialects.interface import stored_state
 from ..dialects.ps.job import interface_of
 from ..formats.programs import StoredProgram
-from ..formats.weights.tensors import Tensors, read_tensors, read_weights
+from ..formats.weights.tensors import Tensors, read_tensors
 from ..runtime.shards import conformed
 from .collector import collector_running
 from .command import load_definitions, run_command
+from .params import read_params
 from .progress import showing_progress
 
 
@@ -33,7 +35,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("after", metavar="AFTER", help="what a rewrite made of it")
     add("--method", choices=["exact", "run"], default="exact", help="reason from the programs (default), or run them")
     add("--inputs", metavar="IN.npz", help="whole input tensors (default: seeded)")
-    add("--params", metavar="FILE", help="weights for both programs (default: those beside each, or seeded)")
+    add("--params", metavar="FILE", action="append", help="weights for both (default: those beside each, or seeded)")
     add("--load", metavar="FILE.py", action="append", default=[], help="import ops")
     return parser.parse_args(argv)
 
@@ -44,7 +46,10 @@ def _given(args: argparse.Namespace, before: StoredProgram) -> tuple[Tensors | N
     if args.inputs:
         inputs = conformed(interface.inputs, read_tensors(Path(args.inputs)), "input", args.inputs)
     if args.params:
-        params = conformed(interface.state, read_weights(Path(args.params), before.module), "parameter", args.params)
+        checkpoint = read_params(args.params, before.module, args.before)
+        # AFTER may read what BEFORE has folded.
+        sources = {name: x for name, x in stored_state(interface.state).items() if name in checkpoint.tensors}
+        params = conformed(sources | interface.state, checkpoint.given, "parameter", checkpoint.source)
     return inputs, params
 
 
