@@ -6,9 +6,9 @@ import time
 import warnings
 from pathlib import Path
 
+from pirkit.formats import Plan
 from pirkit.formats.paddle.job.folder import job_files, write_folder
-from pirkit.formats.programs import module_of
-from pirkit.tools import compile_program
+from pirkit.passes import apply_plan
 from pirkit.tools.collector import collector_paused
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
@@ -20,9 +20,9 @@ def main(target="gpu"):
     program = training_step()
     with collector_paused(), tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
         start = time.process_time()
-        compiled, _ = compile_program(program, PLAN)
+        apply_plan(program, Plan.of(PLAN))
         middle, folder = time.process_time(), Path(name, "job")
-        export = job_files(module_of(compiled), folder, None, target)
+        export = job_files(program.module, folder, None, target)
         write_folder(folder, export.files)
         end = time.process_time()
         size = sum(path.stat().st_size for path in export.files)

@@ -10,7 +10,7 @@ import pytest
 from dry_run import faults_of, needs_compiler
 from pirkit.dialects import pd
 from pirkit.dialects.define.definition import OPS, map_tensors
-from pirkit.dialects.define.targets import KERNELS
+from pirkit.dialects.define.targets import KERNELS, private_results
 from pirkit.formats import load, save
 from pirkit.formats.paddle.write.writer import write_paddle
 from pirkit.runtime import run
@@ -73,17 +73,28 @@ FOR_KERNELS = [
     ("fused_dropout_add", sample(X, -X, p=0.0), "gpu", {"fused_dropout_add_grad": 1}),
     ("fused_batch_norm_act", sample(IMAGE, *CHANNELS), "gpu", {"fused_batch_norm_act_grad": 1}),
     ("fused_bn_add_activation", sample(IMAGE, -IMAGE, *CHANNELS), "gpu", {"fused_bn_add_activation_grad": 1}),
+    (
+        "fused_scale_bias_relu_conv_bn",
+        sample(IMAGE, floats(8, 8, 1, 1, dtype="float16"), None, None, *CHANNELS),
+        "gpu-cudnn",
+        {"fused_scale_bias_relu_conv_bn": 1},
+    ),
+    (
+        "fused_bias_dropout_residual_layer_norm",
+        sample(X, -X, floats(16), *NORM, dropout_rate=0.0),
+        "gpu",
+        {"fused_bias_dropout_residual_layer_norm_grad": 1},
+    ),
     ("fused_scale_bias_add_relu", sample(IMAGE, *CHANNELS[:2], -IMAGE), "gpu-cudnn", {"fused_scale_bias_add_relu": 1}),
     ("fused_scale_bias_add_relu", sample(IMAGE, *CHANNELS[:2], -IMAGE), "gpu", {"fused_scale_bias_add_relu": 0}),
 ]
 
 
 def without_scratch(name, given):
-    """Fetches `out` and the gradients, as in a program that a pattern fused."""
-    built, specs = sample_program(f"pd_op.{name}", given), OPS[f"pd_op.{name}"].results
-    main = next((value for spec, value in zip(specs, built.ops[0].results) if spec.name == "out"), None)
-    for value in built.ops[0].results:
-        for use in list(value.uses) if main is not None and value is not main else ():
+    """Fetches nothing that only a kernel can read, like a program that a pattern fused."""
+    built, op = sample_program(f"pd_op.{name}", given), OPS[f"pd_op.{name}"]
+    for spec, value in zip(op.results, built.ops[0].results):
+        for use in list(value.uses) if spec.name in ["reserve_space", *private_results(op)] else ():
             if use.operation.name == "pd_op.fetch":
                 use.operation.parent.erase_op(use.operation)
     return built

@@ -133,7 +133,7 @@ runs_on(
     cpu=SINGLE_AND_DOUBLE,
     gpu=ALL_FLOATS,
     wide="learning_rate moment1 moment2 moment2_max beta1_pow beta2_pow master_param",
-)
+).condition(lambda param, learning_rate: require(len(learning_rate) == len(param), "the kernel takes a rate for each"))
 runs_on(merged_momentum, cpu=SINGLE_AND_DOUBLE, gpu=NO_BFLOAT16, wide="learning_rate velocity master_param").condition(
     lambda: require(False, "Paddle's executor does not update its operands in place, which the kernel insists on")
 )

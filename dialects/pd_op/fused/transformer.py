@@ -270,6 +270,13 @@ def _require_residual(*, pre_layer_norm: bool, add_residual: bool) -> None:
 _ATTENTION.condition(_require_residual)
 
 
+@_ATTENTION.condition
+def _(x: Tensor, qkv_weight: Tensor, out_linear_weight: Tensor) -> None:
+    width = x.shape[2]
+    fits = math.prod(qkv_weight.shape) == 3 * width * width and out_linear_weight.shape == (width, width)
+    require(fits, "the kernel takes heads that together are as wide as x")
+
+
 @_ATTENTION.needs
 def _(qkv_bias: Tensor | None, src_mask: Tensor | None, *, pre_layer_norm: bool, transpose_qkv_wb: bool) -> str:
     names = ["qkv_out transpose_out_2 qk_out qktv_out softmax_out attn_dropout_out fmha_out out_linear_out out"]

@@ -6,21 +6,30 @@ HALF, WHOLE = ["float16", "bfloat16"], ["float32", "float64"]
 FLOATS, NO_BFLOAT = HALF + WHOLE, ["float16", *WHOLE]
 
 GPU_ONLY = {
+    "c_softmax_with_cross_entropy": FLOATS,
+    "c_softmax_with_multi_label_cross_entropy": FLOATS,
+    "fc": NO_BFLOAT,
     "flash_attn": HALF,
     "fused_attention": NO_BFLOAT,
     "fused_batch_norm_act": NO_BFLOAT,
-    "fused_bias_act": FLOATS,
+    "fused_bias_act": [*HALF, "float32"],
     "fused_bias_dropout_residual_layer_norm": NO_BFLOAT,
+    "fused_bias_residual_layernorm": [*HALF, "float32"],
     "fused_bn_add_activation": ["float16"],
+    "fused_conv2d_add_act": NO_BFLOAT,
     "fused_dot_product_attention": HALF,
     "fused_dropout_add": FLOATS,
     "fused_elemwise_add_activation": NO_BFLOAT,
+    "fused_embedding_eltwise_layernorm": ["float16", "float32"],
     "fused_feedforward": NO_BFLOAT,
     "fused_gemm_epilogue": FLOATS,
+    "fused_rms_norm_quant": [*HALF, "float32"],
     "fused_rotary_position_embedding": FLOATS,
     "fused_scale_bias_add_relu": ["float16"],
     "fused_scale_bias_relu_conv_bn": ["float16"],
+    "multihead_matmul": ["float16", "float32"],
     "rms_norm": FLOATS,
+    "skip_layernorm": ["float16", "float32"],
 }
 """Kernels that the CPU lacks, or has in other dtypes. A grad kernel has its forward kernel's."""
 COLLECTIVES = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
@@ -44,7 +53,7 @@ NEVER_NULL = {
 }
 """Operands and results that the kernel reaches for without looking."""
 _STAYS_FLOAT32 = re.compile(
-    r"ln.*|bn_.*|input_running.*|mean|variance|saved_.*|invvar|softmax_lse|reserve_space|.*mask_out|.*\d_mask"
+    r"ln.*|bn_.*|input_running.*|mean|variance|saved_.*|inv_?var|norm_(weight|bias)|softmax_lse|reserve_space|.*mask_out|.*\d_mask"
 )
 _ONE_DTYPE = {"matmul", "bmm", "conv2d", "depthwise_conv2d", "relu", "gelu", *GPU_ONLY}
 
@@ -70,7 +79,10 @@ def _of_dtypes(name, operands):
     tensors = {key: dtype_name(x) for key, x in operands.items() if x.is_dense_tensor_type()}
     floats = {key: dtype for key, dtype in tensors.items() if dtype in FLOATS}
     statistics = {
-        key for key in floats if _STAYS_FLOAT32.fullmatch(key) or (key in ("scale", "bias") and "_act" in name)
+        key
+        for key in floats
+        if _STAYS_FLOAT32.fullmatch(key)
+        or (key in ("scale", "bias") and name.startswith(("fused_batch_norm", "fused_bn")))
     }
     if family == "fused_dot_product_attention":
         statistics.add("softmax_out")

@@ -35,6 +35,16 @@ def filled(value):
     return np.zeros(shape, np.uint16) if dtype == "bfloat16" else np.ones(shape, dtype)
 
 
+def receive_ones(program):
+    """The stand-in for `recv_v2` gives its result no memory."""
+    for op in list(program.global_block().ops):
+        if op.name() == "pd_op.recv_v2":
+            paddle.pir.set_insertion_point_after(op)
+            received = op.result(0)
+            ones = paddle._C_ops.full(filled(received).shape, 1, received.dtype, core.Place())
+            received.replace_all_uses_with(ones)
+
+
 def execute(program):
     scope, feed, fetches = paddle.static.Scope(), {}, []
     for op in program.global_block().ops:
@@ -55,6 +65,7 @@ def examine(library, path, answer):
         core.deserialize_pir_program(path, program)
         faults += unmet(program)
         add_kernels(library, program)
+        receive_ones(program)
         execute(program)
     except Exception as error:
         faults.append(f"Paddle: {' '.join(str(error).split())[-400:]}")
