@@ -28,6 +28,8 @@ class _Masks(NamedTuple):
     drop: Symbol | None
     fill: float | None
     """What a score becomes where `keep` is false or `drop` is true."""
+    later: float | None
+    """What is added for later keys by a mask that takes its shape from the scores, and so goes with them."""
     factor: float
     """A scale that comes after the masks."""
 
@@ -47,8 +49,11 @@ class _Core(Attention):
 
     def __init__(self, src: Source, is_test: Any) -> None:
         self.casts = Casts(src)
-        self.rows = (src.tensor("q", "b s h d"), *(src.tensor(n, "b t _ _").like("b t g d", "b t h d") for n in "kv"))
-        self.heads = (src.tensor("q", "b h s d"), *(src.tensor(n, "b _ t _").like("b g t d", "b h t d") for n in "kv"))
+        # The check draws four query heads: with any number, few of its instances would fit together.
+        keys = (src.tensor(name, "b t _ _").like("b t 2 d", "b t 4 d") for name in "kv")
+        self.rows = (src.tensor("q", "b s h d").like("b s 4 d"), *keys)
+        keys = (src.tensor(name, "b _ t _").like("b 2 t d", "b 4 t d") for name in "kv")
+        self.heads = (src.tensor("q", "b h s d").like("b 4 s d"), *keys)
         super().__init__(src, self.rows, self.heads, is_test)
         self.result = src.optional(src.transpose(self.out, perm=SWAP_HEADS), self.out)
         self.casts.require_no_narrower_than(self.out)
@@ -84,7 +89,7 @@ class _Core(Attention):
         return src.optional(merged.shaped(" ".join(sizes)), x)
 
     def masked(self, scores: Value) -> Value:
-        src, shape = self.src, "b|1 h|1 s t"
+        src, shape = self.src, "b|1 4|1 s t"
         first, last = (src.tensor("mask").like(shape, "1") for _ in range(2))
         keep, drop = (src.tensor("mask", dtype="bool").like(shape) for _ in range(2))
 
@@ -94,16 +99,18 @@ class _Core(Attention):
         dropped = src.either(selected(src, drop, fill, inner), src.masked_fill(inner, drop, fill))
         filled = src.either(selected(src, keep, inner, fill), dropped)
         scores = src.optional(filled, scores)
-        scores = src.optional(self.converted(scores) + last, scores)
+        inner, later = self.converted(scores), attribute(-1e4)
+        like_scores = src.triu(src.full_like(inner, value=later, dtype=ANY), diagonal=1)
+        scores = src.optional(inner + src.either(like_scores, last), scores)
         factor = attribute(1.0, 2.0)
         scores = src.optional(src.scale(scores, scale=factor, bias_after_scale=ANY), scores)
 
         value = src.compute(lambda fill: fill and constant_of(fill), fill)
-        self.masks = src.compute(_Masks, first, last, keep, drop, value, factor)
+        later_value = src.compute(lambda mask, value: mask and value, like_scores, later)
+        self.masks = src.compute(_Masks, first, last, keep, drop, value, later_value, factor)
         self.factors.append(factor)
         src.require("masks of at most four dimensions", lambda m: all(x.ndim <= 4 for x in m[:4] if x), self.masks)
         src.require("a mask before a last scale", lambda m: m.factor == 1 or m.factor > 1 and any(m[:4]), self.masks)
-        src.require("a single mask as the first", lambda m: not m.last or m.first or m.keep or m.drop, self.masks)
         src.require(
             f"a constant of {MASKED:g} or less in place of a masked score",
             lambda m: not (m.keep or m.drop) or (m.fill is not None and m.fill <= MASKED),
@@ -135,6 +142,15 @@ def _filled_as_bias(q: Symbol, masks: _Masks) -> tuple[Symbol, Symbol | None]:
     return q, pd.where(visible, kept, pd.full(shape=(), value=masks.fill, dtype=kept.dtype))
 
 
+def _for_later_keys(q: Symbol, k: Symbol, value: float) -> Symbol:
+    """[batch, 1, queries, keys]. Its sizes may be dynamic, so they come from q and k."""
+    rows, columns = (pd.slice(x, axes=[2, 3], starts=[0, 0], ends=[1, 1]) for x in (q, k))
+    rows, columns = pd.transpose(rows, perm=SWAP_HEADS), pd.transpose(columns, perm=[0, 2, 3, 1])
+    dtype = wide(q.dtype)
+    filled = pd.full_like(rows, value=value, dtype=dtype) + pd.full_like(columns, value=0, dtype=dtype)
+    return pd.triu(filled, diagonal=1)
+
+
 def _total(biases: Sequence[Symbol], factor: float) -> Symbol | None:
     if not biases:
         return None
@@ -148,7 +164,8 @@ def _operands(
 ) -> _Operands:
     q, k, v = (given or pd.transpose(other, perm=SWAP_HEADS) for given, other in zip(rows, heads))
     q, first = _filled_as_bias(q if ratio == 1 else q * ratio, masks)
-    biases = [bias for bias in (first, masks.last) if bias and constant_of(bias) != 0]
+    last = masks.last if masks.later is None else _for_later_keys(q, k, masks.later)
+    biases = [bias for bias in (first, last) if bias and constant_of(bias) != 0]
     # Beside padding, a finite causal mask still counts for a query that sees no key.
     causal = finds_causal and len(biases) == 1 and is_causal(biases[0])
     q, k, v = (as_dtype(x, out.dtype) for x in (q, k, v))

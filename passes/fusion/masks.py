@@ -80,6 +80,8 @@ def _transformed(op: DefinedOp, operands: list[_Known]) -> _Known:
     before, after = meta_of(op.operands[0]).shape, meta_of(op.results[0]).shape
     if first is None:
         return None
+    if name == "full_with_tensor":
+        return first.astype(op["dtype"]) if isinstance(first, np.ndarray) else None
     if name in _MOVES:
         return _moved(first, before, after, is_broadcast=name.startswith("expand"))
     if AT_RUN_TIME in op.call.attributes.values():
@@ -111,7 +113,7 @@ def _halves(tensor: Symbol) -> np.ndarray | None:
         name = op.DEFINITION.short_name
         if name in ("full", "full_like", "assign_value", "arange"):
             return _created(op)
-        if name not in _MOVES and name not in _POINTWISE and name not in ("tril", "triu", "slice"):
+        if name not in _MOVES and name not in _POINTWISE and name not in ("tril", "triu", "slice", "full_with_tensor"):
             return None
         read = op.operands if name in _POINTWISE else op.operands[:1]
         return _transformed(op, [know(operand, depth + 1) for operand in read])

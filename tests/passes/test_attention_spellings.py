@@ -228,6 +228,15 @@ def test_masks(mask):
     assert (op["causal"], op["attn_mask"] is None, count(program, "softmax")) == (is_causal, is_causal, 0)
 
 
+def test_paddles_own_function():
+    def attention(paddle, q, k, v):
+        return paddle.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    shared = {name: SELF[name][:, :, :2].copy() for name in "kv"}
+    op = only(fused(attention, "fuse", q=SELF["q"], **shared), "flash_attn_grad")
+    assert op["causal"] and op["k"].type.get_shape()[2] == 2
+
+
 def test_a_score_that_is_replaced_by_a_small_number_is_no_mask():
     attention = masked_attention(lambda p, x, keep: x.masked_fill(~keep, -1.0))
     assert count(fused(attention, "fuse", frozen=["keep"], **SELF, keep=PADDED), "softmax") == 1

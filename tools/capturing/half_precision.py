@@ -1,5 +1,7 @@
 """Trace 16-bit layers with Paddle's CPU build, which refuses to build an op that it has no kernel for in that dtype."""
 
+# pyright: reportPrivateImportUsage=false
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,5 +1,7 @@
 """Trace a layer's forward pass with Paddle, and read it as a program. The layer is left as it was."""
 
+# pyright: reportPrivateImportUsage=false
+
 import inspect
 import tempfile
 import traceback
@@ -150,7 +152,7 @@ def _fetches(outputs: Any, is_training: bool) -> dict[str, Any]:
     if not is_training:
         names = {id(value): str(name) for name, value in by_name.items() if isinstance(value, paddle.pir.Value)}
         return {names.pop(id(value), f"fetch_name_{index}"): value for index, value in enumerate(values)}
-    loss = by_name.get(LOSS) if by_name else values[0]
+    loss: Any = by_name.get(LOSS) if by_name else values[0]
     if not isinstance(loss, paddle.pir.Value) or any(size != 1 for size in loss.shape):
         found = f"a tensor of shape {loss.shape}" if isinstance(loss, paddle.pir.Value) else f"a dict without {LOSS!r}"
         raise PirkitError(f"capture: with an optimizer, forward must return the loss first, as one number, not {found}")
@@ -168,7 +170,7 @@ def trace(layer: Any, inputs: Mapping[str, Any], is_training: bool) -> Traced:
     """A training step fetches only the loss."""
     _expect_arguments(layer, inputs)
     constants = {name: given for name, given in inputs.items() if isinstance(given, int | float | str | None)}
-    specs = {name: _spec(name, given) for name, given in inputs.items() if name not in constants}
+    specs: Any = {name: _spec(name, given) for name, given in inputs.items() if name not in constants}
     with (
         _named_by_place(layer),
         _keeping_forward(layer),
@@ -187,5 +189,5 @@ def trace(layer: Any, inputs: Mapping[str, Any], is_training: bool) -> Traced:
     _expect_no_python(main, is_training)
     with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(main, paddle.static.Program()):
         for column, (name, value) in enumerate(_fetches(concrete.outputs, is_training).items()):
-            paddle._pir_ops.fetch(value, name, column)
+            paddle._pir_ops.fetch(value, name, column)  # pyright: ignore[reportAttributeAccessIssue]
     return Traced(_read(main, type(layer).__name__), tensors)
