@@ -63,7 +63,7 @@ class _Core(Attention):
             *(self.out, self.product, *self.rows[:2], *self.heads[:2]),
         )
         src.differs_on("large", "a masked key gets no weight, however large its score")
-        src.differs_on("infinite", "a query whose scores are all -inf gets zeros, not NaN")
+        src.differs_on("infinite", "scores that are all -inf give zeros, not NaN, and a mask hides no infinity")
 
     def converted(self, x: Value) -> Value:
         return self.casts.optional(x)

@@ -81,6 +81,8 @@ class _Search:
             if case is ORDINARY:
                 raise _NotRewritten(f"the source does not run: {error}") from None
             return None
+        if failure and "infinite" in self.excused and trial.leaves_finite_numbers(inputs):
+            return None  # the source made an infinity or a NaN itself, as by dividing by a constant 0
         return failure and _Counterexample(choices.taken, trial, case, inputs, *failure)
 
     def shrunk(self, found: _Counterexample) -> _Counterexample:

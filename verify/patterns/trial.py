@@ -62,6 +62,17 @@ class Trial:
     def results(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         return _Run(self.instance.program, inputs).fetched, _Run(self.rewritten, inputs).fetched
 
+    def leaves_finite_numbers(self, inputs: Tensors) -> bool:
+        """Whether an op of the source gives an infinity or a NaN."""
+        are_finite: list[bool] = []
+
+        def note(result: np.ndarray, operands: Sequence[np.ndarray]) -> np.ndarray:
+            are_finite.append(not operands or bool(np.isfinite(result).all()))
+            return result
+
+        _Run(self.instance.program, inputs, note)
+        return not all(are_finite)
+
     def failure(self, case: Case, inputs: Tensors) -> tuple[str, str] | None:
         """The first result that differs by more than rounding explains, and how. Raises if the source cannot run."""
         source = _Run(self.instance.program, inputs)
