@@ -67,9 +67,10 @@ class _Placer:
             self.chunks[op] = self._cheaper_side(op, self._gradient_on[op])
         elif op in self._fixed:
             self.chunks[op] = self._fixed[op]
-        if is_op(op, dist.expect_equal_sizes) and op.next_op in self.chunks:
+        guarded = op.next_op if is_op(op, dist.expect_equal_sizes) else None
+        if guarded is not None and guarded in self.chunks:
             incoming = [self._gradient_on[producer] for producer in producers(op) if producer in self._gradient_on]
-            self.chunks[op] = min([self.chunks[op.next_op], *incoming])  # the op that it guards
+            self.chunks[op] = min([self.chunks[guarded], *incoming])
         chunk = self.chunks.setdefault(op, self._saved_on.get(op, 0))
         for inner in op.walk():
             inner.operands = [self._as_held_by(chunk, value) for value in inner.operands]

@@ -36,6 +36,7 @@ LOSSES = {
     "weights_divided": lambda loss: pd.sum(loss * (mask(loss) / pd.sum(mask(loss)))),
     "two_sums": lambda loss: (pd.sum(loss) + pd.sum(pd.sin(loss)) * 0.1) / (pd.sum(mask(loss)) + 1e-3),
     "selected": lambda loss: pd.mean(pd.masked_select(loss, kept(loss))),
+    "einsum": lambda loss: pd.sum(pd.einsum([loss, mask(loss)], equation="ij,ij->i")[0]) / pd.sum(mask(loss)),
     "root_of_mean": lambda loss: pd.sqrt(pd.mean(loss)),
 }
 
