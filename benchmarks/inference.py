@@ -64,7 +64,7 @@ def compare(folder, scratch):
     inputs = dict(np.load(folder / "inputs.npz"))
     for onednn in (False, True):
         predictors = [predictor_of(program, onednn) for program in (original, ours)]
-        before, after = best_in_turn(*(partial(milliseconds, predictor, inputs) for predictor in predictors), runs=7)
+        before, after = best_in_turn(*(partial(milliseconds, predictor, inputs) for predictor in predictors), runs=5)
         for want, got in zip(*map(outputs_of, predictors)):
             np.testing.assert_allclose(got, want, rtol=0, atol=1e-3 * np.abs(want).max(initial=0))
         cells.append(f"{before:.1f} to {after:.1f} ({after / before:.2f})")

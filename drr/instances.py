@@ -135,10 +135,19 @@ class _Sampler:
             others = 0 if self.sizes == "usual" else 1 / (len(self.pattern.inputs) + 1)
             weights = [1, *[others] * (len(specs) - 1)]
         shape = self.shape(self.pick((term, item, "shape"), specs, weights), (term, item))
+        if term.examples and (self.sizes != "usual" or self.choices.draw is None):
+            shape = self.altered(shape, (term, item))
         self.tensors.append(
             self.feed(term.name, Feed(shape, term.dtype or self.dtype, term.positive, bool(term.weight)))
         )
         return self.tensors[-1]
+
+    def altered(self, shape: tuple[int, ...], owner: Hashable) -> tuple[int, ...]:
+        """Now and then, a shape near the one that the pattern's author thought of."""
+        others = [shape[1:], (1, *shape), (2, *shape), shape[::-1]]
+        others += [(*shape[:axis], size, *shape[axis + 1 :]) for axis in range(len(shape)) for size in (1, 3)]
+        usual = len(others) * len(self.pattern.inputs) / 2
+        return self.pick((owner, "is altered"), [shape, *others], [usual, *[1] * len(others)])
 
     def build(self, op: SourceOp, wanted: Result) -> tuple[Any, ...]:
         """Attributes and sizes that this op is the first to draw are drawn again until they fit its operands."""

@@ -35,7 +35,11 @@ def _affine(out: Symbol, bias: Symbol | None, factor: Symbol, shift: Symbol | No
     if bias is not None:
         moved = widen(bias) * factor
         shift = moved if shift is None else moved + shift
-    return scaled(out, factor) if shift is None else scaled(out, factor) + narrow(shift, out)
+    if shift is None:
+        return scaled(out, factor)
+    # Paddle's fused ops need a bias for each channel, even if all are the same.
+    zeros = pd.full(shape=[out.shape[channels_of(out)]], value=0, dtype=shift.dtype)
+    return scaled(out, factor) + narrow(shift + along_channels(zeros, out), out)
 
 
 def _normalised(out: Symbol, bias: Symbol | None, vectors: list[Any], epsilon: float) -> Symbol:
@@ -142,17 +146,6 @@ def two_biases(
     return {x + a + b: x + (a + b)}
 
 
-@pattern
-def bias_without_batch(
-    src: Source,
-    dst: Destination,
-    x: Value = tensor("n c h w", weight=False),
-    bias: Value = tensor("1 c 1 1", weight=True),
-) -> dict[Value, Any]:
-    """Paddle's CPU kernel adds a bias of [c, 1, 1] several times as fast."""
-    return {x + bias: x + dst.squeeze(bias, axis=[0])}
-
-
 @dataclass(frozen=True)
 class Conv2dBnFusePass(PatternPass):
     """Fold a batch norm with running statistics into the convolution or product before it."""
@@ -166,4 +159,4 @@ class MatmulScaleFusePass(PatternPass):
     """Fold constant factors and biases into the weights of a product or a convolution."""
 
     name = "matmul-scale-fuse-pass"
-    patterns = (*_scales(product, "matmul"), *_scales(convolution, "conv"), two_biases, bias_without_batch)
+    patterns = (*_scales(product, "matmul"), *_scales(convolution, "conv"), two_biases)

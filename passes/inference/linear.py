@@ -5,7 +5,7 @@ from typing import Any
 from ...dialects.define.definition import pd
 from ...dialects.ir.builder import Symbol, named_symbols
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.pd_op.common.bodies import narrow, widen, with_axes
+from ...dialects.pd_op.common.bodies import narrow, widen
 from ...dialects.pd_op.nn.normalization import channel_axis, uses_batch_statistics
 from ...drr import ANY, Source, Value, attribute
 
@@ -80,8 +80,10 @@ def is_per_channel(factor: Symbol, out: Symbol) -> bool:
 
 
 def along_channels(vector: Symbol, out: Symbol) -> Symbol:
-    """In a shape that broadcasts against the result."""
-    return with_axes(vector, range(1, out.ndim - channels_of(out)))
+    """A convolution's has the result's rank, since Paddle's oneDNN passes take no other for a bias."""
+    if maker_of(out).DEFINITION is pd.matmul:
+        return vector
+    return pd.reshape(vector, shape=[-1 if axis == channels_of(out) else 1 for axis in range(out.ndim)])
 
 
 def repeated(out: Symbol, x: Symbol | None = None, w: Symbol | None = None) -> Symbol:

@@ -1,5 +1,6 @@
 """Wrong patterns, each made by one small change to a right one."""
 
+import zlib
 from contextlib import contextmanager
 
 from pirkit.dialects.define.definition import OPS, Op
@@ -66,3 +67,10 @@ def mutants(pattern):
             if not isinstance(value, Capture) or value.is_closed:
                 opened = {**op.attributes, key: ANY}
                 yield f"{op.definition.short_name} may have any {key}", changed(op, "attributes", opened)
+
+
+def sampled_mutants(pattern, count):
+    """The same ones from run to run, and mostly still after the pattern has been edited."""
+    found = dict(mutants(pattern))
+    chosen = sorted(found, key=lambda words: zlib.crc32(f"{pattern.name}: {words}".encode()))[:count]
+    return {words: found[words] for words in chosen}
