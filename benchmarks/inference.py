@@ -31,11 +31,22 @@ def predictor_of(program, onednn=False, logs=False):
     return inference.create_predictor(config)
 
 
+def print_passes(program):
+    predictor_of(program, logs=True)
+
+
+def run_once(program):
+    milliseconds(predictor_of(program, onednn=True), dict(np.load(Path(program).with_name("inputs.npz"))))
+
+
+def in_own_process(function, program):
+    command = [sys.executable, "-c", f"import sys, inference; inference.{function}(sys.argv[1])", program]
+    return subprocess.run(command, cwd=Path(__file__).parent, env=ENV, capture_output=True, text=True)
+
+
 def left_by_paddle(program):
     """The ops that compute, after Paddle's own passes."""
-    call = "import sys, inference; inference.predictor_of(sys.argv[1], logs=True)"
-    command = [sys.executable, "-c", call, program]
-    log = subprocess.run(command, cwd=Path(__file__).parent, env=ENV, capture_output=True, text=True, check=True).stdout
+    log = in_own_process("print_passes", program).stdout
     listing = log.rpartition("after dead_code_elimination_pass")[2].partition("IRPrinting")[0]
     names = [name.removesuffix("_") for name in re.findall(r'= "?pd_op\.(\w+)', listing)]
     return [name for name in names if name not in PLUMBING]
@@ -55,6 +66,14 @@ def outputs_of(predictor):
     return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
 
 
+def timed(original, ours, inputs, onednn):
+    predictors = [predictor_of(program, onednn) for program in (original, ours)]
+    before, after = best_in_turn(*(partial(milliseconds, predictor, inputs) for predictor in predictors), runs=5)
+    for want, got in zip(*map(outputs_of, predictors)):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-3 * np.abs(want).max(initial=0))
+    return f"{before:.1f} to {after:.1f} ({after / before:.2f})"
+
+
 def compare(folder, scratch):
     original, ours = folder / "model.json", scratch / f"{folder.name}.json"
     if opt.main([str(original), "-p", "inference", "-o", str(ours)]):
@@ -62,12 +81,9 @@ def compare(folder, scratch):
     theirs, left = left_by_paddle(original), left_by_paddle(ours)
     cells = [folder.name, len(theirs), len(left), theirs.count("batch_norm"), left.count("batch_norm")]
     inputs = dict(np.load(folder / "inputs.npz"))
-    for onednn in (False, True):
-        predictors = [predictor_of(program, onednn) for program in (original, ours)]
-        before, after = best_in_turn(*(partial(milliseconds, predictor, inputs) for predictor in predictors), runs=5)
-        for want, got in zip(*map(outputs_of, predictors)):
-            np.testing.assert_allclose(got, want, rtol=0, atol=1e-3 * np.abs(want).max(initial=0))
-        cells.append(f"{before:.1f} to {after:.1f} ({after / before:.2f})")
+    cells.append(timed(original, ours, inputs, onednn=False))
+    has_onednn = in_own_process("run_once", original).returncode == 0  # Paddle may crash
+    cells.append(timed(original, ours, inputs, onednn=True) if has_onednn else "Paddle cannot run the original")
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

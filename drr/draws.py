@@ -11,6 +11,7 @@ from ..dialects.define.signature import REQUIRED, AttrSpec
 
 _T = TypeVar("_T")
 
+_REPEATED = 0.85
 _WORDS = (
     ("NCHW", "NHWC"),
     ("NCDHW", "NDHWC"),
@@ -31,15 +32,20 @@ _FRACTIONS = ("p", "rate", "prob", "probability", "momentum", "mu", "beta1", "be
 
 
 class Choices:
-    """Each choice has a key and options, the simplest first. Given `taken`, it repeats those, and is else simplest."""
+    """Each choice has a key and options, the simplest first.
+
+    Without `draw`, it repeats those that were `taken`, and is else simplest. With both, it repeats most of them.
+    """
 
     def __init__(self, draw: random.Random | None = None, taken: Mapping[Hashable, int] = {}) -> None:
         self.draw = draw
         self._given = taken
         self.taken: dict[Hashable, int] = {}
+        self.varied: dict[Hashable, int] = {}
+        """How many options each choice of a spelling or an attribute had."""
 
     def pick(self, key: Hashable, options: Sequence[_T], weights: Sequence[float] | None = None) -> _T:
-        if self.draw is None:
+        if self.draw is None or (key in self._given and self.draw.random() < _REPEATED):
             index = min(self._given.get(key, 0), len(options) - 1)
         else:
             (index,) = self.draw.choices(range(len(options)), weights)

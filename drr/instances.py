@@ -109,6 +109,7 @@ class _Sampler:
     def make(self, term: Value) -> Any:
         if isinstance(term, Either):
             if term.which not in self.known:
+                self.choices.varied[self.member, term.which] = len(term.which.samples)
                 self.known[term.which] = self.pick(term.which, term.which.samples[::-1])
             return self.get(term.options[self.known[term.which]])
         if isinstance(term, Input):
@@ -189,6 +190,7 @@ class _Sampler:
         if not usual and not others:
             raise ShapeError(f"attribute {spec.name} needs samples: write attribute(...)")
         weights = [(1 - self.daring) / len(usual) for _ in usual] + [self.daring / len(others) for _ in others]
+        self.choices.varied[self.member, key] = len(usual) + len(others)
         return self.pick(key, [*usual, *others], weights)
 
     def outputs(self) -> list[Symbol]:
@@ -209,9 +211,10 @@ class _Sampler:
         return outputs
 
     def gradients(self, out: Symbol, forward: Sequence[DefinedOp]) -> list[Symbol]:
-        """Of the first output, for most of the inputs."""
+        """Of the first output, for some of the inputs."""
         floats = [x.value for x in self.tensors if is_float(x.dtype)]
-        sources = [x for at, x in enumerate(floats) if self.pick(("is frozen", at), (True, False), (1, 6)) is False]
+        odds = self.pick("odds of being frozen", ((1, 6), (1, 1)))
+        sources = [x for at, x in enumerate(floats) if self.pick(("is frozen", at), (True, False), odds) is False]
         shape = tuple(_OPEN if size == DYNAMIC else size for size in out.shape)
         seed = self.feed("out_grad", Feed(shape, out.dtype.name))
         try:

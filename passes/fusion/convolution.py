@@ -1,5 +1,6 @@
 """Fusions around convolutions: a relu before a depthwise one, and the units of a residual network."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +41,10 @@ class Unit(NamedTuple):
     fused_inputs: list[Any]
 
 
+def _has_several(x: Any, channels: Any) -> bool:
+    return math.prod(x.shape) != math.prod(channels.shape)
+
+
 def _unit(src: Source, dst: Destination, x: Value, layout: Any, name: str) -> Unit:
     w, window = src.tensor(f"{name}w").like(_FILTER), _window(layout)
     conv = src.conv2d(x, w, **window)
@@ -47,6 +52,7 @@ def _unit(src: Source, dst: Destination, x: Value, layout: Any, name: str) -> Un
     raw, *statistics, scale, bias = dst.fused_scale_bias_relu_conv_bn(
         x, w, None, None, *norm.vectors, **window | norm.options
     )
+    src.require("several values in a channel: a norm of one gives it back", _has_several, conv, norm.vectors[0])
     src.differs_on("infinite", "the norm becomes x * scale + bias, where an infinite scale gives inf - inf")
     src.differs_on("large", "x * scale + bias cancels where a channel's mean is far larger than its spread")
     scratch = dst.full(shape=[0], value=0, dtype="uint8")

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Hashable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -22,8 +23,10 @@ from .trial import Trial
 _ATTEMPTS_PER_INSTANCE = 40
 _SIZES = ("usual", "usual", "single", "dynamic", "empty", "usual", "dynamic", "single", "usual")
 """The kinds of sizes that instances take in turn. Their number is odd, so that each comes with a backward pass too."""
+_FRESH_TRIES = 12
 _PATIENCE = 25
 """After so many instances of one kind of sizes were not rewritten, a usual one takes its place."""
+_VARIANTS_PER_INSTANCE = 4
 _DRAWS_PER_STEP = 4
 _MOST_STEPS = 150
 
@@ -73,6 +76,12 @@ class _Search:
         verify(rewritten)
         return Trial(instance, rewritten), bool(outcome.with_backward.total())
 
+    def is_rewritten_alone(self, choices: Choices) -> bool:
+        """Whether the instance is rewritten if it has no backward pass."""
+        with suppress(_NotRewritten):
+            return bool(self.trial(Choices(taken=choices.taken), "usual", with_backward=False))
+        return False
+
     def attempt(self, choices: Choices, trial: Trial, case: Case) -> _Counterexample | None:
         inputs = case.inputs(trial.instance.feeds, self.rng)
         try:
@@ -84,6 +93,36 @@ class _Search:
         if failure and "infinite" in self.excused and trial.leaves_finite_numbers(inputs):
             return None  # the source made an infinity or a NaN itself, as by dividing by a constant 0
         return failure and _Counterexample(choices.taken, trial, case, inputs, *failure)
+
+    def check(self, choices: Choices, trial: Trial, kinds_of_data: Iterable[Case]) -> None:
+        for case in kinds_of_data:
+            if found := self.attempt(choices, trial, case):
+                raise Disproved(_message(self.pattern, self.shrunk(found)))
+
+    def check_variants(self, checked: Sequence[Choices], draw: random.Random) -> None:
+        """Chance leaves spellings and values of attributes untried. Put each into an instance that fits."""
+        bases: dict[Hashable, list[Choices]] = {}
+        untried: dict[Hashable, set[int]] = {}
+        turns: Counter[Hashable] = Counter()
+
+        def note(choices: Choices) -> None:
+            for key, count in choices.varied.items():
+                bases.setdefault(key, []).append(choices)
+                untried.setdefault(key, set(range(count))).discard(choices.taken[key])
+
+        for choices in checked:
+            note(choices)
+        for _ in range(len(checked) * _VARIANTS_PER_INSTANCE):
+            key = min((key for key in untried if untried[key]), key=turns.__getitem__, default=None)
+            if key is None:
+                return
+            index = draw.choice(sorted(untried[key]))
+            untried[key].remove(index)
+            turns[key] += 1
+            choices = Choices(taken={**draw.choice(bases[key]).taken, key: index})
+            with suppress(_NotRewritten):
+                self.check(choices, self.trial(choices, "usual", with_backward=False)[0], [ORDINARY])
+                note(choices)
 
     def shrunk(self, found: _Counterexample) -> _Counterexample:
         """First the program, by a simpler option for one choice at a time, and then its data."""
@@ -158,29 +197,30 @@ def prove(pattern: Pattern, *, instances: int = 20, seed: int = 0, dtype: str = 
     """
     search, draw = _Search(pattern, dtype, seed), random.Random(seed)
     kinds = [kind for kind in _SIZES if kind not in search.excused]
-    checked = with_backward = misses = 0
+    checked: list[Choices] = []
+    with_backward = misses = 0
     takes_backward = True
     obstacle = ""
     for _ in range(instances * _ATTEMPTS_PER_INSTANCE):
-        choices = Choices(draw)
-        sizes = kinds[checked % len(kinds)] if misses < _PATIENCE else "usual"
-        is_odd = checked % 2 == 1
-        if is_odd and misses >= 2 * _PATIENCE:
-            takes_backward = False  # as when a new op has no gradient
+        # Few instances of a large pattern fit together by chance, but many of those near one that did.
+        near = draw.choice(checked).taken if checked and misses >= _FRESH_TRIES else {}
+        choices, turn = Choices(draw, near), len(checked)
+        sizes = kinds[turn % len(kinds)] if misses < _PATIENCE else "usual"
         try:
-            trial, has_backward = search.trial(choices, sizes, with_backward=is_odd and takes_backward)
-            for case in cases(trial.constants, dtype, checked, search.excused):
-                if found := search.attempt(choices, trial, case):
-                    raise Disproved(_message(pattern, search.shrunk(found)))
+            trial, has_backward = search.trial(choices, sizes, with_backward=turn % 2 == 1 and takes_backward)
+            search.check(choices, trial, cases(trial.constants, dtype, turn, search.excused))
         except _NotRewritten as reason:
             obstacle = obstacle or str(reason)
             misses += 1
+            if takes_backward and not with_backward and turn % 2 == 1 and misses > 3 * _PATIENCE:
+                takes_backward = not search.is_rewritten_alone(choices)  # as when a new op has no gradient
             continue
-        checked += 1
+        checked.append(choices)
         with_backward += has_backward
         misses = 0
-        if checked == instances:
+        if len(checked) == instances:
             break
     if not checked:
         raise Disproved(f"pattern {pattern.name} is not checked: none of its instances was rewritten ({obstacle})")
-    return Proof(checked, with_backward)
+    search.check_variants(checked, draw)
+    return Proof(len(checked), with_backward)
