@@ -125,6 +125,7 @@ def test_a_new_job_replaces_the_old_one_and_nothing_else(tmp_path):
         (lambda job: (job / "programs/1-stage1-B0.json").unlink(), "1-stage1-B0.json: this file of the job is missing"),
         (lambda job: (job / "weights/0-0.pdiparams").unlink(), "0-0.pdiparams: this file of the job is missing"),
         (lambda job: (job / "job.json").unlink(), "job.json: this file of the job is missing"),
+        (lambda job: (job / "program.mlir").write_text("\n" + (job / "program.mlir").read_text()), "has changed since"),
         (lambda job: (job / "job.json").write_text("{"), "job.json: this is not a job"),
         (lambda job: (job / "job.json").write_text('{"format": "pirkit-paddle-job", "version": 2}'), "has version 2"),
     ],

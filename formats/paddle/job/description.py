@@ -1,5 +1,6 @@
 """`job.json`: which programs each rank runs and in which order, its process groups, and the files of the weights."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from ....dialects.define.targets import TARGETS
 from ....dialects.dist.placement import MICRO, Mesh, Placement
 from ....dialects.errors import PirkitError, ShapeError
 from ....dialects.types import meta
-from ...files import read_bytes
+from ...files import decode, read_bytes
 from ...locating import JOB_FILE, JOB_SOURCE
 from ..rank.emitter import POSITION, SEED, Ring
 
@@ -106,6 +107,7 @@ class PaddleJob:
     inputs: dict[str, JobTensor] = field(default_factory=dict)
     state: dict[str, JobTensor] = field(default_factory=dict)
     fetches: dict[str, JobTensor] = field(default_factory=dict)
+    source_sha256: str = ""
 
     def role(self, rank: int) -> Role:
         return self.roles[self.role_of_rank[rank]]
@@ -131,6 +133,7 @@ class PaddleJob:
             "world_size": self.mesh.size,
             "mesh": dict(zip(self.mesh.names, self.mesh.sizes)),
             "pipeline_axis": self.pipeline_axis,
+            "source_sha256": self.source_sha256,
             "role_of_rank": self.role_of_rank,
             "weights": self.weights,
             "roles": roles,
@@ -178,7 +181,10 @@ def _job_of(document: Any) -> PaddleJob:
     mesh, weights = Mesh.of(document["mesh"]), [WeightFiles(**group) for group in document["weights"]]
     sides = ({name: JobTensor(**tensor) for name, tensor in document[side].items()} for side in _SIDES)
     target, axis = document["target"], document["pipeline_axis"]
-    return PaddleJob(target, mesh, axis, roles, document["role_of_rank"], weights, *sides)
+    job = PaddleJob(target, mesh, axis, roles, document["role_of_rank"], weights)
+    job.inputs, job.state, job.fetches = sides
+    job.source_sha256 = document["source_sha256"]
+    return job
 
 
 def _check(job: PaddleJob) -> None:
@@ -206,3 +212,12 @@ def expect_files(folder: Path, job: PaddleJob) -> None:
     if missing:
         others = f", as are {len(missing) - 1} more" * (len(missing) > 1)
         raise PirkitError(f"{folder / missing[0]}: this file of the job is missing{others}")
+    source = folder / JOB_SOURCE
+    if digest_of(decode(read_bytes(source), str(source))) != job.source_sha256:
+        raise PirkitError(
+            f"{source}: it has changed since the job's programs were written from it; write the job again"
+        )
+
+
+def digest_of(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()

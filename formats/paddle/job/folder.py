@@ -18,7 +18,7 @@ from ...files import Content, write_files
 from ...locating import JOB_FILE, JOB_SOURCE
 from ...mlir.text import print_mlir
 from ..files import Export, expect_writable_program, warn_of, whole_state
-from .description import JobTensor, read_job
+from .description import JobTensor, digest_of, read_job
 from .roles import write_job
 from .weights import weight_files, write_shards
 
@@ -41,7 +41,8 @@ def job_files(program: ModuleOp, folder: Path, weights: Mapping[str, np.ndarray]
         for group in job.weights:
             for position, name in enumerate(group.files):
                 files[folder / name] = partial(write_shards, job.mesh, state, whole, group, position)
-    files[folder / JOB_SOURCE] = print_mlir(program).encode()
+    source = print_mlir(program)
+    files[folder / JOB_SOURCE], job.source_sha256 = source.encode(), digest_of(source)
     files[folder / JOB_FILE] = job.as_json()
     warn_of(written.notes, folder)
     return Export(files, written.notes, lambda: written)

@@ -164,12 +164,15 @@ class PaddleRank:
         """Make the process groups. Gives each ring's axes and size."""
         job, rank, manager = self.given.job, self.given.rank, self.core.CommContextManager
         self.store: Any = self.core.TCPStore(*self.given.store, False, 1, _WAIT_SECONDS)
-        create = manager.create_gloo_comm_context if job.target == CPU else manager.create_nccl_comm_context
         rings: dict[int, tuple[tuple[str, ...], int]] = {}
         for ring in self.role.rings:
             members = ring.ranks(job.mesh, rank)
-            self.store.set(ENTER, f"ring {ring.ring_id} of {members[0]}")
-            create(self.store, str(ring.ring_id), members.index(rank), len(members))
+            name, place = f"ring {ring.ring_id} of {members[0]}", (members.index(rank), len(members))
+            self.store.set(ENTER, name)
+            if job.target == CPU:
+                manager.create_gloo_comm_context(self.store, str(ring.ring_id), *place)
+            else:
+                manager.create_nccl_comm_context(self.store, str(ring.ring_id), *place, name)
             rings[ring.ring_id] = ring.axes, len(members)
         if job.target == CPU and job.pipeline_axis is not None:
             # Paddle's CPU build sends between two ranks only outside its programs.
