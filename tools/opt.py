@@ -199,7 +199,7 @@ class _Invocation:
             shapes = None if self.inputs is None else {name: x.shape for name, x in self.inputs.items()}
             report = report_on(self.reported, shapes, args.inputs, self.export_notes)
             self.files[Path(args.report)] = report.contents(args.report)
-        if self.writer:
+        if self.writer and args.output_file:
             self.writer.write(Path(args.output_file), self.files)
         else:
             write_files(self.files)

@@ -125,8 +125,7 @@ def _take_turns(ranks: Sequence[Step]) -> list[Any]:
             handed = [waiting.pop(member).handed for member in meeting.ranks]
             ready += zip(meeting.ranks, _collective(meeting.op, handed) if meeting.op else [None, handed[0]])
     if waiting:
-        lines = [f"  rank {rank} waits at {meeting.where}" for rank, meeting in sorted(waiting.items())]
-        raise Deadlock("\n".join(["deadlock:", *lines[:16]]))
+        raise Deadlock({rank: meeting.where for rank, meeting in waiting.items()}, len(ranks))
     return [ended[rank] for rank in range(len(ranks))]
 
 

@@ -88,6 +88,19 @@ def test_sends_that_cross_are_found_before_writing():
         expect_no_deadlock([[first, forward, backward], [second, backward, forward]])
 
 
+def test_a_job_whose_sends_cross_is_a_deadlock_when_it_is_checked():
+    model = Model("mlp_sgd")
+    program = apply(model.load(), plan=pipeline(dp=1))
+    job, texts, _ = write_job(main_function(program), "gpu")
+    steps = job.roles[1].steps
+    early = steps.index(("receive-stage0-F0-to1", 1))
+    late = steps.index(("send-stage1-B0-to0", 0))
+    steps.insert(late, steps.pop(early))
+    ranks = WrittenRanks(job, {file: parse(text) for file, text in texts.items()})
+    with pytest.raises(PirkitError, match="(?s)deadlock.*rank 0 waits at .*send_v2.*rank 1 waits at .*send_v2"):
+        run_written(program, ranks, model.inputs(), dict(np.load(model.weights)), 1)
+
+
 def test_ranks_share_programs_and_weights(tmp_path):
     plan = pipeline(auto_parallel_sharding={"stage": 1, "axis": "dp"})
     assert emit(tmp_path, "mlp_adam", plan, "--target", "gpu").returncode == 0
@@ -101,12 +114,17 @@ def test_ranks_share_programs_and_weights(tmp_path):
     model.compare(run(tmp_path / "job", model.inputs(), steps=3).outputs)
 
 
-def test_only_uneven_shards_part_ranks():
-    program = build(lambda x: pd.sum(pd.tanh(x)), x=floats(8, 5))
-    job, _, _ = write_job(
-        main_function(apply(program, plan={"mesh": {"a": 4, "b": 2}, "shard": {"x": ["a", "b"]}})), "gpu"
-    )
-    assert job.role_of_rank == [0, 1] * 4
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_only_uneven_shards_part_ranks(target):
+    def roles(*shape):
+        program = build(lambda x: (pd.sum(pd.tanh(x), axis=[0]), pd.sum(x, axis=[1])), x=floats(*shape))
+        lowered = apply(
+            program, plan={"mesh": {"a": 4, "b": 2}, "shard": {"x": ["a", "b"], "out0": ["_"], "out1": ["_"]}}
+        )
+        return write_job(main_function(lowered), target).description.role_of_rank
+
+    assert roles(8, 8) == [0] * 8
+    assert roles(16, 1) == ([0, 1] * 4 if target == "gpu" else list(range(8)))
 
 
 def test_a_new_job_replaces_the_old_one_and_nothing_else(tmp_path):

@@ -221,10 +221,9 @@ for _kernel in (_RMS_NORM, _RMS_NORM.of_grad()):
         return op(**vars(given) | {"normalized_shape": _norm_shape(given.x, given.scale, given.normalized_shape)})
 
 
-runs_on(fused_rms_norm_ext).respell(
-    lambda x, scale, epsilon: rms_norm(x, scale, normalized_shape=scale.shape, epsilon=epsilon)
-)
-runs_on(fused_rms_norm_ext.backward).respell(
+_EXTENSION = runs_on(fused_rms_norm_ext)
+_EXTENSION.respell(lambda x, scale, epsilon: rms_norm(x, scale, normalized_shape=scale.shape, epsilon=epsilon))
+_EXTENSION.of_grad().respell(
     lambda x, scale, invvar, y_grad, epsilon: rms_norm_grad(
         x, scale, invvar, y_grad, normalized_shape=scale.shape, epsilon=epsilon
     )

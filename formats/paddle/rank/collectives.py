@@ -22,7 +22,7 @@ from ....dialects.ir.builder import Symbol
 from ....dialects.pd_op.collectives import REDUCE_TYPES
 from ....dialects.pd_op.common.bodies import as_dtype
 from ....dialects.types import DYNAMIC, meta, wide
-from .positions import Size, span
+from .positions import Size, position_in, span
 
 
 @dataclass(frozen=True)
@@ -178,11 +178,15 @@ def _measured(x: Symbol, group: Group) -> tuple[list[list[Size]], list[Size], Si
 
 def _shards(x: Symbol, group: Group) -> list[Symbol]:
     """Every member's tensor, whatever its shape."""
+    if group.is_plain:
+        rows, count = _stacked(_flat(x), group), math.prod(x.shape)
+        here, over = group.here(group.across), group.over
+        members = (position_in(group.carrier, {**here, **over.coordinates(index)}) for index in range(over.size))
+        return [_reshaped(_window(rows, 0, member * count, count), x.shape) for member in members]
     sizes, counts, room = _measured(x, group)
     if room == 0:
         return [filled(sizes[member], x.dtype) for member in group.members]
-    own = room if group.is_plain else counts[group.members[group.position]]
-    padding = filled([room - own], x.dtype)
+    padding = filled([room - counts[group.members[group.position]]], x.dtype)
     rows = _stacked(_joined([_flat(x), padding], 0), group)
     return [_reshaped(_window(rows, 0, room * member, counts[member]), sizes[member]) for member in group.members]
 
@@ -200,6 +204,12 @@ def _reduced(x: Symbol, group: Group, kind: str) -> Symbol:
     if group.is_plain and len(group.groups) == 1:
         return reduce(x)
     # Each group has a stretch of one buffer, and leaves the others' unchanged.
+    if group.is_plain:
+        count, index = math.prod(x.shape), position_in(group.across, group.here(group.across))
+        others = filled([(group.across.size - 1) * count], x.dtype, identity_of(kind, x.dtype))
+        padded = _joined([others, _flat(x), others], 0)
+        total = reduce(_window(padded, 0, (group.across.size - 1 - index) * count, group.across.size * count))
+        return _reshaped(_window(total, 0, index * count, count), x.shape)
     sizes, counts, room = _measured(x, group)
     if room == 0:
         return x

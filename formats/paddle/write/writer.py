@@ -79,7 +79,8 @@ class _Writer:
     ) -> None:
         """Emit with the op's extra attributes and its regions, and open its list results."""
         is_state = isinstance(op, DefinedOp) and op.DEFINITION is pd.data and op["persistable"]
-        flags, attributes = {"persistable": (True,)} if is_state else {}, list(attributes)
+        flags: dict[str, tuple[bool, ...]] = {"persistable": (True,)} if is_state else {}
+        attributes = list(attributes)
         regions = [self.write_region(region.block) for region in op.regions]
         for key, attribute in op.attributes.items():
             if key in _FLAGS:
