@@ -62,8 +62,8 @@ class RankShapes:
     def of(self, value: SSAValue, coordinates: Mapping[str, int]) -> Fact:
         return self.classes.at(self._facts[value], coordinates)
 
-    def is_same_everywhere(self, value: SSAValue) -> bool:
-        return len(self._facts[value].values) == 1
+    def varying_axes(self, value: SSAValue) -> list[str]:
+        return self.classes.varying_axes(self._facts[value])
 
     def along(self, value: SSAValue, axis: str, coordinates: Mapping[str, int]) -> Counter[Meta | None]:
         """How many ranks along an axis hold each shape of a value."""

@@ -67,10 +67,11 @@ class RankClasses:
         """Equal for ranks that agree on everything so far."""
         return tuple(self._class_of(layout, coordinates) for layout in self._layouts.values())
 
-    def varying_axes(self) -> list[str]:
-        """The axes along which ranks have differed in anything so far."""
-        shapes = [layout.classes.shape for layout in self._layouts.values()]
-        return [axis for index, axis in enumerate(self.mesh.names) if any(shape[index] > 1 for shape in shapes)]
+    def varying_axes(self, spread: Spread) -> list[str]:
+        """The axes along which ranks may differ in it."""
+        if spread.layout is self._one_class:
+            return []
+        return [axis for axis, size in zip(self.mesh.names, spread.layout.classes.shape) if size > 1]
 
     def _join(self, layouts: frozenset[Layout]) -> tuple[Layout, dict[Layout, list[int]]]:
         """The classes that agree in all the layouts, and which class of each layout they lie in."""

@@ -1,6 +1,8 @@
 """Write the programs of a job. Ranks that would get the same ones have one role, which is written once."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -17,7 +19,7 @@ from ....dialects.ir.places import describe
 from ....dialects.pd_op.common.bodies import as_dtype
 from ....dialects.types import Meta
 from ..notes import ExportNote
-from ..rank.emitter import Emitter
+from ..rank.emitter import Emitter, Ring
 from ..rank.inlined import Unit
 from ..rank.program import Exporter, refuse
 from ..write.writer import write_paddle
@@ -25,6 +27,7 @@ from .cutting import Cut
 from .description import EACH, PaddleJob, Role, Task
 from .order import Message
 
+Coordinates = dict[str, int]
 _COMBINE = {
     "sum": "add",
     "max": "maximum",
@@ -52,55 +55,82 @@ def write_job(function: func.FuncOp, target: str, is_shared: bool = True) -> Wri
         cut = pipeline and Cut(exporter.block, pipeline)
     except ShapeError as error:
         raise PirkitError(f"{describe(function)}: the pipeline cannot be written for Paddle: {error}") from None
-    job, files = PaddleJob(target, mesh, pipeline and pipeline.axis), dict[str, str]()
-    served: list[dict[str, int]] = []
+    job, writer = PaddleJob(target, mesh, pipeline and pipeline.axis), _RoleWriter(exporter, cut)
+    served: list[Coordinates] = []
     """For each role, the coordinates of the ranks that have it."""
     for rank in range(mesh.size):
         here = mesh.coordinates(rank)
         number = next((number for number, fixed in enumerate(served) if fixed.items() <= here.items()), len(served))
         if number == len(served):
-            writer = _RoleWriter(Emitter(exporter, rank), files, number)
-            job.roles.append(writer.stage(cut) if cut else writer.whole_step())
-            served.append({axis: here[axis] for axis in writer.emitter.fixed_axes})
+            role, fixed = writer.role(rank, number)
+            job.roles.append(role)
+            served.append(fixed)
         job.role_of_rank.append(number)
-    return WrittenJob(job, {name: text for text, name in files.items()}, exporter.notes)
+    return WrittenJob(job, {name: text for text, name in writer.files.items()}, exporter.notes)
+
+
+class _Written(NamedTuple):
+    """A task, for the ranks that have these coordinates."""
+
+    task: Task
+    rings: list[Ring]
+    fixed: Coordinates
 
 
 class _RoleWriter:
-    def __init__(self, emitter: Emitter, files: dict[str, str], number: int) -> None:
-        self.emitter, self.files, self.number = emitter, files, number
-        """`files` has the name of each text, so that equal programs share one."""
+    def __init__(self, exporter: Exporter, cut: Cut | None) -> None:
+        self.exporter, self._cut = exporter, cut
+        self.stages = exporter.mesh.along([cut.pipeline.axis] if cut else [])
+        self.files: dict[str, str] = {}
+        """The name of each text, so that equal programs share one."""
+        self.written = defaultdict[str, list[_Written]](list)
+
+    @property
+    def cut(self) -> Cut:
+        assert self._cut is not None
+        return self._cut
+
+    def role(self, rank: int, number: int) -> tuple[Role, Coordinates]:
+        self.emitter, self.number, here = Emitter(self.exporter, rank), number, self.exporter.coordinates_of(rank)
+        fixed = {axis: here[axis] for axis in self.stages.names}
+        if self.exporter.on_gpu and self.stages.size > 1:
+            self.emitter.ring(self.stages)  # every stage takes part in making it
+        rings, tasks, steps = set(self.emitter.rings), dict[str, Task](), list[tuple[str, int]]()
+        for name, micro_batch, write in self.steps(self.stages.rank(here)):
+            steps.append((name, micro_batch))
+            if name not in tasks:
+                written = self.task(name, here, write)
+                tasks[name] = written.task
+                rings.update(written.rings)
+                fixed |= written.fixed
+        return Role(sorted(rings, key=lambda ring: ring.ring_id), tasks, steps), fixed
+
+    def task(self, name: str, here: Coordinates, write: Callable[[], Task]) -> _Written:
+        """Roles that differ in one task still share the others."""
+        for written in self.written[name]:
+            if written.fixed.items() <= here.items():
+                return written
+        self.emitter.begin()
+        task = write()
+        self.written[name].append(_Written(task, self.emitter.rings, {x: here[x] for x in self.emitter.fixed_axes}))
+        return self.written[name][-1]
+
+    def steps(self, stage: int) -> Iterator[tuple[str, int, Callable[[], Task]]]:
+        """Each one's name, its micro-batch, and what writes its task."""
+        if self._cut is None:
+            yield "step", 0, lambda: Task(self.file("step", self.emitter.whole_program()))
+            return
+        for event in self.cut.events[stage]:
+            unit, micro_batch = event.run if isinstance(event, Message) else event
+            if isinstance(event, Message):
+                verb, write = ("send", self.send) if event.source == stage else ("receive", self.receive)
+                name = f"{verb}-{unit.name}-to{event.target}" + "-once" * (not event.values[0].endswith(EACH))
+                yield name, micro_batch or 0, partial(write, name, event)
+            elif unit in self.cut.contents:
+                yield unit.name, micro_batch or 0, partial(self.compute, unit)
 
     def file(self, name: str, program: ModuleOp) -> str:
         return self.files.setdefault(write_paddle(program), f"programs/{self.number}-{name}.json")
-
-    def whole_step(self) -> Role:
-        task = Task(self.file("step", self.emitter.whole_program()))
-        return Role(self.emitter.rings, {"step": task}, [("step", 0)])
-
-    def stage(self, cut: Cut) -> Role:
-        self.cut, emitter = cut, self.emitter
-        self.stages = emitter.mesh.along([cut.pipeline.axis])
-        stage = emitter.coordinates(self.stages)[cut.pipeline.axis]
-        if emitter.exporter.on_gpu and self.stages.size > 1:
-            emitter.ring(self.stages)  # every stage takes part in making it
-        tasks: dict[str, Task] = {}
-        steps: list[tuple[str, int]] = []
-        for event in cut.events[stage]:
-            if isinstance(event, Message):
-                (unit, index), is_sent = event.run, event.source == stage
-                is_each = event.values[0].endswith(EACH)
-                name = f"{'send' if is_sent else 'receive'}-{unit.name}-to{event.target}{'-once' * (not is_each)}"
-                if name not in tasks:
-                    tasks[name] = self.send(name, event) if is_sent else self.receive(name, event)
-            else:
-                (unit, index), name = event, event[0].name
-                if unit not in cut.contents:
-                    continue
-                if name not in tasks:
-                    tasks[name] = self.compute(unit)
-            steps.append((name, index or 0))
-        return Role(emitter.rings, tasks, steps)
 
     def tensor(self, value: SSAValue) -> Meta:
         found = self.emitter.fact(value).tensor
@@ -115,7 +145,6 @@ class _RoleWriter:
 
     def compute(self, unit: Unit) -> Task:
         emitter, cut, contents = self.emitter, self.cut, self.cut.contents[unit]
-        emitter.begin()
         with emitter.builder:
             if unit.name.endswith("-join"):
                 reads = self.join(contents.ops)
@@ -177,7 +206,6 @@ class _RoleWriter:
     def send(self, name: str, message: Message) -> Task:
         if not self.emitter.exporter.on_gpu:
             return Task(reads=message.values, send_to=message.target)
-        self.emitter.begin()
         with self.emitter.builder:
             for key in message.values:
                 x = self.read(self.cut.values[key], key)
@@ -189,7 +217,6 @@ class _RoleWriter:
     def receive(self, name: str, message: Message) -> Task:
         if not self.emitter.exporter.on_gpu:
             return Task(writes=message.values, receive_from=message.source)
-        self.emitter.begin()
         with self.emitter.builder:
             for key in message.values:
                 pd.write_back(self.received(self.tensor(self.cut.values[key]), message.source), name=key)

@@ -55,21 +55,24 @@ class Ring:
 
 
 class Emitter:
-    """Makes the programs of one rank. They also serve each rank that has its coordinates along `fixed_axes`."""
+    """Makes one program after another for a rank.
+
+    A program also serves each rank that has the same coordinates along `fixed_axes`, the axes that it depends on.
+    """
 
     def __init__(self, exporter: Exporter, rank: int) -> None:
         self.exporter, self.mesh, self.rank = exporter, exporter.mesh, rank
-        self.fixed_axes = set(exporter.shapes.classes.varying_axes() if exporter.is_shared else self.mesh.names)
-        self._rings: dict[int, Ring] = {}
         self.begin()
 
     @property
     def rings(self) -> list[Ring]:
-        """In the order in which to create them."""
+        """Those of the program, in the order in which to create them."""
         return [self._rings[ring_id] for ring_id in sorted(self._rings)]
 
     def begin(self) -> None:
         """Start a program. Its ops are added within `with builder`."""
+        self.fixed_axes = set(() if self.exporter.is_shared else self.mesh.names)
+        self._rings: dict[int, Ring] = {}
         self.block = Block()
         self.builder = Builder(self.block)
         self.values: dict[SSAValue, SSAValue] = {}
@@ -114,6 +117,7 @@ class Emitter:
 
     def fact(self, value: SSAValue, rank: int | None = None) -> Fact:
         """What a rank knows of a value; by default, this rank."""
+        self.fixed_axes.update(self.exporter.shapes.varying_axes(value))
         return self.exporter.shapes.of(value, self.exporter.coordinates_of(self.rank if rank is None else rank))
 
     def carrier(self, over: Mesh) -> Mesh:
@@ -131,7 +135,7 @@ class Emitter:
 
     def group(self, over: Mesh, value: SSAValue, to: Any = None) -> spelled.Group:
         carrier = self.carrier(over)
-        if self.exporter.shapes.is_same_everywhere(value):
+        if not self.exporter.shapes.varying_axes(value):
             shapes = [self.fact(value).shape] * carrier.size
         else:
             shapes = [self.fact(value, rank).shape for rank in self.exporter.group_of(self.rank, carrier)]
