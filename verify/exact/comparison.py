@@ -62,12 +62,13 @@ class Reference:
         """The program takes this many steps for one of the reference's."""
         first = program.first_state(self.state, is_merging=steps > 1)
         step = program.step(self.inputs, first, replaced)
-        differences = [*self._fetches(step, self.step), *self._effects(step)]
+        differences = list(self._fetches(step, self.step))
+        effects = list(self._effects(step))
         if steps > 1 and not differences:
             step, differences = self._merged(program, first, step, steps, replaced)
         differences += self._state(program, step) if steps == 1 or not differences else []
         written = program.interface.writes.keys() | self.program.interface.writes.keys()
-        return Comparison(step, differences, len(step.fetches) + len(written))
+        return Comparison(step, differences or effects, len(step.fetches) + len(written))
 
     def _differing(self, name: str, got: Result, wanted: Term | Lost, source: Variable | None) -> list[Difference]:
         if isinstance(got.term, Term) and isinstance(wanted, Term) and self.meanings.terms.are_equal(got.term, wanted):

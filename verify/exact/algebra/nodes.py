@@ -14,6 +14,8 @@ _MOST_CANDIDATES = 8
 _MOST_FACTORS = 4000
 """These bound the search for one identity. What it does not find stays two values, which is never wrong."""
 
+_WATCHED = frozenset({"log", "positions", "later"})
+
 Polynomial = dict[Monomial, Number]
 
 
@@ -31,7 +33,12 @@ class Node:
     operands: tuple[Any, ...] = ()
     terms: tuple["Scaled", ...] = ()
     product: Monomial | None = None
-    holds_logarithm: bool = False
+    summands: frozenset[str] = frozenset()
+    """Which of the `_WATCHED` atoms it is a sum or a view of."""
+
+    @property
+    def is_atom(self) -> bool:
+        return self.product is None and not self.terms
 
     @property
     def is_view(self) -> bool:
@@ -63,9 +70,40 @@ class Nodes:
             a, b = self._draw()
             inverse = pow(a, -1, _MODULUS), pow(b, -1, _MODULUS)
             node = self._new(size, height, (a, b), inverse=inverse, head=head, operands=operands)
-            node.holds_logarithm = head[0] == "log"
+            node.summands = _WATCHED & {head[0]}
             found = self._by_key[key] = self._settled(node)
         return found
+
+    def part(self, kind: str, node: Node, size: int, start: int, length: int, inner: int) -> Scaled:
+        """To "take" a range of an axis, or to "put" it among zeros, is a product with a matrix of 0 and 1."""
+        head = (kind, size * inner, start * inner, length * inner)
+        found = self._by_key.get((head, node))
+        if found is None:
+            old, new = (size, length) if kind == "take" else (length, size)
+            matrix = self.atom(("selection", kind, size, start, length), (), size * length).node
+            sizes = {label: n for label, n in enumerate([node.size // (old * inner), old, new, inner]) if n > 1}
+            own, chosen, out = (
+                tuple(label for label in labels if label in sizes)
+                for labels in ((0, 1, 3), (1, 2) if kind == "take" else (2, 1), (0, 2, 3))
+            )
+            factors = [Factor(matrix.number, 1, chosen), *[Factor(node.number, 1, own)] * (node.size > 1)]
+            made = self._of_monomial(canonical(out, factors, sizes)[1])
+            made.head, made.operands = head, (Scaled(1, node),)
+            found = self._by_key[head, node] = self._settled(made)
+        return found
+
+    def summands_of(self, node: Node, name: str) -> Polynomial:
+        """Multiplied out as far as it takes to lay bare the atoms of that name, if it has any."""
+        polynomial: Polynomial = {Monomial.of_node(node.number, node.size): 1} if name in node.summands else {}
+        waiting = [node]
+        while waiting:
+            node = waiting.pop()
+            is_ones = node.product is not None and not node.product.factors
+            if is_ones or (name in node.summands and not node.is_atom):
+                polynomial = self.opened(polynomial, node)
+                waiting += [term.node for term in node.terms]
+                waiting += [self.all[factor.node] for factor in node.product.factors] if node.product else []
+        return polynomial
 
     def sum(self, terms: Iterable[Scaled]) -> Scaled:
         """Of nodes of one size."""
@@ -84,7 +122,7 @@ class Nodes:
             a, b = (sum(w * node.fingerprint[i] for w, (_, node) in zip(weights, key)) % _MODULUS for i in (0, 1))
             height = 1 + max(node.height for _, node in key)
             node = self._new(key[0].node.size, height, (a, b), inverse=self._draw(), terms=key)
-            node.holds_logarithm = any(node.holds_logarithm for _, node in key)
+            node.summands = node.summands.union(*(node.summands for _, node in key))
             found = self._by_key[key] = self._settled(node)
         return Scaled(simplest(first * found.scale), found.node)
 
@@ -97,7 +135,7 @@ class Nodes:
     def _new_product(self, monomial: Monomial) -> Scaled:
         for index, factor in enumerate(monomial.factors):
             inner = self.all[factor.node]
-            is_simple = inner.product is not None and not inner.product.has_sum and len(inner.product.factors) < 2
+            is_simple = inner.product and not inner.head and not inner.product.has_sum and len(inner.product.factors) < 2
             if is_simple and inner.product and (seen := substituted(monomial, index, inner.product)):
                 repeats, through = seen
                 scale, node = self.product(through)
@@ -109,11 +147,16 @@ class Nodes:
         inners = [self.all[factor.node] for factor in monomial.factors]
         if monomial.is_view and inners and len(monomial.sizes) == 1:
             return Scaled(1, inners[0])
+        return self._settled(self._of_monomial(monomial))
+
+    def _of_monomial(self, monomial: Monomial) -> Node:
+        inners = [self.all[factor.node] for factor in monomial.factors]
         size, height = math.prod(monomial.sizes[: monomial.free]), 1 + max((x.height for x in inners), default=0)
         inverse = self._draw() if monomial.has_sum else _fingerprint(inners, monomial, -1)
         node = self._new(size, height, _fingerprint(inners, monomial, 1), inverse=inverse, product=monomial)
-        node.holds_logarithm = monomial.is_view and any(inner.holds_logarithm for inner in inners)
-        return self._settled(node)
+        if monomial.is_view and inners:
+            node.summands = inners[0].summands
+        return node
 
     def _divided_late(self, monomial: Monomial) -> Scaled | None:
         """The sum of quotients by one divisor, as the quotient of a sum. So a softmax adds up to 1."""
@@ -145,7 +188,7 @@ class Nodes:
     def _earlier(self, node: Node) -> Scaled:
         a, b = node.fingerprint
         candidates = self._by_fingerprint.setdefault((node.size, a * pow(b or 1, -1, _MODULUS) % _MODULUS), [])
-        for candidate in candidates[:_MOST_CANDIDATES]:
+        for candidate in candidates[:_MOST_CANDIDATES] if a else ():
             if self._viewed(candidate) is not self._viewed(node) and (scale := self._ratio(node, candidate)):
                 return Scaled(scale, candidate)
         candidates.append(node)
@@ -158,21 +201,19 @@ class Nodes:
     def _ratio(self, first: Node, second: Node) -> Number | None:
         """Multiply both out, the latest node that only one side has first, until they are proportional."""
         sides: list[Polynomial] = [{Monomial.of_node(node.number, node.size): 1} for node in (first, second)]
-        closed: set[int] = set()
         effort = 0
         while effort < _MOST_FACTORS:
             if (found := _proportion(*sides)) is not None:
                 return found
             left, right = ({factor.node for monomial in side for factor in monomial.factors} for side in sides)
-            choices = [self.all[number] for number in (left ^ right) - closed if self.all[number].head is None]
-            if not choices:
+            if left == right:
                 return None
-            latest = max(choices, key=lambda node: (node.height, node.number))
+            latest = max((self.all[number] for number in left ^ right), key=lambda x: (x.height, not x.is_atom, x.number))
             side = int(latest.number in right)
-            opened = self.opened(sides[side], latest)
-            effort += sum(len(monomial.factors) for monomial in opened) + 1
+            opened = sides[side] if latest.is_atom else self.opened(sides[side], latest)
             if opened == sides[side]:
-                closed.add(latest.number)
+                return None  # no earlier node can hold it
+            effort += sum(len(monomial.factors) + 1 for monomial in opened)
             sides[side] = opened
         return None
 

@@ -6,7 +6,7 @@ from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
 from .monomials import Factor, Monomial, canonical
-from .nodes import Node, Nodes, Polynomial, Scaled
+from .nodes import Node, Nodes, Scaled
 from .numbers import Number, ratio, simplest, to_the, unknown_size
 
 Shape = tuple[int, ...]
@@ -95,6 +95,10 @@ class Terms:
         if not scale or (product is not None and not product.factors):
             return self.constant(scale, shape)
         return Term(scale, found.node, shape, stored)
+
+    def like(self, x: Term, found: Scaled) -> Term:
+        """Another node of the same size, in the shape of x."""
+        return self._term(found, 1, x.shape, x.stored)
 
     def atom(self, head: Head, operands: Sequence[Term], shape: Sequence[int]) -> Term:
         shape = tuple(shape)
@@ -205,8 +209,8 @@ class Terms:
         if not length:
             return self.constant(0, shape)
         inner, stored = math.prod(x.stored[axis + 1 :]), _replaced(x.stored, axis, length)
-        head = ("take", x.shape[axis] * inner, start * inner, length * inner)
-        found = self._part_taken(x.node, *head[1:]) or self.nodes.atom(head, (Scaled(1, x.node),), math.prod(stored))
+        found = self._part_taken(x.node, x.shape[axis] * inner, start * inner, length * inner)
+        found = found or self.nodes.part("take", x.node, x.shape[axis], start, length, inner)
         return self._term(found, x.scale, shape, stored)
 
     def put(self, x: Term, axis: int, start: int, size: int) -> Term:
@@ -216,8 +220,7 @@ class Terms:
             return x.stretched(shape)
         inner, stored = math.prod(x.stored[axis + 1 :]), _replaced(x.stored, axis, size)
         scale, node = self._filled(x, _replaced(x.stored, axis, length))
-        head = ("put", size * inner, start * inner, length * inner)
-        return self._term(self.nodes.atom(head, (Scaled(1, node),), math.prod(stored)), scale, shape, stored)
+        return self._term(self.nodes.part("put", node, size, start, length, inner), scale, shape, stored)
 
     def concat(self, parts: Sequence[Term], axis: int) -> Term:
         size = sum(part.shape[axis] for part in parts)
@@ -283,9 +286,9 @@ class Terms:
         """exp(a - log b) is exp(a) / b, which makes all the usual spellings of softmax one."""
         rest: list[Scaled] = []
         quotients: list[Term] = []
-        for monomial, scale in self._summands(x.node).items():
+        for monomial, scale in self.nodes.summands_of(x.node, "log").items():
             inner = self.nodes.all[monomial.factors[0].node] if monomial.factors else self.nodes.one
-            if inner.holds_logarithm and inner.head and scale * x.scale == -1:
+            if inner.head == ("log",) and scale * x.scale == -1:
                 (argument,) = inner.operands
                 factors = (monomial.factors[0]._replace(node=argument.node.number, power=-1),)
                 inverse = self.nodes.product(monomial._replace(factors=factors))
@@ -297,18 +300,6 @@ class Terms:
             return self.pointwise(("exp",), [x])
         exponent = self._term(self.nodes.sum(rest), x.scale, x.shape, x.stored)
         return self.multiply(self.pointwise(("exp",), [exponent]), *quotients)
-
-    def _summands(self, node: Node) -> Polynomial:
-        """Opened as far as a logarithm is among them, or else nothing."""
-        polynomial: Polynomial = {Monomial.of_node(node.number, node.size): 1} if node.holds_logarithm else {}
-        waiting = [node]
-        while waiting:
-            node = waiting.pop()
-            if node.holds_logarithm and not node.head:
-                polynomial = self.nodes.opened(polynomial, node)
-                waiting += [term.node for term in node.terms]
-                waiting += [self.nodes.all[factor.node] for factor in node.product.factors] if node.product else []
-        return polynomial
 
 
 def _parts_of(node: Node) -> Sequence[Scaled]:

@@ -6,7 +6,7 @@ from ....dialects.define.call import Call
 from ....dialects.define.dims import axes_of, axis_of
 from ....dialects.types import finfo, is_float
 from ..algebra.monomials import Factor, canonical
-from ..algebra.numbers import Number, exact, is_unknown, ratio
+from ..algebra.numbers import INFINITY, Number, exact, is_unknown, ratio
 from ..algebra.terms import Term, Terms
 from .movement import positions, result_dtype, tiled_shapes
 from .table import ARITHMETIC, MOVES, defining
@@ -72,6 +72,8 @@ def _exp(terms: Terms, x: Term) -> Term:
 
 @defining(ARITHMETIC, "log")
 def _log(terms: Terms, x: Term) -> Term:
+    if x.is_uniform and x.scale in (0, 1):
+        return terms.constant(0 if x.scale else -INFINITY, x.shape)
     return terms.pointwise(("log",), [x])
 
 

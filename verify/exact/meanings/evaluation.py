@@ -14,8 +14,8 @@ from ....dialects.errors import ShapeError
 from ....dialects.ir.bodies import trace_body
 from ....dialects.types import Meta, meta_of_type
 from ..algebra.numbers import Number, is_unknown
-from ..algebra.terms import Head, Term, Terms
-from . import arithmetic, movement  # noqa: F401  (they fill the tables)
+from ..algebra.terms import Head, Term, Terms, broadcast
+from . import arithmetic, convolution, masks, movement  # noqa: F401  (they fill the tables)
 from .atoms import Function, exact_attributes, kind_of
 from .restated import restatement_of
 from .sizes import Sizes, meta_with
@@ -80,6 +80,11 @@ class Meanings:
         if rule not in movement.RESHAPES:
             operands = self.sizes.agreed(call, operands)
             call = call.with_metas(tuple([meta_with(x.shape, tensor) for x, tensor in zip(operands, call.metas)]))
+        if any("later" in x.node.summands for x in operands):
+            if found := self._of_steps(call, operands):
+                return [found]
+            if call.op.name == "pd_op.softmax":
+                operands = [masks.with_infinite_mask(self.terms, operands[0], call.attributes["axis"])]
         if rule is not None and (fed := self.fed(call, operands)) is not None:
             context = {"terms": self.terms, "sizes": self.sizes, "call": call}
             found = call_by_name(rule, {**attributes, **fed, **call.named(operands), **context})
@@ -92,6 +97,23 @@ class Meanings:
             finally:
                 self._open.remove(call.op)
         return self.function(call).results(self.terms, operands, declared, self.moment)
+
+    def _of_steps(self, call: Call, operands: Sequence[Term]) -> Term | None:
+        """A pointwise op on masks has two values too."""
+        steps = [step for x in operands if (step := masks.step_of(self.terms, x))]
+        if len(steps) < len(operands) or not self.function(call).is_pointwise:
+            return None
+        shape = broadcast(*(x.shape for x in operands))
+        laters = {step.later.stretched(shape) for step in steps if step.later}
+        if len(laters) > 1:
+            return None
+        values: list[Number] = []
+        for numbers in ([step.low for step in steps], [step.high for step in steps]):
+            (found,) = self.apply(call, [self.terms.constant(n, x.shape) for n, x in zip(numbers, operands)])
+            assert found is not None
+            values.append(found.scale)
+        low, high = values
+        return self.terms.add(self.terms.constant(low, shape), laters.pop().times(high - low))
 
     def of_ops(self, ops: Sequence[Any], values: dict[Any, Any], results: Sequence[Any]) -> Results:
         """For straight-line ops on whole tensors."""

@@ -174,6 +174,12 @@ def _expand_as(sizes: Sizes, x: Term, y: Term | None, target_shape: Sequence[int
     return _expand(sizes, x, target_shape if y is None else y.shape)
 
 
+@defining(MOVES, "broadcast_tensors")
+def _broadcast_tensors(input: Sequence[Term]) -> list[Term]:
+    shape = broadcast(*(x.shape for x in input))
+    return [x.stretched(shape) for x in input]
+
+
 def tiled_shapes(shape: Sequence[int], repeats: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
     """With a dimension for each repetition: before and after repeating. And the result's."""
     ndim = max(len(shape), len(repeats))

@@ -26,6 +26,7 @@ def all_gather(ranks: Ranks, x: Held, axes: Axes, dim: int) -> Held:
     for axis in reversed(axes):
         own, local = x.axes[dim], x.local[dim]
         if own[-1:] == (axis,):
+            ranks.expect_in_order(local)
             x = x.with_dim(dim, ranks.whole(local, [axis]), own[:-1])
         elif x.term.stored[dim] == 1 and not own and not x.uses(axis):
             x = x.with_dim(dim, local * ranks.ways[axis], (), local * ranks.ways[axis])

@@ -12,6 +12,7 @@ from ..algebra.numbers import Number, is_unknown
 from ..algebra.terms import Shape, Term
 from ..meanings.evaluation import Meanings, without_fed
 from ..meanings.movement import positions
+from . import routing
 from .collectives import COLLECTIVES, collective, listed_sizes, position
 from .mesh import Ranks
 from .reshapes import expanded, reshaped
@@ -37,6 +38,7 @@ _CONVOLUTIONS = ("conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
 class LocalOps:
     def __init__(self, meanings: Meanings, ranks: Ranks) -> None:
         self.meanings, self.ranks, self.terms = meanings, ranks, meanings.terms
+        self._routing = routing.Routing(meanings, ranks)
         self.has_guessed = False
         """A reading of a reshape is always true, but after the wrong one a right program may seem faulty."""
         self._rules: dict[str, Callable[[Call, Sequence[Known], Sequence[Meta | None]], Results | None]] = {
@@ -47,6 +49,9 @@ class LocalOps:
             **dict.fromkeys(["shape", "shape64"], self._shape),
             **dict.fromkeys(["dropout", "bernoulli", "poisson"], self._draw),
             **dict.fromkeys(["c_embedding", "c_embedding_grad"], self._lookup),
+            **dict.fromkeys(routing.MOVES, self._move),
+            **{name + suffix: self._index for name in (*routing.READS, *routing.WRITES) for suffix in ("", "_grad")},
+            "nonzero": self._nonzero,
             "full_with_tensor": self._full,
             "subtract": self._subtract,
             "where": self._where,
@@ -169,6 +174,11 @@ class LocalOps:
         return found.shape
 
     def _reshape(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
+        if isinstance(ids := operands[0], Ids):
+            (found,) = self._reshape(call, [ids.held, *operands[1:]], declared) or [None]
+            if not isinstance(found, Held):
+                return None
+            return [routing.with_start(found, self.terms.reshape(ids.start, found.term.shape))]
         local = self._local_shape(call, operands, declared)
         x, like = operands[call.operand_count - 1], operands[0]
         if not isinstance(x, Held) or not isinstance(like, Held):
@@ -236,6 +246,7 @@ class LocalOps:
         size, axes, local = x.term.shape[dim], x.axes[dim], x.local[dim]
         if start == ranks.start(size, axes) and local == ranks.part(size, axes):
             return x
+        ranks.expect_in_order(local)
         if axes and start == self._start_from_sizes(local, axes):
             return x
         text = f"dimension {dim} is {Held(x.term, x.local, x.axes)} but its start is not that of the rank's shard"
@@ -253,27 +264,45 @@ class LocalOps:
         x, y = operands
         is_start = isinstance(y, Local) and not y.term.shape and y.term.scale in self.ranks.starts
         if is_start and isinstance(x, Held) and isinstance(y, Local) and call.metas[0].dtype.kind == "i":
-            return [Ids(x, y.term.scale)]
+            return [routing.with_start(x, y.term.stretched(x.term.shape))]
         return None
 
     def _where(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
         """A negative index is outside each rank's shard, wherever that starts."""
         condition, x, y = operands
-        if isinstance(y, Ids) and isinstance(x, Held) and x.term.is_uniform and x.term.scale == -1 and not x.partial:
+        is_outside = isinstance(x, Held) and x.term.is_uniform and x.term.scale == -1 and not x.partial
+        if is_outside and isinstance(y, Ids) and y.start.is_uniform and y.start.scale in self.ranks.starts:
             (found,) = self._by_relation(call, [condition, x, y.held], declared)
-            return [Ids(found, y.start)] if isinstance(found, Held) else None
+            return [routing.with_start(found, y.start.stretched(found.term.shape))] if isinstance(found, Held) else None
         return None
 
     def _lookup(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
         table, ids, *others = operands
         if not isinstance(table, Held) or isinstance(ids, Local) or call.attributes["start_index"]:
             return None
-        start = ids.start if isinstance(ids, Ids) else 0
+        if isinstance(ids, Ids) and not ids.start.is_uniform:
+            return None
+        start = ids.start.scale if isinstance(ids, Ids) else 0
         if call.op.forward is not None and table.term.is_uniform and not start:
             return None
         table = self._starting_at(table, 0, start, "so it looks up the wrong rows")
         operands = [table, ids.held if isinstance(ids, Ids) else ids, *others]
         return self._by_relation(call, operands, declared, unsplit=call)
+
+    def _nonzero(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
+        found = isinstance(operands[0], Held) and self._routing.nonzero(call, operands[0], declared)
+        return [found] if found else None
+
+    def _move(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
+        tensors = _with_ids(operands)
+        if tensors is None:
+            return None
+        whole = [x.held if isinstance(x, Ids) else x for x in tensors]
+        return self._routing.moved(call, tensors, self._by_relation(call, whole, declared))
+
+    def _index(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
+        tensors = _with_ids(operands)
+        return tensors and self._routing.indexed(call, tensors, lambda whole: self._by_relation(call, whole, declared))
 
     def _convolution(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
         """Where the channels of the images are split as the filters are, each rank has its share of the groups."""
@@ -284,3 +313,8 @@ class LocalOps:
         if not axes or axes != filter.axes[0] or (groups == 1 and "transpose" in call.op.name):
             return None
         return self._by_relation(call, operands, declared, call.with_attributes(groups=groups * self.ranks.count(axes)))
+
+
+def _with_ids(operands: Sequence[Known]) -> list[Held | Ids] | None:
+    tensors = [x for x in operands if not isinstance(x, Local)]
+    return tensors if len(tensors) == len(operands) and any(isinstance(x, Ids) for x in tensors) else None

@@ -16,6 +16,7 @@ class Ranks:
         """The size, and the axes that cut it."""
         self.note = ""
         """What is odd about the current op, should its result turn out wrong."""
+        self._routed: set[int] = set()
         self._parts: dict[int, tuple[int, str]] = {}
 
     def count(self, axes: Sequence[str]) -> int:
@@ -32,6 +33,20 @@ class Ranks:
                 whole, size = size, self.terms.size(("part", size, axis, self.ways[axis]))
                 self._parts[size] = (whole, axis)
         return size
+
+    def routed(self, size: int, axes: Sequence[str], cause: object) -> int:
+        """The local size of rows that lie on the ranks by their data. They are no range of the whole."""
+        for axis in axes:
+            whole, size = size, self.terms.size(("routed", size, axis, cause))
+            self._parts[size] = (whole, axis)
+            self._routed.add(size)
+        return size
+
+    def expect_in_order(self, local: int) -> None:
+        for part in self._parts_in(local):
+            if part in self._routed:
+                raise Fault("the rows of {0} lie on the ranks by their data, so they cannot be put in order")
+            self.expect_in_order(self._parts[part][0])
 
     def whole(self, local: int, axes: Sequence[str]) -> int:
         for axis in reversed(axes):
@@ -118,6 +133,7 @@ class Ranks:
         for axis in sorted(like.partial):
             held = self.as_partial(held, axis, like.kind)
         for dim, (axes, local) in enumerate(zip(like.axes, like.local)):
+            self.expect_in_order(held.local[dim])
             if held.term.stored[dim] == 1 and held.local[dim] == local:
                 held = held.with_dim(dim, local, axes, like.term.shape[dim])
         if held.axes != like.axes:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from ..algebra.numbers import Number
 from ..algebra.terms import Shape, Term
 
 Axes = tuple[str, ...]
@@ -52,10 +51,10 @@ class Local(NamedTuple):
 
 
 class Ids(NamedTuple):
-    """Indices, less the start of the rank's shard of something."""
+    """Indices, less the start of the rank's shard of what they point into. `start` has their shape."""
 
     held: Held
-    start: Number
+    start: Term
 
 
 class Fault(Exception):
