@@ -135,7 +135,9 @@ class Nodes:
     def _new_product(self, monomial: Monomial) -> Scaled:
         for index, factor in enumerate(monomial.factors):
             inner = self.all[factor.node]
-            is_simple = inner.product and not inner.head and not inner.product.has_sum and len(inner.product.factors) < 2
+            is_simple = (
+                inner.product and not inner.head and not inner.product.has_sum and len(inner.product.factors) < 2
+            )
             if is_simple and inner.product and (seen := substituted(monomial, index, inner.product)):
                 repeats, through = seen
                 scale, node = self.product(through)
@@ -208,7 +210,9 @@ class Nodes:
             left, right = ({factor.node for monomial in side for factor in monomial.factors} for side in sides)
             if left == right:
                 return None
-            latest = max((self.all[number] for number in left ^ right), key=lambda x: (x.height, not x.is_atom, x.number))
+            latest = max(
+                (self.all[number] for number in left ^ right), key=lambda x: (x.height, not x.is_atom, x.number)
+            )
             side = int(latest.number in right)
             opened = sides[side] if latest.is_atom else self.opened(sides[side], latest)
             if opened == sides[side]:

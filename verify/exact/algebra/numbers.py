@@ -1,6 +1,6 @@
 """Rational numbers, some of which stand for unknowns.
 
-An unknown scalar or size is a random number of 128 bits. Arithmetic on unknowns is then plain arithmetic, and two
+An unknown scalar or size is a random number of 160 bits. Arithmetic on unknowns is then plain arithmetic, and two
 different formulas agree only by a chance of about 2**-100. Nothing but + - * / is ever applied to such a number.
 """
 
@@ -12,8 +12,9 @@ from functools import lru_cache
 import numpy as np
 
 Number = int | Fraction
-_BITS = 128
-_LARGEST_KNOWN = 1 << 100
+_BITS = 160
+_LARGEST_KNOWN = 1 << 135
+"""Every float32 is less."""
 _SHORT_DECIMAL = 4
 _LARGEST_SQUARE = 1 << 16
 _LEAST_SINGLE = 1e-37

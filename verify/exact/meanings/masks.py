@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ....dialects.define.call import Call
 from ..algebra.nodes import Scaled
-from ..algebra.numbers import INFINITY, Number, is_unknown, ratio
+from ..algebra.numbers import INFINITY, Number, is_unknown
 from ..algebra.terms import Term, Terms
 from .atoms import kind_of
 from .table import MOVES, defining
@@ -81,12 +81,7 @@ def with_infinite_mask(terms: Terms, scores: Term, axis: int) -> Term:
         weight = own * scale * scores.scale
         if factor and head and head[0] == "later" and not is_unknown(head[3]) and head[3] >= 0:
             is_along_rows = head[2] == scores.shape[-1] and factor.labels[-1] == monomial.free - 1
-            if is_along_rows and weight <= _HIDES and _is_literal(weight):
+            if is_along_rows and weight <= _HIDES and not is_unknown(weight):
                 weight = -INFINITY
         summands.append(Scaled(weight, node))
     return terms.like(scores, terms.nodes.sum(summands))
-
-
-def _is_literal(number: Number) -> bool:
-    """The least float32 is as large as an unknown, but is mostly a power of 2."""
-    return not is_unknown(number) or not is_unknown(ratio(number, 2**100))

@@ -68,7 +68,7 @@ def _full_with_tensor(terms: Terms, sizes: Sizes, value: Term, shape: Sequence[N
 
 @defining(MOVES, "assign_value")
 def _assign_value(terms: Terms, shape: Sequence[int], values: Sequence[Number], call: Call) -> Term | None:
-    if not 0 < len(values) <= MOST_ELEMENTS or any(map(is_unknown, values)):
+    if not 0 < len(values) <= MOST_ELEMENTS or (any(map(is_unknown, values)) and not is_float(result_dtype(call))):
         return None
     elements = [terms.constant(_stored_as(value, result_dtype(call)) or 0, [1]) for value in values]
     return terms.reshape(terms.concat(elements, 0), shape)
@@ -291,6 +291,17 @@ def _unbind(terms: Terms, input: Term, axis: int) -> list[Term] | None:
 @defining(MOVES, "stack_grad")
 def _stack_grad(terms: Terms, out_grad: Term, axis: int) -> list[Term] | None:
     return _unbind(terms, out_grad, axis)
+
+
+@defining(MOVES, "gather_nd")
+def _gather_nd(terms: Terms, x: Term, index: Term) -> Term | None:
+    """The shape in which the indices are listed makes no difference."""
+    *listed, depth = index.shape
+    if is_unknown(depth) or not depth or 0 in listed:
+        return None
+    stored, rest = index.stored[:-1], x.shape[depth:]
+    flat = terms.reshape(index.stretched([*stored, depth]), [math.prod(stored), depth])
+    return terms.atom(("gather_nd",), [x, flat], [*stored, *rest]).stretched([*listed, *rest])
 
 
 @defining(MOVES, "where")

@@ -83,7 +83,9 @@ class Routing:
             results.append(self.ranks.settled(found.with_dim(own, *(tokens if has_tokens else rows)[1:])))
         return results
 
-    def _route(self, call: Call, name: str, names: Sequence[str], operands: Sequence[Held | Ids]) -> tuple[int, Cut, Cut]:
+    def _route(
+        self, call: Call, name: str, names: Sequence[str], operands: Sequence[Held | Ids]
+    ) -> tuple[int, Cut, Cut]:
         """The one dimension of x that routed coordinates point into."""
         indices = [x for operand, x in zip(names, operands) if operand in ("index", "indices")]
         starts: list[Number] = []
