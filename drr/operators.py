@@ -73,7 +73,7 @@ def with_formulas(item: Any, matched: Container[Term]) -> Any:
             seen.add(item)
             item.arguments = visit(item.arguments)
             item.keywords = visit(item.keywords)
-        elif type(item) in (list, tuple):
+        elif isinstance(item, list | tuple):
             return type(item)([visit(inner) for inner in item])
         elif isinstance(item, dict):
             return {key: visit(inner) for key, inner in item.items()}

@@ -170,6 +170,14 @@ def test_paddle_runs_the_result_with_its_new_weights(name, tmp_path):
     model.compare(outputs, tolerance=1e-4)
 
 
+def test_paddle_runs_the_result_on_an_empty_batch():
+    net = Net()
+    program = build(lambda x: net.linear(pd.flatten(pd.reshape(x, shape=[0, 5, 2, 4]), stop_axis=3)), ["x"], x=TOKENS)
+    written = apply(program, "inference")
+    assert working(written) == "reshape fc"
+    assert in_paddle(written, {"x": TOKENS[:0]}, net.weights)["out0"].shape == (0, 8)
+
+
 def test_a_scales_bias_is_written_as_paddles_onednn_passes_read_it(tmp_path):
     save(build(lambda x: x + 0.1, x=TOKENS), tmp_path / "model.json")
     ops = json.loads((tmp_path / "model.json").read_text())["program"]["regions"][0]["blocks"][0]["ops"]

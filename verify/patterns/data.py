@@ -35,7 +35,7 @@ class Case:
     def inputs(self, feeds: Mapping[str, Feed], rng: np.random.Generator) -> Tensors:
         """All inputs are of this kind, or one is, or some are. The others are ordinary."""
         names = [name for name, feed in feeds.items() if not (feed.is_weight and self.edge == "infinite")]
-        count = rng.choice([len(names), len(names), 1, rng.integers(len(names) + 1) or 1])
+        count = rng.choice([len(names), len(names), 1, int(rng.integers(len(names) + 1)) or 1])
         chosen = set(rng.permutation(names)[:count])
         return {name: _drawn(self if name in chosen else ORDINARY, feed, rng) for name, feed in feeds.items()}
 

@@ -21,6 +21,8 @@ Nudge = Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]
 """From a result, and the operands that it was computed from."""
 _NOISY_RUNS = 8
 _MARGIN = 4
+_GRADIENT_DECADES = 12
+"""A gradient is a longer product, whose overflow on data beyond so many powers of 10 depends on its order."""
 _EXACT_BITS = 4
 """A number with no more significant bits than this, such as 0, 1 or 2.5, is taken to have no rounding error."""
 
@@ -86,7 +88,7 @@ class Trial:
 
         for name, want in source.fetched.items():
             is_gradient = name in self.instance.gradients
-            if is_gradient and case.edge == "infinite":
+            if is_gradient and (case.edge == "infinite" or abs(np.log10(case.size)) > _GRADIENT_DECADES):
                 continue
             got = after[name]
             if _is_real(want) and (got.shape, got.dtype) == (want.shape, want.dtype):

@@ -1,0 +1,57 @@
+"""How many small changes to our own patterns `prove` catches. The share stands in docs/adding-a-pattern.md."""
+
+import pytest
+from mutants import mutants, sampled_mutants
+from pirkit.passes.fusion.everything import FUSIONS
+from pirkit.passes.inference import everything
+from pirkit.runtime import Disproved, prove
+
+STEPS = (*FUSIONS, *everything.SIMPLIFICATIONS, *everything.FUSIONS)
+PATTERNS = {pattern.name: pattern for step in STEPS for pattern in getattr(step, "patterns", ())}
+
+NO_RESULT_DEPENDS_ON_IT = (
+    "may have any accumulation_count",
+    "may have any lazy_mode",
+    "has another general",
+    "activation_of_sum: fused_elemwise_add_activation swaps x and y",
+    "scale_conv: depthwise_conv2d may have any fuse_relu_before_depthwise_conv",
+    "a sum of the biases that is no larger than they are",
+    "add_norm: it does not need one dtype",
+)
+ONLY_ROUNDING_DOES = ("no cast that rounds on purpose", "a bias of the result's dtype")
+THE_TYPES_RULE_IT_OUT = (
+    "reshape may have any allow_zero",
+    "split_with_num may have any num",
+    "flatten may have any stop_axis",
+    "it does not need one axis",
+    "it does not need static heads",
+    "it does not need masks of at most four dimensions",
+)
+EQUIVALENT = (*NO_RESULT_DEPENDS_ON_IT, *ONLY_ROUNDING_DOES, *THE_TYPES_RULE_IT_OUT)
+
+
+def passes(pattern, mutant):
+    with mutant:
+        try:
+            return bool(prove(pattern))
+        except Disproved:
+            return False
+
+
+def test_each_wrong_flag_and_operand_order_of_a_product_is_caught():
+    pattern = PATTERNS["transposed_right"]
+    changes = {words: mutant for words, mutant in mutants(pattern) if "another" in words or "swaps" in words}
+    assert len(changes) == 3
+    assert [words for words, mutant in changes.items() if passes(pattern, mutant)] == []
+
+
+@pytest.mark.sweep
+def test_the_share_of_mutants_that_is_caught():
+    survives = {}
+    for name, pattern in PATTERNS.items():
+        for words, mutant in sampled_mutants(pattern, 1).items():
+            if not f"{name}: {words}".endswith(EQUIVALENT):
+                survives[f"{name}: {words}"] = passes(pattern, mutant)
+    missed = [words for words in survives if survives[words]]
+    print(f"caught {len(survives) - len(missed)} of {len(survives)}; missed:", *missed, sep="\n")
+    assert len(missed) <= 0.4 * len(survives)
