@@ -142,15 +142,24 @@ def _odd_space(text: str) -> str:
     return ""
 
 
-def load_plan(path: str | os.PathLike[str]) -> Plan:
-    """A plan from its TOML file."""
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     file = os.fspath(path)
     text = decode(read_bytes(path), file)
     try:
-        if not (sections := tomllib.loads(text)):
-            raise PirkitError(f"{file}: the plan is empty")
-        return Plan.of(sections, file)
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, ValueError) as error:
         raise PirkitError(f"{file}: this is not valid TOML: {error}{_odd_space(text)}") from None
+    except RecursionError:
+        raise PirkitError(f"{file}: its lists or tables are nested too deeply") from None
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """A plan from its TOML file."""
+    file = os.fspath(path)
+    sections = read_toml(path)
+    if not sections:
+        raise PirkitError(f"{file}: the plan is empty")
+    try:
+        return Plan.of(sections, file)
     except RecursionError:
         raise PirkitError(f"{file}: its lists or tables are nested too deeply") from None

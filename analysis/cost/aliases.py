@@ -1,6 +1,6 @@
 """Which results take no memory of their own, because the kernel hands back a tensor that it already has."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from xdsl.ir import SSAValue
@@ -8,7 +8,16 @@ from xdsl.ir import SSAValue
 from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.dims import flatten
-from ...dialects.types import is_half
+from ...dialects.types import Meta, is_half
+
+_VIEWS = frozenset({"reshape", "flatten", "squeeze", "unsqueeze", "assign", "share_data"})
+
+
+def is_view(call: Call, results: Sequence[Meta | None]) -> bool:
+    """Whether on a GPU the first result is the one operand whose data is read. The interpreter copies it."""
+    if call.op is pd.cast:
+        return call.metas[0] is results[0]
+    return (call.op.forward or call.op).short_name in _VIEWS
 
 
 @lru_cache(maxsize=1 << 12)

@@ -20,8 +20,9 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ..liveness import Lifetimes
 from ..shapes.ranks import RankShapes
 from ..stages import JobMemory, Stages
+from .kernels import accumulation_kernel
 from .traffic import Message
-from .walk import Buffer, Trace, Walk
+from .walk import Buffer, Event, Trace, Walk
 
 CURVE_POINTS = 400
 
@@ -71,9 +72,12 @@ class StageCost(NamedTuple):
     job_flops: dict[Operation, int]
     """In the first micro-batch."""
     unsized: dict[SSAValue, None]
+    job_events: dict[Operation, list[Event]]
 
 
-def stage_cost(stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordinates: Mapping[str, int]) -> StageCost:
+def stage_cost(
+    stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordinates: Mapping[str, int], new_walk: type[Walk]
+) -> StageCost:
     stage = coordinates[stages.pipeline.axis]
     micro_batches = stages.pipeline.micro_batches
     first_of_likeness: dict[tuple[int, ...], int] = {}
@@ -81,7 +85,7 @@ def stage_cost(stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordin
     for micro_batch in range(micro_batches):
         likeness = shapes.classes.likeness({**coordinates, MICRO: micro_batch})
         first_alike.append(first_of_likeness.setdefault(likeness, micro_batch))
-    walks = {first: Walk(shapes, lifetimes, {**coordinates, MICRO: first}) for first in first_of_likeness.values()}
+    walks = {first: new_walk(shapes, lifetimes, {**coordinates, MICRO: first}) for first in first_of_likeness.values()}
     memories = {op: stages.memory_of(op) for op in stages.ops_on[stage] if isinstance(op, JobOp)}
     profiles = {first: _profiles(stages, stage, walk, memories) for first, walk in walks.items()}
 
@@ -104,7 +108,22 @@ def stage_cost(stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordin
             if first == 0:
                 total.loops += trace.loops
     job_flops = {op: profile.trace.flops for op, profile in profiles[0].items()}
-    return StageCost(total, job_flops, walks[0].unsized)
+    job_events = {job: profiles[0][job].trace.events for job in memories}
+    _add_work_between_jobs(stages, stage, walks[0], job_events)
+    return StageCost(total, job_flops, walks[0].unsized, job_events)
+
+
+def _add_work_between_jobs(stages: Stages, stage: int, walk: Walk, events: dict[Operation, list[Event]]) -> None:
+    """A job ends by adding its results to their sums, and by sending those that other stages read."""
+    for op in stages.ops_on[stage]:
+        if is_op(op, dist.all_reduce) and stages.pipeline.micro_batches > 1:
+            job = op.operands[0].owner
+            assert isinstance(job, Operation)
+            events[job].append(Event(op, accumulation_kernel(walk.buffers[op.results[0]].bytes)))
+    for message in _transfers(stages, stage, walk):
+        maker = message.value.owner
+        if message.kind == "send" and isinstance(maker, JobOp):
+            events[maker].append(Event(maker, message))
 
 
 def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, JobMemory]) -> dict[Operation, _Profile]:

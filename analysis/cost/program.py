@@ -22,7 +22,7 @@ from ..shapes.shards import Shape
 from ..stages import Stages
 from .pipeline import stage_cost
 from .sizes import bytes_of
-from .walk import Trace, Walk
+from .walk import Event, Trace, Walk
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class RankCost:
     job_flops: Mapping[Operation, int]
     unsized: Mapping[SSAValue, None]
     """The values of which a size is not known, and counts as 1."""
+    job_events: Mapping[Operation, list[Event]]
 
     @property
     def state_bytes(self) -> int:
@@ -54,8 +55,8 @@ class ProgramCost:
         self.block = function.body.block
         self.variables = interface(function)
         self.mesh = mesh_of(function) if is_local(function) else Mesh()
-        self._stages = Stages(function) if is_pipelined(function) else None
-        self.pipeline = self._stages.pipeline if self._stages else None
+        self.stages = Stages(function) if is_pipelined(function) else None
+        self.pipeline = self.stages.pipeline if self.stages else None
         self._has_input_sizes = bool(inputs)
         self._lifetimes = Lifetimes(self.block)
 
@@ -93,15 +94,15 @@ class ProgramCost:
             choices.append(sorted([*positions, *itertools.islice(others, 1)]))
         return (dict(zip(named, chosen)) for chosen in itertools.product(*choices))
 
-    def of(self, coordinates: dict[str, int]) -> RankCost:
+    def of(self, coordinates: dict[str, int], new_walk: type[Walk] = Walk) -> RankCost:
         state = self._state_held(coordinates)
         resident = sum(size for name, size in state.items() if name in self.variables.state)
-        if self._stages:
-            trace, job_flops, unsized = stage_cost(self._stages, self.shapes, self._lifetimes, coordinates)
-            return RankCost(coordinates, state, resident, trace, job_flops, unsized)
-        walk = Walk(self.shapes, self._lifetimes, coordinates)
+        if self.stages:
+            stage = stage_cost(self.stages, self.shapes, self._lifetimes, coordinates, new_walk)
+            return RankCost(coordinates, state, resident, *stage)
+        walk = new_walk(self.shapes, self._lifetimes, coordinates)
         trace, _ = walk.trace(self.block)
-        return RankCost(coordinates, state, resident, trace, {}, walk.unsized)
+        return RankCost(coordinates, state, resident, trace, {}, walk.unsized, {})
 
     def _state_held(self, coordinates: Mapping[str, int]) -> dict[str, int]:
         variables = self._state_on.get(None, [])

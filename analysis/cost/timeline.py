@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from ...dialects.dist.jobs import SCHEDULED, Action, job_needs
+from ...dialects.dist.jobs import SCHEDULED, Action, Key, Schedule, job_needs
 from ...dialects.dist.pipeline import Pipeline
 
 
@@ -38,6 +38,18 @@ def play(pipeline: Pipeline, durations: Mapping[Operation, float]) -> Timeline:
     for stage, ends in enumerate(pipeline.schedule.timeline(job_needs(pipeline.jobs), by_key)):
         stages.append([Interval(action, end - by_key[stage, action.kind, action.chunk], end) for action, end in ends])
     return Timeline(stages)
+
+
+def schedule_seconds(schedule: Schedule, seconds: Mapping[Key, float]) -> float:
+    """The length of a schedule that has no program yet, if chunk c of stage s follows chunk c of stage s - 1.
+
+    `seconds` holds one run of each job, with what it sends, by stage, kind and chunk.
+    """
+    chain = sorted((key for key in seconds if key[1] == "F"), key=lambda key: (key[2], key[0]))
+    chain += [(stage, "B", chunk) for stage, _, chunk in reversed(chain) if (stage, "B", chunk) in seconds]
+    needs = {key: chain[index - 1 : index] if index else [] for index, key in enumerate(chain)}
+    needs |= {(stage, kind, chunk): [(stage, "B", chunk)] for stage, kind, chunk in seconds if kind == "W"}
+    return max(stage[-1][1] for stage in schedule.timeline(needs, seconds))
 
 
 def balanced_durations(pipeline: Pipeline) -> dict[Operation, float]:

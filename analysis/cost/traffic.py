@@ -15,7 +15,7 @@ def kind_of(collective: DefinedOp) -> str:
     return collective.DEFINITION.short_name.removesuffix("_start")
 
 
-def _share_sent(kind: str, group_size: int) -> float:
+def share_sent(kind: str, group_size: int) -> float:
     """As a multiple of the tensor that the rank hands in."""
     others = group_size - 1
     if kind == "all_reduce":
@@ -29,7 +29,7 @@ def _share_sent(kind: str, group_size: int) -> float:
 
 def bytes_sent(collective: Mapping[str, Any]) -> float:
     """What one rank sends for an entry of its statistics, with ring algorithms."""
-    return _share_sent(collective["kind"], collective["group_size"]) * collective["bytes"]
+    return share_sent(collective["kind"], collective["group_size"]) * collective["bytes"]
 
 
 class Message(NamedTuple):
@@ -49,7 +49,7 @@ class Message(NamedTuple):
     @property
     def sent(self) -> float:
         """Each time."""
-        return _share_sent(self.kind, self.group_size) * bytes_of(self.tensor)
+        return share_sent(self.kind, self.group_size) * bytes_of(self.tensor)
 
     def repeated(self, times: int) -> "Message":
         return self._replace(times=self.times * times)

@@ -23,6 +23,7 @@ from ..shapes.facts import Fact, specialised
 from ..shapes.ranks import RankShapes
 from .aliases import aliases_of
 from .flops import flops_of_call, used_results
+from .kernels import Kernel
 from .sizes import bytes_of
 from .traffic import Message, kind_of
 
@@ -47,6 +48,13 @@ class Loop(NamedTuple):
     sent: float
 
 
+class Event(NamedTuple):
+    """What a device does next: a kernel, a message, or with neither, the wait for a started collective."""
+
+    op: Operation
+    work: Kernel | Message | None
+
+
 @dataclass
 class Trace:
     """What a run of ops costs. Memory is counted from what was live when it began."""
@@ -58,6 +66,8 @@ class Trace:
     """The bytes that are live at each op."""
     messages: list[Message] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    """Only a `DeviceWalk` notes them."""
 
     def sent_since(self, first_message: int) -> float:
         return sum(message.sent * message.times for message in self.messages[first_message:])
