@@ -17,6 +17,8 @@ from .dataflow import backward_slice, enclosing_op, forward_slice, producers
 
 UPDATING = "updating_step"
 """Marks the `if` in which gradient merge updates."""
+RECOMPUTED = "bwd_recompute_id"
+"""Marks the copy of a forward op that the backward pass runs."""
 LOSS_SCALE, GOOD_STEPS, BAD_STEPS = "loss_scaling", "num_good_steps", "num_bad_steps"
 """The state of dynamic loss scaling."""
 
@@ -167,7 +169,7 @@ def _roles(block: Block, producers_of: Producers, seeds: list[DefinedOp], of_gra
     if not any(is_op(op, pd.fetch) for op in block.ops):
         # Nothing keeps the loss, so the forward pass is known only by what it saves for the grad ops.
         saved = (producer for op in block.ops if is_grad_op(op) for producer in producers_of[op])
-        earliest = {op: Role.FORWARD for op in saved if "bwd_recompute_id" not in op.attributes}
+        earliest = {op: Role.FORWARD for op in saved if RECOMPUTED not in op.attributes}
     role = Role.FORWARD
     for op in reversed(producers_of):
         # A check of sizes goes with the op that follows it, and for which it is made.

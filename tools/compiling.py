@@ -19,6 +19,7 @@ from ..passes.planning import prepare_plan
 
 # A job without a check or a report starts without their code.
 if TYPE_CHECKING:
+    from ..analysis.cost.cluster import Cluster
     from ..verify.checker import Checker
     from ..verify.exact.verifier import Verifier
     from .report.document import CostReport
@@ -93,6 +94,7 @@ def report_on(
     shapes: Mapping[str, tuple[int, ...]] | None,
     source: str,
     export_notes: Sequence[ExportNote] = (),
+    cluster: Cluster | None = None,
 ) -> CostReport:
     """`shapes` are those of the inputs, which come from `source`. Of several programs, only the passes are reported."""
     from .report.document import CostReport
@@ -100,5 +102,5 @@ def report_on(
 
     recorder = compilations[0].recorder if len(compilations) == 1 else None
     reports = [report for compilation in compilations for report in compilation.reports]
-    data = summarise(recorder, reports, shapes, source)
+    data = summarise(recorder, reports, shapes, source, cluster)
     return CostReport(data | {"export_notes": [note._asdict() for note in export_notes]})

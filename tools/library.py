@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.errors import PirkitError
 from ..dialects.verification import verify as verify_form
+from ..formats.cluster import ClusterLike, load_cluster
 from ..formats.plan import Plan, load_plan
 from ..formats.programs import StoredProgram, module_of, open_program
 from ..formats.weights.tensors import read_tensors, read_weights
@@ -80,6 +81,7 @@ def compile_program(
     params: _Params = None,
     check: bool = False,
     verify: bool = False,
+    cluster: ClusterLike | None = None,
 ) -> Compiled[ModuleOp]: ...
 @overload
 def compile_program(
@@ -91,6 +93,7 @@ def compile_program(
     params: _Params = None,
     check: bool = False,
     verify: bool = False,
+    cluster: ClusterLike | None = None,
 ) -> Compiled[Program]: ...
 def compile_program(
     program: Any,
@@ -101,6 +104,7 @@ def compile_program(
     params: _Params = None,
     check: bool = False,
     verify: bool = False,
+    cluster: ClusterLike | None = None,
 ) -> Compiled[Any]:
     """Do to a copy of a program what `pirkit-opt` does, and give it with a report of what it costs.
 
@@ -111,8 +115,12 @@ def compile_program(
     params   weights for the check, or their file; by default the program's own, or else seeded ones
     check    run the program after each pass, and raise `CheckFailed` or `NotChecked` unless its results are equal
     verify   show after each pass, without running, that the program is equal; or raise `NotEqual`
+    cluster  a cluster's file, or a dict of its table; the report then predicts the step's time, and whether it fits
     """
     plan, passes = _plan(plan), _passes(passes)
+    cluster = None if cluster is None else load_cluster(cluster)
+    if cluster:
+        cluster.expect_room_for(plan.mesh)
     source = os.fspath(inputs) if isinstance(inputs, str | os.PathLike) else "inputs"
     given: Any = read_tensors(Path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(given, Mapping | None) or not isinstance(params, Mapping | str | os.PathLike | None):
@@ -135,4 +143,4 @@ def compile_program(
         if verify:
             compilation.verify_each()
         compilation.run()
-        return Compiled(copy, report_on([compilation], shapes, source))
+        return Compiled(copy, report_on([compilation], shapes, source, cluster=cluster))

@@ -14,6 +14,7 @@ from ..dialects.define.targets import TARGETS
 from ..dialects.errors import PirkitError
 from ..dialects.ps.job import interface_of
 from ..formats.claims import allow_replacing, claim_output, is_same_file, note_inputs
+from ..formats.cluster import load_cluster
 from ..formats.files import STDIN, Content, write_files
 from ..formats.locating import find_program
 from ..formats.mlir.text import new_context, print_mlir
@@ -54,6 +55,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--params", metavar="FILE", action="append", default=[], help="weights for --check and Paddle's files")
     add("--explain", metavar="PATTERN_OR_PASS", help="say what stopped each near match")
     add("--report", metavar="FILE", help="write what the plan costs and what each pass did, as x.html or x.json")
+    add("--cluster", metavar="FILE.toml", help="predict the step's time and memory there, also in --report")
     add("--load", metavar="FILE.py", action="append", default=[], help="import passes, patterns, ops and rules")
     add("--describe", action="store_true", help="list the inputs, parameters and fetches that a plan can name")
     add("--list-passes", action="store_true", help="list the passes")
@@ -80,13 +82,17 @@ class _Invocation:
         self.args = args
         self.path = None if args.input in (None, "-") else find_program(args.input)
         self.plan = load_plan(args.plan) if args.plan else Plan()
+        self.cluster = None if args.cluster is None else load_cluster(args.cluster)
+        if self.cluster:
+            self.cluster.expect_room_for(self.plan.mesh)
+        self.is_reported = bool(args.report or self.cluster)
         self.pipeline = parse_passes(args.passes) if args.passes is not None else None
         if self.pipeline is None and not args.plan:
             self.pipeline = []
         self.writer = writer_for(args.emit, args.output_file, args.rank)
         self._expect_fitting_outputs()
         self._claim_outputs()
-        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or args.report) else None
+        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or self.is_reported) else None
 
         self.texts: list[str] = []
         self.files: dict[Path, Content] = {}
@@ -159,7 +165,7 @@ class _Invocation:
 
     def _compile(self, module: ModuleOp, weights: Tensors | None) -> "Checker | None":
         args = self.args
-        compilation = Compilation(module, self.plan, self.pipeline, bool(args.report), showing_progress)
+        compilation = Compilation(module, self.plan, self.pipeline, self.is_reported, showing_progress)
         passes = compilation.manager.passes
         for step in passes:
             if args.target and isinstance(step, Pass) and step.get_attr("target") == "":
@@ -178,7 +184,7 @@ class _Invocation:
                 print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
 
         compilation.run(print_between if args.print_between_passes else None, explain=bool(args.explain))
-        if args.report:
+        if self.is_reported:
             self.reported.append(compilation)
         if args.explain:
             print(explanation(args.explain, passes, compilation.reports), file=sys.stderr)
@@ -195,10 +201,15 @@ class _Invocation:
         if args.output_file not in (None, "-") and not self.writer:
             self.files[Path(args.output_file)] = text.encode()
             text = ""
-        if args.report:
+        if self.is_reported:
             shapes = None if self.inputs is None else {name: x.shape for name, x in self.inputs.items()}
-            report = report_on(self.reported, shapes, args.inputs, self.export_notes)
-            self.files[Path(args.report)] = report.contents(args.report)
+            report = report_on(self.reported, shapes, args.inputs, self.export_notes, self.cluster)
+            if args.report:
+                self.files[Path(args.report)] = report.contents(args.report)
+            if self.cluster:
+                from .report.prediction import summary_line
+
+                print(summary_line(report.data), file=sys.stderr)
         if self.writer and args.output_file:
             self.writer.write(Path(args.output_file), self.files)
         else:

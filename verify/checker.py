@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.cost.step import merged_steps
 from ..dialects.dist.program import mesh_of
 from ..dialects.errors import PirkitError, PirkitWarning
 from ..dialects.interface import Interface, stored_state
@@ -26,7 +27,7 @@ from ..runtime.interpreter import CannotRun
 from ..runtime.live import MAX_RANKS
 from ..runtime.rank import Tensors
 from ..runtime.shards import conformed
-from .merging import has_dropout, merged_steps, repeated, written_on_every_step
+from .merging import has_dropout, repeated, written_on_every_step
 from .outcomes import Noise, Outcome, Tolerance, first_difference, paired_results
 from .precision import COARSE, kinds_of_state, makes_choices, tolerance_of
 from .samples import DYNAMIC_SIZES, sample, sampled_shape

@@ -5,22 +5,11 @@ from dataclasses import replace
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from ..analysis.training_step import UPDATING
 from ..dialects.define.definition import pd
 from ..dialects.ir.control_flow import IfOp
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ps.job import interface_of
 from .outcomes import STATE, Outcome
-
-
-def merged_steps(module: ModuleOp) -> int:
-    """How many steps the program takes for one update."""
-    for op in module.walk():
-        if isinstance(op, IfOp) and UPDATING in op.attributes and isinstance(test := op.condition.owner, DefinedOp):
-            for count in (operand.owner for operand in test.operands):
-                if isinstance(count, DefinedOp) and is_op(count, pd.full):
-                    return max(int(count["value"]), 1)
-    return 1
 
 
 def written_on_every_step(module: ModuleOp) -> set[str]:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ...dialects.dist.placement import Mesh
+from ...dialects.errors import PirkitError
+
 DEVICES: Mapping[str, Mapping[str, float]] = {
     "A100-40GB": {"tflops": 312, "memory_gib": 40, "memory_gbytes_per_s": 1555, "link_gbytes_per_s": 300},
     "A100-80GB": {"tflops": 312, "memory_gib": 80, "memory_gbytes_per_s": 2039, "link_gbytes_per_s": 300},
@@ -59,3 +62,10 @@ class Cluster:
     @property
     def reserve_bytes(self) -> int:
         return int(self.constants.reserve * self.memory_bytes)
+
+    def expect_room_for(self, mesh: Mesh) -> None:
+        if mesh.size > self.devices:
+            raise PirkitError(
+                f"{self.file}: the mesh {mesh} needs {mesh.size} devices, but the cluster has {self.devices} "
+                f"(nodes = {self.nodes}, devices_per_node = {self.devices_per_node}); shrink the mesh, or add nodes"
+            )

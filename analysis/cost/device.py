@@ -2,17 +2,21 @@
 
 from functools import lru_cache
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects.define.call import Call
 from ...dialects.define.definition import dist
+from ...dialects.dist.submeshes import EVERY, is_transfer
 from ...dialects.errors import ShapeError
+from ...dialects.ir.control_flow import GroupOp
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.types import Meta
+from ..dataflow import data_read
 from ..shapes.facts import Fact, specialised
 from .aliases import is_view
 from .flops import used_results
 from .kernels import NO_KERNEL, Kernel, kernel_of_call
+from .sizes import bytes_of
 from .walk import Buffer, Event, Walk
 
 
@@ -30,7 +34,8 @@ class DeviceWalk(Walk):
         first_message = len(trace.messages)
         results = super().run_op(op)
         if messages := trace.messages[first_message:]:
-            trace.events += [Event(op, message) for message in messages]
+            peer = op["target"] if is_transfer(op) and op["target"] != EVERY else None
+            trace.events += [Event(op, message._replace(peer=peer)) for message in messages]
         elif op.DEFINITION is dist.wait:
             trace.events.append(Event(op, None))
         else:
@@ -42,6 +47,22 @@ class DeviceWalk(Walk):
             elif is_view(op.call, tensors):
                 results[0] = self.buffers[_viewed(op)]
         return results
+
+    def _run_regions(self, op: Operation) -> list[Buffer]:
+        first_event = len(self._trace.events)
+        results = super()._run_regions(op)
+        if isinstance(op, GroupOp):
+            self._compile(op, first_event, results)
+        return results
+
+    def _compile(self, group: GroupOp, first_event: int, results: list[Buffer]) -> None:
+        """A kernel compiler makes one kernel of a group, so only what enters and leaves it goes through memory."""
+        events = self._trace.events
+        kernels = [event.work for event in events[first_event:] if isinstance(event.work, Kernel)]
+        if kernels and len(kernels) == len(events) - first_event:
+            read = {value for value in data_read(group) if not group.is_ancestor(value.owner)}
+            size = sum(bytes_of(buffer.tensor) for buffer in [*results, *map(self.buffers.__getitem__, read)])
+            events[first_event:] = [Event(events[-1].op, Kernel(sum(kernel.flops for kernel in kernels), size))]
 
 
 def _viewed(op: DefinedOp) -> SSAValue:

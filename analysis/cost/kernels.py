@@ -13,7 +13,7 @@ from .cluster import Cluster
 from .flops import flops_of_call, used_results
 from .sizes import bytes_of
 
-_NO_KERNEL = frozenset({"data", "parameter", "fetch", "write_back", "shape", "shape64", "axis_index", "span"})
+_NO_KERNEL = frozenset({"data", "parameter", "shape", "shape64", "axis_index", "span"})
 _LOOKUPS = frozenset({"embedding", "c_embedding", "gather", "gather_nd", "index_select", "slice", "strided_slice"})
 """They read no more of an operand than they give."""
 _SLOWDOWN = {"float32": 2, "float64": 16, "complex64": 8, "complex128": 64}
@@ -53,7 +53,7 @@ def accumulation_kernel(size: float) -> Kernel:
 @lru_cache(maxsize=1 << 12)
 def kernel_of_call(call: Call, results: tuple[Meta | None, ...], used: tuple[bool, ...]) -> Kernel:
     """One kernel, which reads each operand once and writes each result that is used. So fusing ops saves time."""
-    if call.op.short_name in _NO_KERNEL or is_view(call, results):
+    if call.op.effect or call.op.short_name in _NO_KERNEL or is_view(call, results):
         return NO_KERNEL
     try:
         flops = flops_of_call(call, results, used)

@@ -108,7 +108,7 @@ def stage_cost(
             if first == 0:
                 total.loops += trace.loops
     job_flops = {op: profile.trace.flops for op, profile in profiles[0].items()}
-    job_events = {job: profiles[0][job].trace.events for job in memories}
+    job_events: dict[Operation, list[Event]] = {job: profiles[0][job].trace.events for job in memories}
     _add_work_between_jobs(stages, stage, walks[0], job_events)
     return StageCost(total, job_flops, walks[0].unsized, job_events)
 
@@ -122,8 +122,8 @@ def _add_work_between_jobs(stages: Stages, stage: int, walk: Walk, events: dict[
             events[job].append(Event(op, accumulation_kernel(walk.buffers[op.results[0]].bytes)))
     for message in _transfers(stages, stage, walk):
         maker = message.value.owner
-        if message.kind == "send" and isinstance(maker, JobOp):
-            events[maker].append(Event(maker, message))
+        if message.kind == "send" and isinstance(maker, Operation):
+            events.setdefault(maker, []).append(Event(maker, message))
 
 
 def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, JobMemory]) -> dict[Operation, _Profile]:

@@ -38,6 +38,7 @@ class RankCost:
     unsized: Mapping[SSAValue, None]
     """The values of which a size is not known, and counts as 1."""
     job_events: Mapping[Operation, list[Event]]
+    """In a pipeline, one run of each job, and the transfers of what is sent once a step."""
 
     @property
     def state_bytes(self) -> int:
@@ -52,12 +53,13 @@ class ProgramCost:
     """`inputs` holds the whole shapes of dynamic inputs. A program that is not lowered counts as one rank's."""
 
     def __init__(self, function: func.FuncOp, inputs: Mapping[str, Shape] = {}) -> None:
+        self.function = function
+        self.inputs = inputs
         self.block = function.body.block
         self.variables = interface(function)
         self.mesh = mesh_of(function) if is_local(function) else Mesh()
         self.stages = Stages(function) if is_pipelined(function) else None
         self.pipeline = self.stages.pipeline if self.stages else None
-        self._has_input_sizes = bool(inputs)
         self._lifetimes = Lifetimes(self.block)
 
         axes = mesh_of(function)
@@ -74,7 +76,7 @@ class ProgramCost:
     def _refuse_input_sizes(self, op: Operation, error: ShapeError) -> None:
         """In a branch or a loop, these sizes may never reach the op."""
         always_runs = op.parent is self.block or isinstance(op.parent_op(), JobOp)
-        if self._has_input_sizes and always_runs:
+        if self.inputs and always_runs:
             raise PirkitError(f"{describe(op)}: the sizes of the inputs do not fit: {error}") from None
 
     def representatives(self) -> Iterator[dict[str, int]]:

@@ -80,6 +80,7 @@ class Trace:
 class _Branch(NamedTuple):
     sent: float
     flops: int
+    events: list[Event]
     messages: range
     results: list[Buffer]
 
@@ -215,18 +216,22 @@ class Walk:
     def _run_costlier_branch(self, op: IfOp) -> list[Buffer]:
         """Both branches count towards the peak. The cheaper one's collectives are listed, as run no times."""
         trace = self._trace
-        flops_before = trace.flops
+        flops_before, events_before = trace.flops, trace.events
         branches: list[_Branch] = []
         for region in op.regions:
             first_message = len(trace.messages)
-            trace.flops = 0
+            trace.flops, trace.events = 0, []
             results = self._run_block(region.block)
             messages = range(first_message, len(trace.messages))
-            branches.append(_Branch(trace.sent_since(first_message), trace.flops, messages, results))
-        taken, skipped = sorted(branches, key=lambda branch: (branch.sent, branch.flops), reverse=True)
+            branches.append(_Branch(trace.sent_since(first_message), trace.flops, trace.events, messages, results))
+        taken, skipped = sorted(
+            branches, key=lambda branch: (branch.sent, branch.flops, len(branch.events)), reverse=True
+        )
         for index in skipped.messages:
             trace.messages[index] = trace.messages[index].repeated(0)
         trace.flops = flops_before + taken.flops
+        events_before += taken.events
+        trace.events = events_before
         return taken.results
 
 

@@ -32,7 +32,7 @@ def _scaled(value: float, base: int, units: list[str]) -> tuple[str, str]:
     power = 0
     while value >= 999.5 and power < len(units) - 1:
         value, power = value / base, power + 1
-    return f"{value:.3g}", units[power]
+    return f"{value:.3g}" if value < 999.5 else f"{value:,.0f}", units[power]
 
 
 def in_bytes(count: float) -> tuple[str, str]:
@@ -41,6 +41,14 @@ def in_bytes(count: float) -> tuple[str, str]:
 
 def in_flops(count: float) -> tuple[str, str]:
     return _scaled(count, 1000, ["FLOP", *(f"{prefix}FLOP" for prefix in "kMGTPEZ")])
+
+
+def in_seconds(time: float) -> tuple[str, str]:
+    return _scaled(time * 1e6, 1000, ["\N{MICRO SIGN}s", "ms", "s"])
+
+
+def seconds(time: float) -> str:
+    return "\N{NO-BREAK SPACE}".join(in_seconds(time))
 
 
 def size(count: float | None) -> str:

@@ -8,16 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import tables
+from . import prediction, tables
 from .charts import JOB_KINDS, memory_chart, timeline_chart
 from .markup import Html, counted, flops, in_bytes, in_flops, joined, size, tag
+from .tables import AT_LEAST, section, tile
 
 Data = Mapping[str, Any]
 _VALUE_TEXTS = ("op", "name", "layer", "shape", "placement")
-
-
-def _section(name: str, title: str, hint: Any, *body: Any) -> Html:
-    return tag("section", tag("header", tag("h2", title), tag("p.quiet", hint)), body, id=name)
 
 
 def _legend(*entries: tuple[str, str] | None) -> Html:
@@ -26,27 +23,23 @@ def _legend(*entries: tuple[str, str] | None) -> Html:
 
 def _tiles(data: Data) -> Html:
     totals, pipeline, ranks = data["totals"], data["pipeline"], data["ranks"]
-    at_least = "\N{GREATER-THAN OR EQUAL TO}\N{THIN SPACE}" if data["unknown"] else ""
-
-    def tile(title: str, figure: tuple[str, str], detail: str, prefix: str = at_least) -> Html:
-        number = tag("b", prefix, figure[0], tag("small", figure[1]))
-        return tag("div.tile", tag("h3", title), number, tag("p", detail, title=detail))
-
+    at_least = AT_LEAST if data["unknown"] else ""
     fullest, highest = (max(ranks, key=lambda rank, key=key: rank[key]) for key in ("state_bytes", "peak_bytes"))
     top, peak = next(iter(totals["traffic"]), None), highest["peak_at"]
     most = f"most by {top['kind']} over {', '.join(top['axes'])}" if top else "no collectives are counted"
     where = f"in {peak['layer']}" if peak and peak["layer"] else f"at {peak['op']}" if peak else "state alone"
+    parameters = f"{size(fullest['parameter_bytes'])} of parameters"
     if pipeline:
         even = f"{pipeline['bubble_if_balanced']:.1%} with even stages"
-        bubble = tile("Pipeline bubble", (f"{pipeline['bubble'] * 100:.1f}", "%"), even, "")
+        bubble = tile("Pipeline bubble", (f"{pipeline['bubble'] * 100:.1f}", "%"), even)
     else:
-        bubble = tile("Pipeline bubble", ("\N{EN DASH}", ""), "no pipeline", "")
+        bubble = tile("Pipeline bubble", ("\N{EN DASH}", ""), "no pipeline")
     return tag(
         "div.tiles",
-        tile("Sent per rank", in_bytes(totals["sent"]), most),
-        tile("State per rank", in_bytes(totals["state_bytes"]), f"{size(fullest['parameter_bytes'])} of parameters"),
-        tile("Peak memory per rank", in_bytes(totals["peak_bytes"]), where),
-        tile("FLOPs per rank", in_flops(totals["flops"]), "in products and convolutions"),
+        tile("Sent per rank", in_bytes(totals["sent"]), most, at_least),
+        tile("State per rank", in_bytes(totals["state_bytes"]), parameters, at_least),
+        tile("Peak memory per rank", in_bytes(totals["peak_bytes"]), where, at_least),
+        tile("FLOPs per rank", in_flops(totals["flops"]), "in products and convolutions", at_least),
         bubble,
     )
 
@@ -58,40 +51,40 @@ def _overview(data: Data) -> Iterator[Html]:
     legend = _legend(("parameters", "parameters"), ("state", "other state"), ("activations", "temporaries"), others)
     yield tag(
         "div.pair",
-        _section("traffic", "Bytes sent", "by the busiest rank in one step, over rings", sent),
-        _section("memory", "Memory", legend, memory_chart(ranks)),
+        section("traffic", "Bytes sent", "by the busiest rank in one step, over rings", sent),
+        section("memory", "Memory", legend, memory_chart(ranks)),
     )
     if surprises := [row for row in data["collectives"] if row["surprise"]]:
         hint = "gathers that the plan did not ask for"
-        yield _section("surprises", "Look here first", hint, tables.collectives_table(surprises, mesh, 4))
+        yield section("surprises", "Look here first", hint, tables.collectives_table(surprises, mesh, 4))
     if pipeline := data["pipeline"]:
         kinds = {job["job"][0] for jobs in pipeline["stages"] for job in jobs}
         legend = _legend(*(entry for entry in JOB_KINDS.items() if entry[0] in kinds), ("idle", "idle"))
         hint = [f"{counted(pipeline['micro_batches'], 'micro-batch')}; a job takes as long as its FLOPs", legend]
-        yield _section("pipeline", "Pipeline", hint, timeline_chart(pipeline))
+        yield section("pipeline", "Pipeline", hint, timeline_chart(pipeline))
 
 
 def _details(data: Data) -> Iterator[Html]:
     mesh, ranks, has_stages = data["mesh"], data["ranks"], bool(data["pipeline"])
     if rows := [row for row in data["collectives"] if row["kind"] != "recv"]:
         hint = "bytes are what a rank hands to one run; sent is the row's total on its busiest rank"
-        yield _section("collectives", "Collectives", hint, tables.collectives_table(rows, mesh))
+        yield section("collectives", "Collectives", hint, tables.collectives_table(rows, mesh))
     if len(ranks) > 1:
         hint = "the rank of each that holds the largest shards"
-        yield _section("ranks", "Stages" if has_stages else "Sub-meshes", hint, tables.ranks_table(ranks, mesh))
+        yield section("ranks", "Stages" if has_stages else "Sub-meshes", hint, tables.ranks_table(ranks, mesh))
     if loops := [[r["rank"], x["place"], size(x["sent"]), flops(x["flops"])] for r in ranks for x in r["loops"]]:
-        yield _section("loops", "Loops", "for each iteration", tables.table(["Rank", "Loop", ">Sent", ">FLOPs"], loops))
+        yield section("loops", "Loops", "for each iteration", tables.table(["Rank", "Loop", ">Sent", ">FLOPs"], loops))
     for name, title, hint, is_wanted in (
         ("parameters", "Parameters", "an entry for each dimension: the axes that split it, or _", True),
         ("state", "Inputs and other state", None, False),
     ):
         if variables := [variable for variable in data["parameters"] if (variable["role"] == "parameter") == is_wanted]:
-            yield _section(name, title, hint, tables.parameters_table(variables, has_stages))
+            yield section(name, title, hint, tables.parameters_table(variables, has_stages))
     if data["values"]:
         search = Html('<input type="search" aria-label="Find a value" placeholder="Name, op, layer or placement">')
         finder = tag("div.finder", tag("div", search, tag("div", id="found")), tag("div", id="chain"))
         hint = "pick a value, here or in any table, for the chain of ops that gave it its sharding"
-        yield _section("values", "Why is it split so?", hint, finder, tag("noscript", "This part needs JavaScript."))
+        yield section("values", "Why is it split so?", hint, finder, tag("noscript", "This part needs JavaScript."))
 
 
 def _export_notes(notes: Sequence[Data]) -> Html | None:
@@ -99,7 +92,7 @@ def _export_notes(notes: Sequence[Data]) -> Html | None:
         return None
     rows = [[note["op"], note["times"], note["change"], note["reason"]] for note in notes]
     hint = "the figures above are for the program before these changes"
-    return _section("export", "Changed on export", hint, tables.table(["Op", ">Count", "It is", "Why"], rows))
+    return section("export", "Changed on export", hint, tables.table(["Op", ">Count", "It is", "Why"], rows))
 
 
 def _packed_values(values: Sequence[Data]) -> Html:
@@ -144,12 +137,13 @@ def page(data: Data) -> str:
             tag("div", tag("h1", "What the plan costs"), tag("p.quiet", " \N{MIDDLE DOT} ".join(filter(None, facts)))),
             tag("p", tables.axis_chips(mesh, mesh, True), tag("b", counted(math.prod(mesh.values()), "rank"))),
         ),
+        prediction.sections(data) if "prediction" in data else None,
         data["totals"] and _tiles(data),
         [tag("p.note.warning", text) for text in data["unknown"]],
         [tag("p.note", text) for text in data["notes"]],
         data["totals"] and [_overview(data), _details(data)],
         _export_notes(data.get("export_notes", ())),
-        _section("passes", "Passes", total, tables.passes_table(passes)) if passes else None,
+        section("passes", "Passes", total, tables.passes_table(passes)) if passes else None,
         tag("footer.quiet", "Worked out by pirkit from shapes alone. Nothing was run for these figures."),
     ]
     scripts = [_packed_values(data["values"]), tag("script", Html(script))]

@@ -8,7 +8,9 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.pipeline import CURVE_POINTS, thinned
+from ...analysis.cost.prediction import predict
 from ...analysis.cost.program import ProgramCost, RankCost
 from ...analysis.cost.sizes import bytes_of
 from ...analysis.cost.timeline import balanced_durations, play
@@ -31,6 +33,7 @@ from ...passes.base import Report
 from .collectives import Explainer
 from .lineage import Lineage
 from .names import Names, op_name
+from .prediction import details_of, totals_of
 from .recorder import Recorder, main_of
 
 VERSION = 1
@@ -159,8 +162,9 @@ def _variable(costs: ProgramCost, variable: Variable, lineage: Lineage | None) -
     }
 
 
-def _costs(function: func.FuncOp, recorder: Recorder, inputs: Mapping[str, Shape] | None) -> dict[str, Any]:
-    costs, names, lineage = ProgramCost(function, inputs or {}), Names(function.body.block), recorder.lineage
+def _costs(costs: ProgramCost, recorder: Recorder, inputs: Mapping[str, Shape] | None) -> dict[str, Any]:
+    function = costs.function
+    names, lineage = Names(function.body.block), recorder.lineage
     each = [costs.of(coordinates) for coordinates in costs.representatives()]
     ranks, explainer = [_rank(costs, cost, names) for cost in each], Explainer(names, lineage, recorder.makers)
     collectives = [
@@ -214,7 +218,11 @@ def _add_servers(data: dict[str, Any], function: func.FuncOp, module: ModuleOp) 
 
 
 def summarise(
-    recorder: Recorder | None, reports: Sequence[Report], inputs: Mapping[str, Shape] | None, source: str
+    recorder: Recorder | None,
+    reports: Sequence[Report],
+    inputs: Mapping[str, Shape] | None,
+    source: str,
+    cluster: Cluster | None = None,
 ) -> dict[str, Any]:
     """Without a program that is one function, there are only the passes."""
     function = recorder and main_of(recorder.module)
@@ -224,9 +232,16 @@ def summarise(
     data |= {"collectives": [], "parameters": [], "values": []}
     if recorder and function:
         sizes = None if inputs is None else _dynamic_shapes(interface(function).inputs, inputs, source)
-        data |= _costs(function, recorder, sizes)
+        costs = ProgramCost(function, sizes or {})
+        data |= _costs(costs, recorder, sizes)
+        if cluster:
+            prediction = predict(costs, cluster)
+            data["totals"] |= totals_of(prediction)
+            data["prediction"] = details_of(prediction, costs.mesh)
         if PS in function.attributes:
             _add_servers(data, function, recorder.module)
+    elif cluster:
+        raise PirkitError(f"{cluster.file}: a prediction is for one program of one function")
     else:
         data["unknown"].append("Costs are worked out for one program of one function, so only the passes are reported.")
     if recorder:

@@ -10,6 +10,7 @@ from .markup import Html, counted, flops, joined, size, tag
 Row = Mapping[str, Any]
 _T = TypeVar("_T")
 _NUMBER, _LAYER_NUMBER = re.compile(r"(\d+)"), re.compile(r"_\d+")
+AT_LEAST, ABOUT = "\N{GREATER-THAN OR EQUAL TO}\N{THIN SPACE}", "\N{ALMOST EQUAL TO}\N{THIN SPACE}"
 _IDLE = "nothing to do"
 _SHOWN, _MOST_MISSES, _COLOURS = 12, 100, 6
 
@@ -56,6 +57,15 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[Any]], shown: int = _
     return tag("div.table", tag("table", tag("thead", head), tag("tbody", body)), button)
 
 
+def section(name: str, title: str, hint: Any, *body: Any) -> Html:
+    return tag("section", tag("header", tag("h2", title), tag("p.quiet", hint)), body, id=name)
+
+
+def tile(title: str, figure: tuple[str, str], detail: str, prefix: str = "") -> Html:
+    number = tag("b", prefix, figure[0], tag("small", figure[1]))
+    return tag("div.tile", tag("h3", title), number, tag("p", detail, title=detail))
+
+
 def _colour(axis: str, mesh: Mapping[str, int]) -> str:
     return f"c{list(mesh).index(axis) % _COLOURS}" if axis in mesh else "c"
 
@@ -84,6 +94,13 @@ def traffic_table(traffic: Sequence[Row], mesh: Mapping[str, int]) -> Html:
         for e in traffic
     ]
     return table(["Axis", "Kind", ">Messages", ">Sent", ""], rows, 6)
+
+
+def parts_table(parts: Mapping[str, float], whole: float, show: Callable[[float], str]) -> Html:
+    shares = {name: amount / whole for name, amount in parts.items() if amount > whole * 1e-9}
+    largest_first = sorted(shares.items(), key=lambda item: -item[1])
+    rows = [[name, show(parts[name]), f"{share:.1%}", _bar(min(share, 1))] for name, share in largest_first]
+    return table(["Part", ">Predicted", ">Share", ""], rows, 8)
 
 
 def ranks_table(ranks: Sequence[Row], mesh: Mapping[str, int]) -> Html:

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ...analysis.cost.step import merged_steps
 from ...dialects.dist.program import mesh_of
 from ...dialects.errors import PirkitError, PirkitWarning
 from ...dialects.ir.places import place
 from ...dialects.ir.program import functions, main_function
 from ...dialects.types import meta_of_type
 from ...formats.programs import AnyProgram, module_of, open_program
-from ..merging import merged_steps
 from .comparison import Reference, interface_difference
 from .diagnosis import diagnose
 from .steps import Program
