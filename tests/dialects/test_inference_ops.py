@@ -65,7 +65,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = ("fc", "fused_conv2d_add_act, residual", "multihead_matmul")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep) for name in CASES]
+)
 def test_paddles_fusion_opens(name, tmp_path):
     passes, x, model = CASES[name]
     weights = {}

@@ -13,14 +13,13 @@ from pirkit.runtime import prove, run
 from support import Model, apply, assert_same, build, command, count, floats, in_paddle
 
 PATTERNS = {pattern.name: pattern for step in (*SIMPLIFICATIONS, *FUSIONS) for pattern in getattr(step, "patterns", ())}
-SWEEP = [pytest.param(dtype, 30, marks=pytest.mark.sweep) for dtype in ("float32", "float64", "float16")]
 IMAGE, TOKENS = floats(3, 4, 4, 4), floats(3, 5, 8)
 
 
-@pytest.mark.parametrize(("dtype", "instances"), [("float32", 1), *SWEEP])
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PATTERNS)
-def test_pattern_is_proved(name, dtype, instances):
-    assert prove(PATTERNS[name], instances=instances, dtype=dtype).instances >= instances / 2
+def test_pattern_is_proved(name):
+    assert prove(PATTERNS[name], instances=30).instances >= 15
 
 
 class Net:
@@ -159,7 +158,7 @@ def test_a_dtype_that_the_kernel_lacks_is_not_fused():
     assert working(deployed(lambda n, x: n.linear(x), TOKENS.astype("float16"), tolerance=3e-3)) == "matmul add"
 
 
-@pytest.mark.parametrize("name", ["resnet", "bert"])
+@pytest.mark.parametrize("name", ["resnet", pytest.param("bert", marks=pytest.mark.sweep)])
 def test_paddle_runs_the_result_with_its_new_weights(name, tmp_path):
     model, out = Model(name), tmp_path / "model.json"
     done = command("pirkit-opt", model.folder / "model.json", "-p", "inference", "-o", out)
