@@ -14,6 +14,8 @@ _WRONG_IN_PADDLE = {"pd_op.dequantize_linear", "pd_op.depend"}
 """Paddle 3.3.1 runs the first with the kernel of `quantize_linear`, and fails on the second."""
 _NEVER_BROADCAST = {"pd_op.where", "pd_op.where_grad"}
 """Paddle's kernels take operands of one shape; its Python layer broadcasts them first."""
+_SMALL_EPSILON = {"pd_op.layer_norm", "pd_op.batch_norm"}
+"""Paddle refuses an epsilon over 0.001."""
 
 
 def is_foreign(op: Operation) -> bool:
@@ -23,12 +25,14 @@ def is_foreign(op: Operation) -> bool:
     if op.name in _NEVER_BROADCAST:
         stretched = {tuple(size == 1 for size in tensor.shape) for tensor in op.call.metas}
         return len(stretched) > 1
+    if op.name in _SMALL_EPSILON and op["epsilon"] > 0.0010001:
+        return True
     own = (spec for spec in op.DEFINITION.attributes if spec.own and not spec.is_random_key)
     return op.name in _WRONG_IN_PADDLE or any(op[spec.name] != spec.default for spec in own)
 
 
 def is_fused(op: Operation) -> bool:
-    if op.name in _WRONG_IN_PADDLE or op.name in _NEVER_BROADCAST:
+    if op.name in _WRONG_IN_PADDLE or op.name in _NEVER_BROADCAST or op.name in _SMALL_EPSILON:
         return False
     return is_foreign(op) or (isinstance(op, DefinedOp) and op.DEFINITION.is_fused)
 

@@ -6,12 +6,15 @@ from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...analysis.dataflow import values_read
 from ...analysis.dead_code import erase_dead_chains
+from ...analysis.liveness import last_readers
 from ...dialects.autodiff import backpropagate
 from ...dialects.define.call import Call
 from ...dialects.define.definition import pd
 from ...dialects.define.dims import flatten
 from ...dialects.define.targets import CPU, GPU_CUDNN, KERNELS, ask, described, kernel_dtype, obstacle, private_results
+from ...dialects.interface import is_state
 from ...dialects.ir.builder import Builder, named_symbols, value_of
 from ...dialects.ir.expansion import expand_all, is_foreign
 from ...dialects.ir.operation import DefinedOp
@@ -115,9 +118,23 @@ class _Legaliser:
         read = tuple(name for name, entry in _results(op).items() if not isinstance(entry, list) and entry.first_use)
         if (op.call, read) not in self.obstacles:
             self.obstacles[op.call, read] = self.kernel_obstacle(op, read)
-        reason = self.obstacles[op.call, read] or self.refusal(op)
+        reason = self.obstacles[op.call, read] or self.refusal(op) or self.misread_update(op)
         # With an attribute from a tensor, the op has no other form.
         return reason if reason and op.call.body is not None else None
+
+    def misread_update(self, op: DefinedOp) -> str | None:
+        """`merged_adam` updates its operands, but Paddle's executor gives other tensors as its results."""
+        if op.DEFINITION is not pd.merged_adam:
+            return None
+        last_reader = last_readers(self.block.ops, values_read)
+        operands, results = op.call.named(op.operands), _results(op)
+        for result, operand in op.DEFINITION.overwrites.items():
+            for old, new in zip(operands[operand] or (), results[result]):
+                is_in_place = isinstance(old.owner, DefinedOp) and is_state(old.owner) and last_reader.get(old) is op
+                readers = [use.operation for use in new.uses]
+                if not is_in_place or not all(_stores(reader, old.owner) for reader in readers):
+                    return "Paddle gives wrong results of it, unless it only updates state in place"
+        return None
 
     def kernel_obstacle(self, op: DefinedOp, read: Sequence[str]) -> str | None:
         if self.target is not None:
@@ -198,6 +215,10 @@ class _Legaliser:
             self.note(old_op, _IN_PARTS, reason)
             _replace(old_op, replacements[old_op])
         erase_dead_chains(made for builder in builders for made in builder.ops)
+
+
+def _stores(op: Operation, read: Any) -> bool:
+    return isinstance(op, DefinedOp) and op.DEFINITION is pd.write_back and op["name"] == read["name"]
 
 
 def _grad_ops(op: DefinedOp) -> list[DefinedOp] | None:

@@ -71,9 +71,9 @@ def _by_sub_mesh(ops: Sequence[Operation], sub_meshes: SubMeshes) -> list[tuple[
 
 
 def _zeros(value: SSAValue) -> SSAValue:
-    """Only other guarded ops read it, so a dynamic size may as well be 0."""
+    """Only other guarded ops read it, so a dynamic size may as well be 1. Paddle loses an empty result."""
     tensor = meta_of(value)
-    return pd.full(shape=[max(size, 0) for size in tensor.shape], value=0, dtype=tensor.dtype).value
+    return pd.full(shape=[abs(size) for size in tensor.shape], value=0, dtype=tensor.dtype).value
 
 
 @dataclass

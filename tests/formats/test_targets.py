@@ -208,3 +208,21 @@ def test_the_report_says_which_ops_and_why(tmp_path, options, change, reason):
     (note,) = json.loads(report.read_text())["export_notes"]
     assert (note["op"], note["times"], note["change"]) == ("pd_op.fused_gemm_epilogue", 3, change)
     assert reason in note["reason"] and f"fused_gemm_epilogue (3x) is {change}" in done.stderr
+
+
+def test_a_merged_adam_whose_results_are_read_is_unfused():
+    """As under ZeRO, where it updates slices of the parameters."""
+
+    def model(x, y):
+        tensors = [[x * (n + 1.0), y * (n + 1.0)] for n in range(4)]
+        rates, first, second = ([pd.full(shape=[1], value=value) for _ in "xy"] for value in (0.1, 0.9, 0.99))
+        return [new + 1.0 for new in pd.merged_adam(*tensors[:2], rates, *tensors[2:], None, first, second)[0]]
+
+    inputs = {"x": between(1, 2, 3), "y": between(1, 2, 4)}
+    program = build(model, **inputs)
+    assert_same(in_paddle(program, inputs), run(program, inputs).outputs)
+
+
+def test_a_norm_with_an_epsilon_that_paddle_refuses_is_written_in_other_ops():
+    program = build(lambda x: pd.layer_norm(x, epsilon=0.01, begin_norm_axis=2)[0], x=X)
+    assert_same(in_paddle(program, {"x": X}), run(program, {"x": X}).outputs)

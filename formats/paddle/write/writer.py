@@ -142,6 +142,8 @@ class _Writer:
             ]
             pairs = (pair for old, new in written if old is not None for pair in zip(flatten([old]), flatten([new])))
             copies = self.overwrite(op, pairs)
+            if copies and definition is pd.merged_adam:
+                raise ShapeError("Paddle gives wrong results of it here; leave out the pass fuse_optimizer")
         operands = [self.operand(entry, copies) for entry in entries]
         for fed in spelling.fed:
             if isinstance(fed, Constant):
