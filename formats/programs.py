@@ -158,19 +158,26 @@ def load_weights(path: str | os.PathLike[str], program: AnyProgram) -> Tensors:
     return read_weights(Path(path), module_of(program))
 
 
+class _Unsaid(str):
+    """A default that can be told from the same word, given."""
+
+
+_UNSAID = _Unsaid("cpu")
+
+
 def save(
     program: AnyProgram,
     path: str | os.PathLike[str],
     weights: Mapping[str, np.ndarray] | None = None,
     *,
     rank: int | None = None,
-    target: str | None = None,
+    target: str | None = _UNSAID,
 ) -> None:
     """Write Paddle's JSON, with any weights beside it, if the name ends in `.json`; otherwise `.mlir`.
 
     `weights` override the program's own. A `target` ("cpu", "gpu" or "gpu-cudnn") keeps the fused ops that Paddle runs
-    there, and unfuses the rest. With `rank`, the JSON is that rank's program, by default for "cpu". Its shards of the
-    weights and its process groups go beside it.
+    there, and unfuses the rest. If none is given, they stay. With `rank`, the JSON is that rank's program, by default
+    for "cpu". Its shards of the weights and its process groups go beside it.
     """
     path, program = Path(path), open_program(program)
     module = module_of(program)
@@ -181,7 +188,7 @@ def save(
             weights = weights_with(program, weights)
         if rank is not None and isinstance(program, StoredProgram):
             program.expect_kept(path)
-        write_files(paddle_files(module, path, weights, rank, target).files)
+        write_files(paddle_files(module, path, weights, rank, None if target is _UNSAID else target).files)
     elif rank is None:
         write_files({path: print_mlir(module).encode()})
     else:
