@@ -1,5 +1,6 @@
 """The classes from which passes derive."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self, overload
@@ -37,8 +38,10 @@ class Pass(Declaration, ModulePass):
     def run_as_part(self, function: func.FuncOp, whole: Report) -> None:
         """Run within another pass, perhaps not for the first time. The last run's near misses are those that count."""
         own = Report(self.name, whole.explain)
+        start = time.perf_counter()
         self.run(function, own)
         part = whole.parts.setdefault(self.name, Report(self.name))
+        part.seconds += time.perf_counter() - start
         for what, times in own.applied.items():
             whole.count(what, times)
             part.count(what, times)

@@ -104,6 +104,11 @@ def set_type(value: SSAValue, type: Attribute) -> None:
     value._type = type
 
 
+def set_name(value: SSAValue, name: str) -> None:
+    """As `name_hint`, which would drop the end of a name such as `x_1`."""
+    value._name = name
+
+
 def _unchecked(cls: type[_AttributeT], **fields: Any) -> _AttributeT:
     attribute = object.__new__(cls)
     vars(attribute).update(fields)

@@ -1,12 +1,13 @@
 """The `.mlir` form."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import get_all_dialects
 from xdsl.dialects.builtin import ModuleOp, UnknownLoc
-from xdsl.ir import Dialect, Operation
+from xdsl.ir import Dialect, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
@@ -16,6 +17,7 @@ from ...dialects.ir.xdsl_internals import location
 from ...dialects.registration import DIALECT_ATTRIBUTES, LazyContext, op_names
 from ..limits import MAX_NESTING
 from .repeats import Repeats
+from .signatures import read_signatures, with_signatures
 
 
 def new_context(allow_unregistered: bool = False) -> Context:
@@ -34,6 +36,8 @@ class _Parser(Parser):
         super().__init__(context, text, name)
         self._line, self._counted, self._depth = first_line, 0, 0
         self._repeats = Repeats(self)
+        self.spellings: dict[SSAValue, str] = {}
+        """The names of functions' arguments, of which xDSL keeps only the stem."""
 
     def parse_operation(self) -> Operation:
         source, start = self.lexer.input, self.pos
@@ -48,6 +52,12 @@ class _Parser(Parser):
         if isinstance(op.location, UnknownLoc):
             op.location = here
         return op
+
+    def parse_optional_region(self, arguments: Sequence[Parser.Argument] | None = None) -> Region | None:
+        region = super().parse_optional_region(arguments)
+        if region is not None and arguments:
+            self.spellings.update(zip(region.blocks[0].args, (argument.name.text[1:] for argument in arguments)))
+        return region
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
@@ -68,6 +78,7 @@ def parse_mlir(text: str, name: str, context: Context | None = None, first_line:
     else:
         if isinstance(module.location, UnknownLoc):
             module.location = location(name, 0, 0)
+        read_signatures(module, parser.spellings)
         return module
     line, column = first_line + text.count("\n", 0, position), position - text.rfind("\n", 0, position)
     raise PirkitError(f"{name}:{line}:{column}: {cause[:500]}")
@@ -75,5 +86,5 @@ def parse_mlir(text: str, name: str, context: Context | None = None, first_line:
 
 def print_mlir(module: ModuleOp, generic: bool = False) -> str:
     stream = io.StringIO()
-    Printer(stream, print_generic_format=generic).print_op(module)
+    Printer(stream, print_generic_format=generic).print_op(with_signatures(module))
     return stream.getvalue() + "\n"
