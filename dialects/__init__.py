@@ -11,6 +11,7 @@ from .errors import PirkitError, PirkitWarning, ShapeError
 from .exports import on_first_use
 from .ir.builder import Builder, Symbol
 from .ir.operation import DefinedOp
+from .ir.places import describe
 from .pd_op.common.families import unary
 from .registration import dialect
 
@@ -39,6 +40,7 @@ __all__ = [
     "Tensor",
     "broadcast",
     "composite",
+    "describe",
     "dialect",
     "op",
     "pd",

@@ -73,7 +73,11 @@ class Compilation:
 
         self.verifier = Verifier(module_of(self.program).clone())
 
-    def run(self, after_each: AfterEach | None = None, explain: bool = False) -> None:
+    def run(
+        self, after_each: AfterEach | None = None, explain: bool = False, passed: Callable[[], None] | None = None
+    ) -> None:
+        """`after_each` is called before a pass is checked, and `passed` after that."""
+
         def observe(step: ModulePass, module: ModuleOp) -> None:
             if self.recorder:
                 self.recorder.look(step.name)
@@ -85,6 +89,8 @@ class Compilation:
             if self.checker:
                 with self.progress(f"checking {step.name}"):
                     self.checker.check_pass(step, module)
+            if passed:
+                passed()
 
         self.manager.apply(self.program, after_each=observe, explain=explain or bool(self.recorder))
 

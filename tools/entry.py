@@ -22,3 +22,7 @@ def run() -> int:
 
 def verify() -> int:
     return _run("verify")
+
+
+def reduce() -> int:
+    return _run("reduce")

@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,11 +28,12 @@ from ..passes.registry import find_pass, new_pass, parse_passes
 from ..runtime.shards import conformed
 from .command import load_definitions, run_command
 from .compiling import Compilation, report_on
+from .debugging.options import add_debugging_options, wants_dumps
+from .debugging.timing import Timing
 from .emitting import MLIR, WRITERS, Request, writer_for
 from .explaining import expect_to_run, explanation
 from .listing import describe_program, list_ops, list_passes
 from .params import read_params
-from .progress import showing_progress
 
 if TYPE_CHECKING:
     from ..verify.checker import Checker
@@ -61,18 +63,21 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--list-passes", action="store_true", help="list the passes")
     add("--list-ops", action="store_true", help="list the ops")
     add("--split-input-file", action="store_true", help=f"take each part between '{_SEPARATOR}' lines by itself")
-    add("--verify-diagnostics", "--parsing-diagnostics", action="store_true", help="print errors, and exit with 0")
+    add("--verify-diagnostics", "--parsing-diagnostics", action="store_true", help="check expected-error comments")
     add("--print-between-passes", action="store_true", help="print the IR after each pass but the last")
     add("--print-op-generic", action="store_true", help="print MLIR's generic form")
     add("--allow-unregistered-dialect", action="store_true", help="accept ops of unknown dialects in .mlir")
+    add_debugging_options(parser)
     return parser.parse_args(argv)
 
 
-def _chunks(text: str, split: bool) -> Iterator[tuple[str, int]]:
+def _chunks(text: str, split: bool) -> Iterator[tuple[str, range]]:
+    """Each part, with the numbers of its lines."""
     line = 1
     for chunk in re.split(rf"(?m)^{_SEPARATOR}.*$", text) if split else [text]:
-        yield chunk, line
-        line += chunk.count("\n")
+        last = line + chunk.count("\n")
+        yield chunk, range(line, last + 1)
+        line = last
 
 
 class _Invocation:
@@ -80,6 +85,7 @@ class _Invocation:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
+        self.timing = Timing()
         self.path = None if args.input in (None, "-") else find_program(args.input)
         self.plan = load_plan(args.plan) if args.plan else Plan()
         self.cluster = None if args.cluster is None else load_cluster(args.cluster)
@@ -101,8 +107,10 @@ class _Invocation:
 
     def _expect_fitting_outputs(self) -> None:
         args = self.args
-        if self.writer and (args.split_input_file or args.describe):
-            raise PirkitError(f"{args.output_file}: this form holds one program, and no description")
+        if self.writer and (args.split_input_file or args.describe or args.view_op_graph):
+            raise PirkitError(f"{args.output_file}: this form holds one program, and no description or graph")
+        if not args.view_op_graph and (args.graph_layer or args.graph_depth is not None):
+            raise PirkitError("--graph-layer and --graph-depth need --view-op-graph")
         if args.report:
             from .report.document import is_page
 
@@ -111,7 +119,7 @@ class _Invocation:
     def _claim_outputs(self) -> None:
         args, weights = self.args, weights_beside(self.path)
         output = None if args.output_file == "-" else args.output_file
-        if is_same_file(output, self.path) and args.rank is None and not args.describe:
+        if is_same_file(output, self.path) and args.rank is None and not (args.describe or args.view_op_graph):
             allow_replacing(self.path, weights if self.writer else None)
         note_inputs(self.path, weights, args.inputs, *args.params)
         if output and self.writer:
@@ -124,18 +132,36 @@ class _Invocation:
 
     def run(self) -> None:
         args = self.args
-        for chunk, line in _chunks(read_text(self.path), args.split_input_file):
-            try:
-                context = new_context(args.allow_unregistered_dialect)
-                self._process(parse(chunk, self.path or STDIN, context, line))
-            except PirkitError as error:
-                if not args.verify_diagnostics:
-                    raise
-                self.texts.append(f"error: {error}\n")
-        self._write()
+        with self.timing.stage("reading"):
+            text = read_text(self.path)
+        chunks = _chunks(text, args.split_input_file)
+        if args.verify_diagnostics:
+            self._process_expecting_errors(text, chunks)
+        else:
+            for chunk, lines in chunks:
+                self._process(chunk, lines)
+        with self.timing.stage("writing"):
+            self._write()
+        if args.timing:
+            print(self.timing, file=sys.stderr)
 
-    def _process(self, module: ModuleOp) -> None:
+    def _process_expecting_errors(self, text: str, chunks: Iterator[tuple[str, range]]) -> None:
+        """In a file that expects nothing, errors are output, as in `xdsl-opt`."""
+        from .debugging.diagnostics import Expectations
+
+        expectations = Expectations(text, str(self.path or STDIN))
+        for chunk, lines in chunks:
+            try:
+                with expectations.checking(lines) if expectations else nullcontext():
+                    self._process(chunk, lines)
+            except PirkitError as error:
+                self.texts.append(f"error: {error}\n")
+        expectations.expect_all_met()
+
+    def _process(self, text: str, lines: range) -> None:
         args = self.args
+        with self.timing.stage("reading"):
+            module = parse(text, self.path or STDIN, new_context(args.allow_unregistered_dialect), lines.start)
         if args.describe:
             self.texts.append(describe_program(module))
             return
@@ -143,14 +169,24 @@ class _Invocation:
         checker = self._compile(module, weights)
         if self.writer:
             path = Path(args.output_file)
-            export = self.writer.export(Request(module, path, weights, args.rank, args.target))
+            with self.timing.stage("writing"):
+                export = self.writer.export(Request(module, path, weights, args.rank, args.target))
             self.files, self.export_notes = export.files, export.notes
             if checker:
-                with showing_progress(f"checking {path}"):
+                with self.timing.slow_stage(f"checking {path}"):
                     verdict = self.writer.check(checker, export, path)
                 print(verdict, file=sys.stderr)
         else:
-            self.texts.append(print_mlir(module, args.print_op_generic))
+            with self.timing.stage("writing"):
+                self.texts.append(self._as_text(module))
+
+    def _as_text(self, module: ModuleOp) -> str:
+        args = self.args
+        if args.view_op_graph:
+            from .debugging.graph import draw
+
+            return draw(module, args.graph_layer, args.graph_depth)
+        return print_mlir(module, args.print_op_generic)
 
     def _weights(self, module: ModuleOp) -> Tensors | None:
         checkpoint = read_params(self.args.params, module, self.path)
@@ -165,7 +201,7 @@ class _Invocation:
 
     def _compile(self, module: ModuleOp, weights: Tensors | None) -> "Checker | None":
         args = self.args
-        compilation = Compilation(module, self.plan, self.pipeline, self.is_reported, showing_progress)
+        compilation = Compilation(module, self.plan, self.pipeline, self.is_reported, self.timing.slow_stage)
         passes = compilation.manager.passes
         for step in passes:
             if args.target and isinstance(step, Pass) and step.get_attr("target") == "":
@@ -178,12 +214,7 @@ class _Invocation:
             compilation.check_with(self._inputs(module), weights)
         if args.verify:
             compilation.verify_each()
-
-        def print_between(step: ModulePass, module: ModuleOp) -> None:
-            if step is not passes[-1]:
-                print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
-
-        compilation.run(print_between if args.print_between_passes else None, explain=bool(args.explain))
+        self._run_passes(compilation, module)
         if self.is_reported:
             self.reported.append(compilation)
         if args.explain:
@@ -194,6 +225,23 @@ class _Invocation:
             results = len(compilation.checker.expected)
             print(f"check passed: {results} results are equal after each of {len(passes)} passes", file=sys.stderr)
         return compilation.checker
+
+    def _run_passes(self, compilation: Compilation, module: ModuleOp) -> None:
+        args, passes = self.args, compilation.manager.passes
+
+        def after_each(step: ModulePass, module: ModuleOp) -> None:
+            self.timing.add_pass(compilation.reports[-1])
+            if args.print_between_passes and step is not passes[-1]:
+                print(f"IR after {step.name}:\n{print_mlir(module, args.print_op_generic)}")
+
+        if wants_dumps(args):
+            from .debugging.dumps import Dumps
+
+            dumps = Dumps(args, passes, module)
+            with dumps.watching():
+                compilation.run(after_each, bool(args.explain), dumps.passed)
+        else:
+            compilation.run(after_each, bool(args.explain))
 
     def _write(self) -> None:
         args = self.args

@@ -82,7 +82,7 @@ def _read_arguments(function: func.FuncOp, spellings: Mapping[SSAValue, str]) ->
         builder.location = function.location
         for index, argument in enumerate(list(block.args)):
             spelled = spellings.get(argument, argument.name_hint or "")
-            default = spelled if _IDENTIFIER.fullmatch(spelled) else f"arg{index}"
+            default = spelled if _IDENTIFIER.fullmatch(spelled) and spelled not in names else f"arg{index}"
             name, builder.attributes = _name_and_notes(function.arg_attrs, index, default)
             tensor = meta_of(argument)
             value = pd.data(name=name, shape=tensor.shape, dtype=tensor.dtype).value
@@ -104,14 +104,14 @@ def _read_results(function: func.FuncOp) -> list[str]:
     return names
 
 
-def with_signatures(module: ModuleOp) -> ModuleOp:
+def with_signatures(module: ModuleOp, generic: bool = False) -> ModuleOp:
     """The module as it is printed: a copy, if any function was written with a signature."""
     if not any(_ARGUMENTS in function.attributes for function in functions(module)):
         return module
     module = module.clone()
     for function in functions(module):
         if _ARGUMENTS in function.attributes and function.get_return_op():
-            _write_arguments(function)
+            _write_arguments(function, generic)
             _write_results(function)
             function.update_function_type()
     return module
@@ -136,14 +136,15 @@ def _is_told_by_its_type(op: DefinedOp) -> bool:
     return plain.call.attributes == op.call.attributes
 
 
-def _write_arguments(function: func.FuncOp) -> None:
+def _write_arguments(function: func.FuncOp, generic: bool) -> None:
     block, notes = function.body.block, list[Notes]()
     spellings: dict[SSAValue, str] = {}
     for op in filter(_is_told_by_its_type, _take_ops(function, _ARGUMENTS, pd.data)):
         argument = block.insert_arg(op.results[0].type, len(block.args))
         op.results[0].replace_all_uses_with(argument)
         block.erase_op(op)
-        if _IDENTIFIER.fullmatch(op["name"]):
+        # In the generic form, xDSL's parser tells no more than a name's stem.
+        if _IDENTIFIER.fullmatch(op["name"]) and not (generic and _SUFFIX.search(op["name"])):
             spellings[argument] = op["name"]
             notes.append(op.attributes)
         else:
@@ -153,14 +154,17 @@ def _write_arguments(function: func.FuncOp) -> None:
 
 
 def _spell_exactly(function: func.FuncOp, spellings: Mapping[SSAValue, str]) -> None:
-    """xDSL prints a second `%x` as `%x_1`, so no other value may have the stem of an argument that ends so."""
+    """xDSL prints a second `%x` as `%x_1`, so the stem of an argument that ends so may name only one value."""
     stems = {_SUFFIX.sub("", name) for name in spellings.values() if _SUFFIX.search(name)}
+    taken = set(spellings.values())
     for block in function.walk_blocks():
         for value in (*block.args, *(result for op in block.ops for result in op.results)):
             if value in spellings:
                 set_name(value, spellings[value])
-            elif value.name_hint in stems:
+            elif value.name_hint in stems and value.name_hint in taken:
                 value.name_hint = None
+            elif value.name_hint:
+                taken.add(value.name_hint)
 
 
 def _write_results(function: func.FuncOp) -> None:

@@ -86,5 +86,5 @@ def parse_mlir(text: str, name: str, context: Context | None = None, first_line:
 
 def print_mlir(module: ModuleOp, generic: bool = False) -> str:
     stream = io.StringIO()
-    Printer(stream, print_generic_format=generic).print_op(with_signatures(module))
+    Printer(stream, print_generic_format=generic).print_op(with_signatures(module, generic))
     return stream.getvalue() + "\n"

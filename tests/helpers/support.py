@@ -22,6 +22,7 @@ from pirkit.passes.registry import parse_passes
 from pirkit.runtime import bytes_sent, run
 from pirkit.spmd import annotate
 from pirkit.tools import opt as opt_tool
+from pirkit.tools import reduce as reduce_tool
 from pirkit.tools import run as run_tool
 from xdsl.ir import Block
 
@@ -192,8 +193,10 @@ def _execute(program, inputs, state, steps):
 
 
 def command(name, *args):
-    """Run `pirkit-opt` or `pirkit-run` in this process. An uncaught exception fails the test."""
+    """Run a command in this process. An uncaught exception fails the test."""
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = {"pirkit-opt": opt_tool, "pirkit-run": run_tool}[name].main(list(map(str, args)))
+        code = {"pirkit-opt": opt_tool, "pirkit-run": run_tool, "pirkit-reduce": reduce_tool}[name].main(
+            list(map(str, args))
+        )
     return subprocess.CompletedProcess(args, code, out.getvalue(), err.getvalue())

@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.printer import Printer
 
 from ...dialects.ir.places import place
+from ...formats.mlir.signatures import with_signatures
 
 
 class _Origin(NamedTuple):
@@ -62,6 +63,7 @@ class Differ:
         return "".join(f"{line}\n" for line in lines)
 
     def _read(self, module: ModuleOp) -> list[str]:
+        module = with_signatures(module)
         origins = _origins(module)
         self._hand_on_names(origins)
         self._names = {value: self._names.get(value) or self._new_name(value) for value in origins}

@@ -16,7 +16,7 @@ def add_debugging_options(parser: argparse.ArgumentParser) -> None:
     flag("--mlir-print-ir-after-all", "print_after_all", "print the IR after each pass")
     flag("--mlir-print-ir-after-change", "print_after_change", "only after a pass that changes it")
     flag("--mlir-print-ir-after-failure", "print_after_failure", "only after a pass that fails, or fails its check")
-    flag("--diff", "print_diff", "print what each pass changed, in place of the IR after it")
+    flag("--print-ir-diff", "print_diff", "print what each pass changed, in place of the IR after it")
     add("--view-op-graph", action="store_true", help="write Graphviz text in place of the program")
     add("--graph-layer", metavar="PATH", help="draw only this layer, as --describe names it")
     add("--graph-depth", type=int, metavar="N", help="draw each layer that is N deep as one box (default: what fits)")

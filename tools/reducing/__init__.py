@@ -1,0 +1,1 @@
+"""`pirkit-reduce`: cut a failing program down to a few ops."""
