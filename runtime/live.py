@@ -46,6 +46,7 @@ ENGINES: dict[str, Engine] = {
     "sim": SimulatedRanks,
     "mpi": _imported("engines.mpi.engine", "start_mpi"),
     "paddle": _imported("engines.paddle.engine", "start_paddle"),
+    "xla": _imported("engines.xla.start", "start_xla"),
 }
 MAX_RANKS = 4096
 
@@ -72,8 +73,8 @@ def expect_runnable(function: func.FuncOp) -> None:
 def expect_engine(module: ModuleOp, engine: str) -> None:
     if engine not in ENGINES:
         raise PirkitError(f"there is no engine {engine!r}{suggest(engine, ENGINES)}")
-    if engine == "paddle":
-        expect_no_job(module, "the paddle engine")
+    if engine in ("paddle", "xla"):
+        expect_no_job(module, f"the {engine} engine")
 
 
 def _draws(op: Operation) -> bool:

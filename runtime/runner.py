@@ -51,7 +51,7 @@ def run(
 
     With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
 
-    `engine` is "sim", "mpi" or "paddle". MPI's ranks first import the Python files in `load`, for their ops.
+    `engine` is "sim", "mpi", "paddle" or "xla". MPI's ranks first import the Python files in `load`, for their ops.
     A `pir.Program` or a path brings its own weights, which `params` override. The run does not change them.
     """
     program = open_program(program)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +15,7 @@ from ..formats.files import Content, write_files
 
 if TYPE_CHECKING:
     from ..formats.paddle.files import Export
+    from ..formats.paddle.notes import ExportNote
     from ..verify.checker import Checker
 
 
@@ -24,6 +25,12 @@ class Request(NamedTuple):
     weights: Mapping[str, np.ndarray] | None
     rank: int | None
     target: str | None
+    inputs: Mapping[str, np.ndarray] | None
+
+
+class _Files(NamedTuple):
+    files: dict[Path, Content]
+    notes: list[ExportNote]
 
 
 def _check_for_paddle(checker: Checker, export: Export, path: Path) -> str:
@@ -42,16 +49,16 @@ class Writer(NamedTuple):
     write  gets the path, and all files of the command
     """
 
-    export: Callable[[Request], Export]
+    export: Callable[[Request], Export | _Files]
     claim: Callable[[Path], None] = lambda path: claim_output("-o", path)
-    check: Callable[[Checker, Export, Path], str] = _check_for_paddle
+    check: Callable[[Checker, Any, Path], str] = _check_for_paddle
     write: Callable[[Path, Mapping[Path, Content]], None] = lambda path, files: write_files(files)
 
 
 def _one_program(request: Request) -> Export:
     from ..formats.paddle.files import paddle_files
 
-    return paddle_files(*request)
+    return paddle_files(request.program, request.path, request.weights, request.rank, request.target)
 
 
 def _whole_job(request: Request) -> Export:
@@ -75,10 +82,28 @@ def _write_job(folder: Path, files: Mapping[Path, Content]) -> None:
     write_folder(folder, files)
 
 
+def _stablehlo(request: Request) -> _Files:
+    from ..formats.stablehlo.extra import expect_jax
+
+    expect_jax("--emit stablehlo")
+    from ..formats.stablehlo.writer import write_stablehlo
+
+    shapes = {name: x.shape for name, x in (request.inputs or {}).items()}
+    return _Files({request.path: write_stablehlo(request.program, shapes, request.target).encode()}, [])
+
+
+def _check_in_xla(checker: Checker, export: _Files, path: Path) -> str:
+    from ..verify.written import check_in_xla
+
+    check_in_xla(checker, path)
+    return f"check passed: XLA gives the same results for the program of {path}"
+
+
 MLIR, JSON = "mlir", "json"
 WRITERS = {
     JSON: Writer(_one_program),
     "paddle": Writer(_whole_job, _claim_job, write=_write_job),
+    "stablehlo": Writer(_stablehlo, check=_check_in_xla),
 }
 
 

@@ -53,7 +53,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target", choices=TARGETS, help="where Paddle will run it: fused ops that it lacks there are unfused")
     add("--check", action="store_true", help="run the program after each pass, and fail if a result changes")
     add("--verify", action="store_true", help="show after each pass, at any size, that the results are the same")
-    add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded), and dynamic sizes for --report")
+    add("--inputs", metavar="IN.npz", help="inputs for --check (default: seeded), and the sizes of dynamic ones")
     add("--params", metavar="FILE", action="append", default=[], help="weights for --check and Paddle's files")
     add("--explain", metavar="PATTERN_OR_PASS", help="say what stopped each near match")
     add("--report", metavar="FILE", help="write what the plan costs and what each pass did, as x.html or x.json")
@@ -98,7 +98,8 @@ class _Invocation:
         self.writer = writer_for(args.emit, args.output_file, args.rank)
         self._expect_fitting_outputs()
         self._claim_outputs()
-        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and (args.check or self.is_reported) else None
+        is_needed = args.check or self.is_reported or args.emit == "stablehlo"
+        self.inputs = read_tensors(Path(args.inputs)) if args.inputs and is_needed else None
 
         self.texts: list[str] = []
         self.files: dict[Path, Content] = {}
@@ -169,8 +170,9 @@ class _Invocation:
         checker = self._compile(module, weights)
         if self.writer:
             path = Path(args.output_file)
+            request = Request(module, path, weights, args.rank, args.target, self._inputs(module))
             with self.timing.stage("writing"):
-                export = self.writer.export(Request(module, path, weights, args.rank, args.target))
+                export = self.writer.export(request)
             self.files, self.export_notes = export.files, export.notes
             if checker:
                 with self.timing.slow_stage(f"checking {path}"):

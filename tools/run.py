@@ -55,7 +55,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--engine",
         choices=list(ENGINES),
         default="sim",
-        help="simulated ranks, MPI processes, or Paddle's kernels over gloo",
+        help="simulated ranks, MPI processes, Paddle's kernels over gloo, or XLA",
     )
     add("--load", metavar="FILE.py", action="append", default=[], help="import ops")
     return parser.parse_args(argv)

@@ -16,6 +16,7 @@ from ..formats.paddle.rank.random import draws
 from ..formats.programs import parse
 from ..runtime.engines.written import WrittenRanks
 from ..runtime.rank import Tensors
+from ..runtime.runner import run as run_program
 from ..runtime.shards import assemble, conformed, shards_for
 from .checker import Checker, CheckFailed
 from .outcomes import STATE
@@ -41,6 +42,15 @@ def check_written(checker: Checker, written: WrittenJob, path: Path) -> bool:
     is_compared = not any(draws(op) for program in programs.values() for op in program.walk())
     checker._check_runner(f"writing {path}", run, is_compared)
     return is_compared
+
+
+def check_in_xla(checker: Checker, path: Path) -> None:
+    """The engine compiles the module that is written, for the sizes of each trial."""
+
+    def run_in_xla(source: ModuleOp, inputs: Arrays, params: Arrays, steps: int | None, is_wide: bool) -> Tensors:
+        return run_program(source, inputs, params, steps=steps, engine="xla").outputs
+
+    checker._check_runner(f"writing {path}", run_in_xla)
 
 
 def run_written(source: ModuleOp, ranks: WrittenRanks, inputs: Arrays, params: Arrays, steps: int | None) -> Tensors:

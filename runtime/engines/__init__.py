@@ -1,1 +1,1 @@
-"""What runs the ranks: a simulation, MPI or Paddle."""
+"""What runs the ranks: a simulation, MPI, Paddle or XLA."""

@@ -34,12 +34,16 @@ def _mix(state: np.ndarray, word: np.ndarray | int) -> np.ndarray:
 
 def draw(shape: Sequence[int], key: int, seed: int = 0, offset: Sequence[int] = (), stream: int = 0) -> np.ndarray:
     """Uniform float64 in [0, 1). As in Paddle, a seed other than 0 gives the same numbers at every step."""
+    return _drawn((stream, seed) if seed else (stream, 0, key, *current_context().moment), shape, offset)
+
+
+def _drawn(words: Sequence[int], shape: Sequence[int], offset: Sequence[int]) -> np.ndarray:
     state = np.zeros(1, np.uint64)
-    for word in (stream, *((seed,) if seed else (0, key, *current_context().moment))):
+    for word in words:
         state = _mix(state, word)
     state = state.reshape(())
     for size, start in zip(shape, offset or [0] * len(shape)):
-        state = _mix(state[..., None], np.arange(start, start + size))
+        state = _mix(state[..., None], start + np.arange(size))
     return (state >> np.uint64(11)) * 2.0**-53
 
 
@@ -152,8 +156,8 @@ def dropout(
     given = (
         seed_tensor if seed_tensor is not None else np.asarray(seed) if fix_seed else uniform.kernel(**_SEEDS, key=key)
     )
-    fixed = int(given.item()) % 2**32 + 1
-    mask = np.ones(x.shape, np.uint8) if is_test else np.asarray(draw(x.shape, key, fixed, offset) >= p, np.uint8)
+    fixed = given.astype(np.int64).item() % 2**32 + 1
+    mask = np.ones(x.shape, np.uint8) if is_test else np.asarray(_drawn((0, fixed), x.shape, offset) >= p, np.uint8)
     return _dropped(x, mask, p, is_test, mode), mask
 
 

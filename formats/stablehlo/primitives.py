@@ -1,0 +1,77 @@
+"""The few lowerings that are written for XLA: where a kernel's way of computing suits NumPy alone.
+
+Most replace a helper that several kernels share, so attributes, layouts and gradients stay with the kernels.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...dialects.define.definition import Op, pd
+from ...dialects.pd_op.math import special
+from ...dialects.pd_op.nn import embedding
+from ...dialects.pd_op.vision import convolution
+from ...dialects.pd_op.vision.windows import Windows
+from .arrays import plain
+
+HELPERS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""Each takes and gives JAX's arrays."""
+PRIMITIVES: dict[Op, Callable[..., Any]] = {}
+"""Each stands for a kernel, and takes what that takes."""
+IN_16_BITS = {pd.matmul, pd.matmul_grad, pd.bmm, pd.bmm_grad, pd.conv2d, pd.conv2d_grad, pd.conv3d, pd.conv3d_grad}
+"""XLA sums their products in float32 by itself, on the hardware that is made for that."""
+
+
+def _lowers(original: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    table: Any = PRIMITIVES if isinstance(original, Op) else HELPERS
+    return lambda function: table.setdefault(original, function)
+
+
+@_lowers(convolution.convolve)
+def _convolve(x: Any, filter: Any, windows: Windows, groups: int) -> Any:
+    pads = []
+    for size, width, stride, dilation, (low, _), count in zip(*vars(windows).values()):
+        reach = (count - 1) * stride + dilation * (width - 1) + 1
+        pads.append((low, reach - low - size))
+    return lax.conv_general_dilated(x, filter, windows.strides, pads, None, windows.dilations, None, groups)
+
+
+@_lowers(convolution.input_gradient)
+def _(filter: Any, out_grad: Any, windows: Windows, groups: int) -> Any:
+    like = jax.ShapeDtypeStruct((len(out_grad), filter.shape[1] * groups, *windows.sizes), out_grad.dtype)
+    return jax.linear_transpose(lambda x: _convolve(x, filter, windows, groups), like)(out_grad)[0]
+
+
+@_lowers(convolution.filter_gradient)
+def _(x: Any, out_grad: Any, windows: Windows, groups: int) -> Any:
+    like = jax.ShapeDtypeStruct((out_grad.shape[1], x.shape[1] // groups, *windows.kernel), out_grad.dtype)
+    return jax.linear_transpose(lambda filter: _convolve(x, filter, windows, groups), like)(out_grad)[0]
+
+
+@_lowers(embedding._rows_at)
+def _(weight: Any, ids: Any, valid: Any) -> Any:
+    if not len(weight):
+        return jnp.zeros((*ids.shape, weight.shape[1]), weight.dtype)
+    return jnp.where(valid[..., None], jnp.take(weight, ids, 0, mode="clip"), 0)
+
+
+@_lowers(embedding._rows_added)
+def _(weight: Any, ids: Any, valid: Any, out_grad: Any) -> Any:
+    return jnp.zeros(weight.shape, out_grad.dtype).at[jnp.where(valid, ids, len(weight))].add(out_grad, mode="drop")
+
+
+HELPERS[special.erf] = lax.erf
+HELPERS[special.erfc] = lax.erfc
+PRIMITIVES[pd.erf] = lambda x: lax.erf(jnp.asarray(x.value, x.dtype if x.dtype.kind == "f" else np.float32))
+
+
+@_lowers(pd.check_finite_and_unscale)
+def _(x: Sequence[Any], scale: Any) -> Any:
+    """The kernel stops at the first tensor that is not finite, which would be a path for each."""
+    is_finite = reduce(jnp.logical_and, [jnp.isfinite(item).all() for item in plain(x)], jnp.array(True))
+    return [item * (1 / scale.reshape(())) for item in x], ~is_finite.reshape(1)

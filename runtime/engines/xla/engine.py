@@ -1,0 +1,117 @@
+"""Ranks that are XLA's devices. Their state stays there, and each step overwrites it in place."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from xdsl.dialects import func
+
+from ....dialects.errors import PirkitError
+from ....dialects.ir.places import place
+from ....formats.stablehlo.step import Buffer, Signature, Step, jax_settings
+from ....formats.stablehlo.values import resized
+from ...rank import RankResult, Tensors
+from ..ranks import Ranks, Shards
+from .devices import devices_for
+
+_COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+"""A 16-bit result is rounded, as in the other engines: loss scaling must see the overflow."""
+
+
+class XlaRanks(Ranks):
+    def __init__(self, function: func.FuncOp) -> None:
+        self._signature = Signature(function)
+        self._mesh, self._label = self._signature.mesh, place(function)
+        self._devices = devices_for(self._mesh.size, self._label)
+        self._grid = jax.sharding.Mesh(np.array(self._devices).reshape(self._mesh.sizes), self._mesh.names)
+        self._compiled: dict[str, tuple[Step, Any]] = {}
+        """By the shapes of the inputs."""
+        self._buffers = self._signature.state | self._signature.frozen
+        self._arrays: dict[str, jax.Array] = {}
+
+    def _put(self, buffer: Buffer, shards: Sequence[Shards]) -> jax.Array:
+        parts = []
+        for rank, device in enumerate(self._devices):
+            part = np.zeros(buffer.padded, buffer.dtype)  # a copy: the caller's array must not be donated
+            for name in buffer.shards:
+                if name in shards[rank]:
+                    shard = np.asarray(shards[rank][name])
+                    part[tuple(map(slice, shard.shape))] = shard
+            parts.append(jax.device_put(part.reshape(buffer.local_shape), device))
+        sharding = NamedSharding(self._grid, buffer.spec)
+        return jax.make_array_from_single_device_arrays(buffer.global_shape(self._mesh), sharding, parts)
+
+    def _get(self, buffers: Mapping[str, Buffer], arrays: Mapping[str, jax.Array]) -> list[Tensors]:
+        found: list[Tensors] = [{} for _ in self._devices]
+        for key, buffer in buffers.items():
+            parts = {shard.device: shard.data for shard in arrays[key].addressable_shards}
+            for name, shapes in buffer.shards.items():
+                for rank, shape in shapes.items():
+                    part = np.asarray(parts[self._devices[rank]]).reshape(buffer.padded)
+                    found[rank][name] = np.array(resized(part, shape))
+        return found
+
+    def load(self, state: Sequence[Shards]) -> None:
+        names = {name for own in state for name in own}
+        with jax_settings():
+            for key, buffer in self._buffers.items():
+                if names.isdisjoint(buffer.shards):
+                    continue
+                shards = state
+                if not names.issuperset(buffer.shards) and key in self._arrays:
+                    shards = [{**old, **new} for old, new in zip(self._get({key: buffer}, self._arrays), state)]
+                self._arrays[key] = self._put(buffer, shards)
+
+    def compiled_for(self, inputs: Sequence[Tensors]) -> tuple[Step, Any]:
+        shapes = {
+            name: {rank: own[name].shape for rank, own in enumerate(inputs) if name in own}
+            for name in self._signature.variables.inputs
+        }
+        if repr(shapes) not in self._compiled:
+            step = Step(self._signature, shapes, self._grid)
+            with jax_settings():
+                self._compiled[repr(shapes)] = step, step.traced.lower().compile(_COMPILER_OPTIONS)
+        return self._compiled[repr(shapes)]
+
+    def run(self, inputs: Sequence[Tensors], seed: int, steps: range) -> list[RankResult]:
+        try:
+            step, executable = self.compiled_for(inputs)
+            with jax_settings():
+                fed = {key: self._put(buffer, inputs) for key, buffer in step.inputs.items()}
+                self.is_sound = False  # the state is donated, so a step that fails takes it along
+                fetched = [self._step(step, executable, fed, np.array([seed, index], np.uint64)) for index in steps]
+                self.is_sound = True
+        except jax.errors.JaxRuntimeError as error:
+            raise PirkitError(f"{self._label}: XLA failed: {error}") from error
+        stats = self._stats(executable)
+        return [RankResult([own[rank] for own in fetched], dict(stats)) for rank in range(self._mesh.size)]
+
+    def _step(self, step: Step, executable: Any, fed: Mapping[str, jax.Array], position: np.ndarray) -> list[Tensors]:
+        signature = self._signature
+        state, frozen = ({key: self._arrays[key] for key in side} for side in (signature.state, signature.frozen))
+        results = executable(state, frozen, fed, jax.device_put(position, NamedSharding(self._grid, PartitionSpec())))
+        self._arrays |= results["state"] | results["created"]
+        self._buffers |= step.results["created"]
+        faults = np.asarray(results["fault"])
+        if faults.any():
+            rank = int(np.flatnonzero(faults)[0])
+            raise PirkitError(f"rank {rank}: " * (len(faults) > 1) + step.faults[faults[rank] - 1])
+        return self._get(step.results["fetches"], results["fetches"])
+
+    def _stats(self, executable: Any) -> dict[str, Any]:
+        """XLA plans the same memory for every rank."""
+        held = sum(np.prod(buffer.padded, dtype=int) * buffer.dtype.itemsize for buffer in self._buffers.values())
+        plan = executable.memory_analysis()
+        results = plan.output_size_in_bytes - plan.alias_size_in_bytes
+        return {"state_bytes": int(held), "peak_bytes": plan.argument_size_in_bytes + results + plan.temp_size_in_bytes}
+
+    def read(self, names: Sequence[str]) -> list[Tensors]:
+        wanted = set(names)
+        buffers = {key: buffer for key, buffer in self._buffers.items() if not wanted.isdisjoint(buffer.shards)}
+        held = self._get({key: buffer for key, buffer in buffers.items() if key in self._arrays}, self._arrays)
+        return [{name: shard for name, shard in own.items() if name in wanted} for own in held]
+
+    def close(self) -> None:
+        self._arrays, self._compiled = {}, {}

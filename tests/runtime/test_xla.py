@@ -1,0 +1,116 @@
+"""XLA against Paddle's saved results and against the simulator: models, meshes, passes and bad input."""
+
+
+import numpy as np
+import pytest
+from pirkit.dialects import PirkitError, pd
+from pirkit.formats import load_weights
+from pirkit.runtime import Trainer, run
+from samples import ints
+from small_steps import pipeline, sgd_step
+from support import FOLDERS, Model, apply, assert_same, build, floats, megatron
+
+pytest.importorskip("jax")
+sweep = pytest.mark.sweep
+
+WEIGHTS = {"table": floats(7, 4), "up": floats(4, 6), "down": floats(6, 4) / 3, "head": floats(4, 5)}
+SHARD = {"ids": ["dp", "_"], "up": ["_", "mp"], "down": ["mp", "_"], "table": ["mp", "_"], "head": ["_", "mp"]}
+
+
+def loss_of(ids, label, table, up, down, head, dropout=0.0):
+    x = pd.embedding(ids, table)
+    hidden = pd.tanh(x @ up)
+    if dropout:
+        hidden = pd.dropout(hidden, p=dropout, mode="upscale_in_train", key=5)[0]
+    return pd.mean(pd.cross_entropy_with_softmax((x + hidden @ down) @ head, pd.unsqueeze(label, axis=[-1]))[1])
+
+
+def batch(size):
+    return {"ids": ints(size, 3, below=7), "label": ints(size, 3, below=5)}
+
+
+def step(size=4, dropout=0.0, **options):
+    return sgd_step(lambda **tensors: loss_of(**tensors, dropout=dropout), batch(size), WEIGHTS, **options)
+
+
+def assert_as_simulated(program, inputs, params={}, tolerance=1e-4, **options):  # noqa: B006
+    got = run(program, inputs, params, engine="xla", **options)
+    assert_same(got.outputs, run(program, inputs, params, **options).outputs, tolerance)
+    return got
+
+
+@pytest.mark.parametrize("name", [x if x in ("mlp", "control_flow") else pytest.param(x, marks=sweep) for x in FOLDERS])
+def test_models_give_paddles_results(name):
+    model = Model(name)
+    model.verify(model.load(), engine="xla")
+    if (model.folder / "inputs2.npz").exists():
+        model.verify(model.load(), "2", engine="xla")
+
+
+def test_uneven_shards_of_a_dynamic_batch_draw_the_simulators_dropout():
+    program = apply(step(dropout=0.4, any_batch=True), plan={"mesh": {"dp": 2, "mp": 2}, "shard": SHARD})
+    losses = assert_as_simulated(program, batch(3), WEIGHTS, steps=2, seed=2**63 + 1).outputs["loss"]
+    assert losses[0] != run(program, batch(3), WEIGHTS).outputs["loss"]
+
+
+ZERO = {"auto_parallel_sharding": {"stage": 3, "axis": "dp"}}
+ON_TWO = {"mesh": {"dp": 2, "mp": 2}, "shard": SHARD}
+PLANS = {
+    "pipeline": pipeline("1F1B", 2, 2),
+    "sub-meshes": {"mesh": {"pp": 2}, "submesh": {"table": {"pp": 0}, "up": {"pp": 0}, "head": {"pp": 1}}},
+    "empty shards": {"mesh": {"dp": 5, "mp": 1}, "shard": SHARD, "passes": ZERO},
+    "two axes on one dimension": {"mesh": {"a": 2, "b": 3}, "shard": {"ids": [["b", "a"], "_"], "up": ["a", "b"]}},
+    "zero": ON_TWO | {"passes": ZERO | {"fuse_all_reduce": {}}},
+    "merge": ON_TWO | {"passes": {"auto_parallel_gradient_merge_pass": {"k_steps": 2}}},
+    "uneven micro-batches": pipeline("FThenB", 3, 3) | {"mesh": {"pp": 3, "dp": 2}, "shard": {"ids": ["dp", "_"]}},
+    "zero bubble": pipeline("ZBH1", 2, 4, ZERO) | {"mesh": {"dp": 2, "pp": 2, "mp": 2}, "shard": SHARD},
+    "interleaved": pipeline("VPP", 2, 2),
+    "sharded sub-meshes": {
+        "mesh": {"dp": 3, "pp": 2},
+        "shard": {"ids": ["dp", "_"], "down": ["pp", "_"]},
+        "submesh": {"table": {"pp": 0}, "up": {"pp": 1}, "head": {"pp": 1, "dp": 2}},
+    },
+    "clusters": ON_TWO | {"passes": {"build_cinn": {}}},
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[sweep] * (i > 1)) for i, x in enumerate(PLANS)])
+def test_plans_give_the_simulators_results(name):
+    assert_as_simulated(apply(step(dropout=0.2, clip=0.5), plan=PLANS[name]), batch(4), WEIGHTS, steps=3)
+
+
+@sweep
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_mixed_precision(dtype):
+    model = Model("mlp_adam")
+    plan = {"mesh": {"dp": 2}, "shard": {"x": ["dp", "_"]}, "passes": {"auto_parallel_fp16": {"dtype": dtype}}}
+    program = apply(model.load(), plan=plan)
+    weights = load_weights(model.weights, program)
+    got, want = (run(program, model.inputs(), weights, steps=3, engine=engine).outputs for engine in ("xla", "sim"))
+    np.testing.assert_allclose(got["loss"].astype(float), want["loss"].astype(float), rtol=1e-2)
+    assert {name: x.dtype for name, x in got.items()} == {name: x.dtype for name, x in want.items()}
+
+
+@sweep
+def test_the_whole_recipe():
+    model = Model("llama_adamw")
+    passes = {"fuse": {}, "auto_parallel_recompute": {}, "pipeline_scheduler_1F1B": {"num_micro_batches": 2}} | ZERO
+    plan = megatron(gated=True, passes=passes, pipeline={"axis": "pp"}) | {"mesh": {"pp": 2, "dp": 2, "mp": 2}}
+    model.verify(apply(model.load(), plan=plan), engine="xla")
+
+
+def test_a_trainer_keeps_its_state_and_compiles_for_each_batch():
+    program, given = step(any_batch=True), {name: x.copy() for name, x in WEIGHTS.items()}
+    results = []
+    for engine in ("xla", "sim"):
+        with Trainer(program, given, engine=engine) as trainer:
+            losses = {f"loss{index}": trainer.step(batch(size))["loss"] for index, size in enumerate((2, 5, 2))}
+            results.append(losses | dict(trainer.state_dict()))
+    assert_same(*results, 1e-4)
+    assert_same(given, WEIGHTS, 0)
+
+
+def test_an_index_out_of_range_is_an_error():
+    inputs = {"ids": np.array([1, 7]), "table": floats(7, 4)}
+    with pytest.raises(PirkitError, match="pd_op.embedding: id is outside the table of 7 rows"):
+        run(build(lambda ids, table: pd.embedding(ids, table), **inputs), inputs, engine="xla")
