@@ -24,8 +24,8 @@ class Untraceable(Exception):
     """The computation has no form in StableHLO. The message says why."""
 
 
-def is_known(x: Any) -> bool:
-    return not isinstance(x, jax.Array)
+def is_known(tree: Any) -> bool:
+    return not any(isinstance(x, jax.Array) for x in jax.tree.leaves(tree))
 
 
 def plain(tree: Any) -> Any:
@@ -40,7 +40,7 @@ def staged(tree: Any) -> Any:
 def computed(in_numpy: Callable[..., Any], in_jax: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """By NumPy if the operands are known and the results small: a large constant would be spelled out in the module."""
     args, options = plain((args, options))
-    if all(map(is_known, jax.tree.leaves((args, options)))):
+    if is_known((args, options)):
         results = in_numpy(*args, **options)
         if all(np.size(x) <= MOST_KNOWN for x in jax.tree.leaves(results)):
             return staged(results)
@@ -65,6 +65,8 @@ def _in_jax(function: Any) -> Callable[..., Any]:
 def _promoted(ufunc: np.ufunc, inputs: Any) -> list[Any]:
     """Operands in the dtypes that NumPy would compute in. JAX has other rules."""
     kinds = [x.promotes_as if isinstance(x, Staged) else _kind_of(x) for x in inputs]
+    if all(isinstance(kind, type) for kind in kinds):
+        kinds = list(map(np.dtype, kinds))
     dtypes = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))
     return [(np if is_known(x) else jnp).asarray(x, dtype) for x, dtype in zip(plain(list(inputs)), dtypes)]
 
@@ -164,7 +166,9 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function is np.put_along_axis:
             x, indices, values, axis = args
-            return x.update(..., jnp.put_along_axis(*plain((x, indices, values)), axis, inplace=False))
+            key = list[Any](np.indices(x.shape, sparse=True))
+            key[axis] = indices
+            return x.update(tuple(key), values)
         arrays = [x for x in jax.tree.leaves(args) if isinstance(x, Staged | np.ndarray)]
         if function.__name__ in _VIEWS and args[0] is self and len(arrays) == 1:
             return self._view(lambda x: (function if is_known(x) else _in_jax(function))(x, *args[1:], **options))

@@ -18,6 +18,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
 from .arrays import Staged
+from .barriers import arrays_of, waiting_for
 from .collectives import sent
 from .values import Scope, Value
 from .walk import Values, run_block
@@ -76,6 +77,8 @@ class Ticks:
             made = self.scope.switch(classes, partial(self._tick, ready))
             for (stage, slot), value in made.items():
                 self.held[stage][slot] = value
+            # The next switch reads the rank, so XLA keeps the schedule's order, and with it its memory.
+            self.scope.rank = waiting_for(self.scope.rank, arrays_of(made.values())[:1])
             self._exchange([(stage, slot) for stage, slot in made if _slot(*slot) == slot])
         return [{key: value for (key, index), value in own.items() if index is None} for own in self.held]
 

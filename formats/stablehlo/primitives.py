@@ -4,7 +4,7 @@ Most replace a helper that several kernels share, so attributes, layouts and gra
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from ...dialects.pd_op.math import special
 from ...dialects.pd_op.nn import embedding
 from ...dialects.pd_op.vision import convolution
 from ...dialects.pd_op.vision.windows import Windows
-from .arrays import plain
+from .arrays import Staged, is_known, plain
 
 HELPERS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """Each takes and gives JAX's arrays."""
@@ -75,3 +75,32 @@ def _(x: Sequence[Any], scale: Any) -> Any:
     """The kernel stops at the first tensor that is not finite, which would be a path for each."""
     is_finite = reduce(jnp.logical_and, [jnp.isfinite(item).all() for item in plain(x)], jnp.array(True))
     return [item * (1 / scale.reshape(())) for item in x], ~is_finite.reshape(1)
+
+
+def _at_indices(x: Any, axes: Sequence[int], dropped: Sequence[int], at: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """For `x[i]` with an `i` from data, as in a loop: the corner and the sizes of that part, and `at` within it."""
+    corner, sizes, starts, ends = [np.int64(0)] * x.ndim, list(x.shape), list(at["starts"]), list(at["ends"])
+    for number, (axis, index) in enumerate(zip(axes, at["starts"])):
+        if axis in dropped and isinstance(index, Staged):
+            if (index < -x.shape[axis]) | (index >= x.shape[axis]):
+                raise ValueError(f"an index is outside a dimension of size {x.shape[axis]}")
+            corner[axis], sizes[axis], starts[number], ends[number] = index.value, 1, 0, 1
+    return corner, sizes, at | {"starts": starts, "ends": ends}
+
+
+@_lowers(pd.slice)
+def _(input: Any, **at: Any) -> Any:
+    corner, sizes, at = _at_indices(input, at["axes"], at["decrease_axis"], at)
+    part = input if is_known(corner) else Staged(lax.dynamic_slice(input.value, corner, sizes))
+    return pd.slice.kernel(part, **at)
+
+
+def _assigned(op: Op, x: Any, *values: Any, **at: Any) -> Any:
+    corner, sizes, at = _at_indices(x, at["axes"], at["decrease_axes"], at)
+    if is_known(corner):
+        return op.kernel(x, *values, **at)
+    part = op.kernel(Staged(lax.dynamic_slice(x.value, corner, sizes)), *values, **at)
+    return lax.dynamic_update_slice(x.value, part.value, corner)
+
+
+PRIMITIVES |= {op: partial(_assigned, op) for op in (pd.set_value, pd.set_value_with_tensor)}

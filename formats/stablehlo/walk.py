@@ -109,11 +109,14 @@ def _run_or_part(scope: Scope, op: Operation, values: Values) -> list[list[int]]
     if not isinstance(op, DefinedOp):
         results = _run_regions(scope, op, values)
     elif op.DEFINITION is pd.depend:
-        results = [after(scope, values[op.operands[0]], [values[x] for x in op.operands[1:] if x in values])]
+        results = [after(values[op.operands[0]], [values[x] for x in op.operands[1:] if x in values])]
     elif is_op(op, dist.wait):
         results = [values[op.operands[0]]]
     elif isinstance(op.call.attributes.get("over"), Mesh):
-        results = over_group(scope, op.call, [values[value] for value in op.operands])
+        operands = [values[value] for value in op.operands]
+        if _gathers_again(op):
+            operands = [after(operands[0], _latest(op, values))]
+        results = over_group(scope, op.call, operands)
     else:
         operands = [values[value] for value in op.operands]
         results = _constants(scope, op, operands)
@@ -125,6 +128,22 @@ def _run_or_part(scope: Scope, op: Operation, values: Values) -> list[list[int]]
             results = [None if x is None else scope.value(x) for x in _compute(scope, op, arrays)]
     values.update((key, value) for key, value in zip(op.results, results) if value is not None)
     return None
+
+
+def _gathers_again(op: Operation) -> bool:
+    """As FSDP does for each pass. XLA would gather once, and keep the whole parameter in between."""
+    return is_op(op, dist.all_gather) and sum(is_op(use.operation, dist.all_gather) for use in op.operands[0].uses) > 1
+
+
+def _latest(op: Operation, values: Values) -> list[Value]:
+    """The nearest result before an op that ranks compute by themselves."""
+    earlier = op.prev_op
+    while earlier is not None:
+        made = [values[key] for key in earlier.results if key in values and key.first_use]
+        if earlier.operands and not _communicates(earlier) and made and made[0].array is not None:
+            return made[:1]
+        earlier = earlier.prev_op
+    return []
 
 
 def _operand(scope: Scope, op: DefinedOp, index: int, value: Value) -> Any:

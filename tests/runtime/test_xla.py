@@ -1,14 +1,17 @@
 """XLA against Paddle's saved results and against the simulator: models, meshes, passes and bad input."""
 
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from pirkit.dialects import PirkitError, pd
-from pirkit.formats import load_weights
+from pirkit.formats import load_weights, save
 from pirkit.runtime import Trainer, run
+from pirkit.runtime.engines.processes import LOOPBACK
 from samples import ints
 from small_steps import pipeline, sgd_step
-from support import FOLDERS, Model, apply, assert_same, build, floats, megatron
+from support import ENV, FOLDERS, Model, apply, assert_same, build, floats, megatron
 
 pytest.importorskip("jax")
 sweep = pytest.mark.sweep
@@ -114,3 +117,28 @@ def test_an_index_out_of_range_is_an_error():
     inputs = {"ids": np.array([1, 7]), "table": floats(7, 4)}
     with pytest.raises(PirkitError, match="pd_op.embedding: id is outside the table of 7 rows"):
         run(build(lambda ids, table: pd.embedding(ids, table), **inputs), inputs, engine="xla")
+
+
+@sweep
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_two_processes_under_mpiexec(tmp_path, ranks):
+    program = apply(step(dropout=0.2), plan={"mesh": {"dp": ranks // 2, "mp": 2}, "shard": SHARD})
+    save(program, tmp_path / "step.mlir")
+    np.savez(tmp_path / "inputs.npz", **batch(4))
+    np.savez(tmp_path / "state.npz", **WEIGHTS)
+    options = "--inputs inputs.npz --params state.npz --steps 2 --engine xla -o out.npz"
+    command = [
+        "mpiexec.gforker",
+        "-n",
+        "2",
+        sys.executable,
+        "-c",
+        "from pirkit.tools.entry import run; run()",
+        "step.mlir",
+    ]
+    done = subprocess.run(
+        [*command, *options.split()], cwd=tmp_path, env=ENV | LOOPBACK, capture_output=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    got, want = np.load(tmp_path / "out.npz"), run(program, batch(4), WEIGHTS, steps=2).outputs
+    assert_same({name: got[name] for name in want}, want, 1e-4)

@@ -165,7 +165,7 @@ def main() -> None:
         serve(lambda: launched_rank() or 0, lambda task: _run_rank(task[0].module(), task[1], task[2], _leave_note))
 
 
-def _launched_world(count: int) -> Any:
+def launched_world(count: int) -> Any:
     """The launcher's ranks, as a communicator for objects of any size."""
     world = mpi_world()
     from mpi4py.util.pkl5 import Intracomm
@@ -200,7 +200,7 @@ def run_ranks(
     """Run a rank of a parameter-server job for each task, and give what each returns."""
     require_module("mpi", "mpi4py")
     if launched_rank() is not None:
-        world = _launched_world(len(tasks))
+        world = launched_world(len(tasks))
         with _aborting():
             return world.allgather(_run_rank(module, start, tasks[world.rank], on_note))
     launcher, portable = local_launcher(len(tasks)), _Portable.of(module, load)
@@ -255,7 +255,7 @@ def start_mpi(function: func.FuncOp, load: Sequence[str] = ()) -> Ranks:
     require_module("mpi", "mpi4py")
     count = ranks_of(function)
     if launched_rank() is not None:
-        world = _launched_world(count)
+        world = launched_world(count)
         return _LaunchedMpiRanks(_MpiRank(function), world.rank, count, world.allgather)
     module = ModuleOp([function.clone()])
     for copy, op in zip(module.walk(), (function.parent_op() or function, *function.walk())):

@@ -14,18 +14,24 @@ from ....formats.stablehlo.step import Buffer, Signature, Step, jax_settings
 from ....formats.stablehlo.values import resized
 from ...rank import RankResult, Tensors
 from ..ranks import Ranks, Shards
-from .devices import devices_for
+from .devices import Devices
 
-_COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
-"""A 16-bit result is rounded, as in the other engines: loss scaling must see the overflow."""
+_COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_allow_excess_precision": False,  # a 16-bit result is rounded: loss scaling must see it overflow
+    "xla_cpu_enable_fast_min_max": False,  # a NaN stays one
+    # By default XLA ends the process if a rank waits 40 s for another, as stages that share a few cores do.
+    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
+    "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
+}
 
 
 class XlaRanks(Ranks):
     def __init__(self, function: func.FuncOp) -> None:
         self._signature = Signature(function)
         self._mesh, self._label = self._signature.mesh, place(function)
-        self._devices = devices_for(self._mesh.size, self._label)
-        self._grid = jax.sharding.Mesh(np.array(self._devices).reshape(self._mesh.sizes), self._mesh.names)
+        self._devices = Devices(self._mesh.size, self._label)
+        self.is_first = self._devices.is_first
+        self._grid = jax.sharding.Mesh(np.array(self._devices.all).reshape(self._mesh.sizes), self._mesh.names)
         self._compiled: dict[str, tuple[Step, Any]] = {}
         """By the shapes of the inputs."""
         self._buffers = self._signature.state | self._signature.frozen
@@ -33,7 +39,7 @@ class XlaRanks(Ranks):
 
     def _put(self, buffer: Buffer, shards: Sequence[Shards]) -> jax.Array:
         parts = []
-        for rank, device in enumerate(self._devices):
+        for rank, device in self._devices.own.items():
             part = np.zeros(buffer.padded, buffer.dtype)  # a copy: the caller's array must not be donated
             for name in buffer.shards:
                 if name in shards[rank]:
@@ -44,14 +50,14 @@ class XlaRanks(Ranks):
         return jax.make_array_from_single_device_arrays(buffer.global_shape(self._mesh), sharding, parts)
 
     def _get(self, buffers: Mapping[str, Buffer], arrays: Mapping[str, jax.Array]) -> list[Tensors]:
-        found: list[Tensors] = [{} for _ in self._devices]
+        found: dict[int, Tensors] = {rank: {} for rank in self._devices.own}
         for key, buffer in buffers.items():
             parts = {shard.device: shard.data for shard in arrays[key].addressable_shards}
-            for name, shapes in buffer.shards.items():
-                for rank, shape in shapes.items():
-                    part = np.asarray(parts[self._devices[rank]]).reshape(buffer.padded)
-                    found[rank][name] = np.array(resized(part, shape))
-        return found
+            for rank, device in self._devices.own.items():
+                part = np.asarray(parts[device]).reshape(buffer.padded)
+                held = {name: shapes[rank] for name, shapes in buffer.shards.items() if rank in shapes}
+                found[rank] |= {name: np.array(resized(part, shape)) for name, shape in held.items()}
+        return self._devices.gathered(list(found.values()))
 
     def load(self, state: Sequence[Shards]) -> None:
         names = {name for own in state for name in own}
@@ -94,7 +100,8 @@ class XlaRanks(Ranks):
         results = executable(state, frozen, fed, jax.device_put(position, NamedSharding(self._grid, PartitionSpec())))
         self._arrays |= results["state"] | results["created"]
         self._buffers |= step.results["created"]
-        faults = np.asarray(results["fault"])
+        own = {shard.device: shard.data.item() for shard in results["fault"].addressable_shards}
+        faults = np.array(self._devices.gathered([own[device] for device in self._devices.own.values()]))
         if faults.any():
             rank = int(np.flatnonzero(faults)[0])
             raise PirkitError(f"rank {rank}: " * (len(faults) > 1) + step.faults[faults[rank] - 1])
@@ -112,6 +119,9 @@ class XlaRanks(Ranks):
         buffers = {key: buffer for key, buffer in self._buffers.items() if not wanted.isdisjoint(buffer.shards)}
         held = self._get({key: buffer for key, buffer in buffers.items() if key in self._arrays}, self._arrays)
         return [{name: shard for name, shard in own.items() if name in wanted} for own in held]
+
+    def abandon(self) -> None:
+        self._devices.abandon()
 
     def close(self) -> None:
         self._arrays, self._compiled = {}, {}
