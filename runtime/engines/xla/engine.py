@@ -20,7 +20,7 @@ _COMPILER_OPTIONS: dict[str, Any] = {
     "xla_allow_excess_precision": False,  # a 16-bit result is rounded: loss scaling must see it overflow
     "xla_cpu_enable_fast_min_max": False,  # a NaN stays one
     # By default XLA ends the process if a rank waits 40 s for another, as stages that share a few cores do.
-    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
+    "xla_cpu_collective_call_warn_stuck_seconds": 600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
 }
 
