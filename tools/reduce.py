@@ -133,7 +133,7 @@ class _Reduction:
                 case = search.reduce()
         self._write(case)
         print(f"reduced {self.first.size} ops to {case.size}, in {search.tries} tries", file=sys.stderr)
-        print(self.failure.message[-1000:], file=sys.stderr)
+        print(self.failure.message[-1000:] or "the command fails without a message", file=sys.stderr)
         if self.output:
             print(f"to see it again: {shlex.join(self._command_line(case, self.output))}", file=sys.stderr)
         elif case.inputs is not None:

@@ -123,6 +123,17 @@ def test_a_loop_gives_way_to_its_body(folder):
     assert reduced("-p", "drop-relu-of-sin", "--check", source="loop.mlir")[0] == ["sin", "relu"]
 
 
+def test_ops_that_pass_something_other_than_tensors_go_too(folder):
+    layout = '<{op_name = "pd_op.unknown", operand_layout = "t", result_layout = "t"}>'
+    (folder / "odd.mlir").write_text(f"""func.func @main(%x: tensor<3xf32>) -> (tensor<3xf32>, tensor<3xf32>) {{
+      %a = "pd_op.opaque"(%x) {layout} : (tensor<3xf32>) -> i32
+      %b = pd_op.clip(%x, min = 0.0, max = 1.0) : tensor<3xf32>
+      %c = "pd_op.opaque"(%a) {layout} : (i32) -> tensor<3xf32>
+      return %b, %c : tensor<3xf32>, tensor<3xf32>
+    }}""")
+    assert reduced("--test", "sh -c '! grep -q clip \"$0\"'", source="odd.mlir")[0] == ["clip"]
+
+
 def test_a_plans_placements_stay_in_the_program(folder):
     (folder / "p.toml").write_text('[mesh]\nmp = 2\n[shard]\nw = ["mp", "_"]\nx = ["_", "mp"]\n')
     ops, again = reduced("--plan", "p.toml", "-p", "spmd-propagate,spmd-lower,drop-all-reduce", "--check")

@@ -134,7 +134,7 @@ class _Graph:
         for value in op.operands:
             source = names.inner(value).owner
             maker = source.parent_op() if isinstance(source, Block) else source
-            if maker in self.paths:
+            if maker is not None and maker in self.paths:
                 self.edges.append((maker, op))
 
     def within(self, layer: str) -> dict[Operation, _Path]:
@@ -173,7 +173,7 @@ def _closed_to_fit(paths: dict[Operation, _Path]) -> dict[Operation, _Node]:
 
 class _Drawing:
     def __init__(self, paths: dict[Operation, _Path], nodes: dict[Operation, _Node]) -> None:
-        self.nodes = nodes
+        self.nodes, self.paths = nodes, paths
         self.ids: dict[_Node, str] = {}
         self._clusters = itertools.count()
         self._members: dict[_Path, list[str]] = defaultdict(list)
@@ -203,8 +203,13 @@ class _Drawing:
 
     def edges(self, edges: Sequence[tuple[Operation, Operation]]) -> list[str]:
         shown = [(maker, reader) for maker, reader in edges if maker in self.nodes or reader in self.nodes]
-        pairs = dict.fromkeys((self._id_of(maker), self._id_of(reader)) for maker, reader in shown)
-        return [f"{tail} -> {head};" for tail, head in pairs if tail != head]
+        styles = {(self._id_of(maker), self._id_of(reader)): self._style(maker, reader) for maker, reader in shown}
+        return [f"{tail} -> {head}{style};" for (tail, head), style in styles.items() if tail != head]
+
+    def _style(self, maker: Operation, reader: Operation) -> str:
+        """What one phase keeps for another is pale: those edges are long, and would hide the rest."""
+        phases = {group for op in (maker, reader) for group in self.paths.get(op, ()) if isinstance(group.key, Role)}
+        return " [color=gray80]" if len(phases) > 1 else ""
 
     def cluster(self, path: _Path) -> Iterator[str]:
         yield from self._members[path]

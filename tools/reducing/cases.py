@@ -11,12 +11,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dead_code import remove_dead_code
-from ...dialects.define.definition import pd
+from ...dialects.define.definition import dist, pd
 from ...dialects.errors import PirkitError
 from ...dialects.interface import SAVED_STATE, interface, stored_state
 from ...dialects.ir.builder import LAYER_PATH, Builder
 from ...dialects.ir.control_flow import WhileOp, yielded
-from ...dialects.ir.dataflow import is_unused, outer_reads
+from ...dialects.ir.dataflow import outer_reads
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import main_function
 from ...dialects.types import meta_of, meta_of_type
@@ -67,10 +67,9 @@ def _among(arrays: Arrays | None, names: Container[str]) -> Arrays | None:
     return None if arrays is None else {name: array for name, array in arrays.items() if name in names}
 
 
-def _is_source(op: Operation) -> bool:
-    is_placed_source = op.name == "dist.shard_tensor" and isinstance(op.operands[0].owner, Operation)
-    if is_placed_source:
-        return _is_source(op.operands[0].owner)  # pyright: ignore[reportArgumentType]
+def _is_source(op: object) -> bool:
+    if isinstance(op, DefinedOp) and op.DEFINITION is dist.shard_tensor:
+        return _is_source(op.operands[0].owner)
     return isinstance(op, DefinedOp) and bool(op.results) and not op.operands
 
 
@@ -129,7 +128,7 @@ def with_only(case: Case, kept: Container[Operation], held: Mapping[SSAValue, np
         for op in steps:
             copy(op)
         for value in (value for op in steps for value in op.results):
-            if value.first_use and not copies[value].first_use:
+            if value.first_use and not copies[value].first_use and meta_of_type(value.type):
                 pd.fetch(copies[value], name=_unused_name("out", taken))
     block.add_op(func.ReturnOp())
     return Case(_in_place_of(case.function, block), None if case.inputs is None else inputs, case.params)
@@ -149,7 +148,8 @@ def with_region_inlined(case: Case, step: int, region: int) -> Case:
     body, results = op.regions[region].block, list(yielded(op.regions[region]))
     copies: dict[SSAValue, SSAValue] = {}
     if isinstance(op, WhileOp):
-        copies, results = dict(zip(body.args, op.inputs)), results[1:]
+        copies.update(zip(body.args, op.inputs))
+        del results[0]  # the next condition
     for inner in list(body.ops)[:-1]:
         case.block.insert_op_before(inner.clone(copies), op)
     for result, value in zip(op.results, results):
@@ -168,7 +168,7 @@ def with_step_skipped(case: Case, step: int) -> Case | None:
         return None
     read[0].replace_all_uses_with(operand)
     case.block.erase_op(op)
-    remove_dead_code(case.block, lambda op: _is_source(op) and is_unused(op))
+    remove_dead_code(case.block, _is_source)
     return case
 
 
