@@ -66,7 +66,9 @@ class Reference:
         effects = list(self._effects(step))
         if steps > 1 and not differences:
             step, differences = self._merged(program, first, step, steps, replaced)
-        differences += self._state(program, step) if steps == 1 or not differences else []
+        if steps == 1 or not differences:
+            # A parameter says more to a reader than its optimizer's state does.
+            differences += sorted(self._state(program, step), key=lambda difference: len(difference.name))
         written = program.interface.writes.keys() | self.program.interface.writes.keys()
         return Comparison(step, differences or effects, len(step.fetches) + len(written))
 

@@ -6,7 +6,7 @@ another constant, factor or operand there, and are equal once that is put right,
 
 import linecache
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import FileLineColLoc
@@ -24,6 +24,7 @@ from .steps import Program
 from .walk import Walk
 
 _MOST_REPAIRS = 4
+_MOST_MODELS = 16
 _ROUNDING_OPS = ("pd_op.quantize_linear", "pd_op.dequantize_linear")
 
 
@@ -34,11 +35,10 @@ class Finding(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    """An op of the second program, and the one of the first that it should be."""
+    """What is wrong with an op of the second program, and the results that it would otherwise have."""
 
-    op: DefinedOp
-    model: DefinedOp
     text: str
+    repairs: dict[SSAValue, Term]
 
 
 def diagnose(reference: Reference, program: Program, steps: int, comparison: Comparison) -> Finding:
@@ -56,10 +56,10 @@ def diagnose(reference: Reference, program: Program, steps: int, comparison: Com
     for _ in range(_MOST_REPAIRS):
         if all(_factor(x) for x in comparison.differences):
             break
-        repairs = {value: term for suspect in parting.suspects for value, term in parting.repairs(suspect)}
+        repairs = {value: term for suspect in parting.suspects for value, term in suspect.repairs.items()}
         if repairs.keys() <= replaced.keys():
             break
-        replaced |= repairs
+        replaced = repairs | replaced
         comparison = reference.compare(program, steps, replaced)
         parting = _Parting(reference.step.walk, comparison)
     is_certain = all(_factor(x) for x in comparison.differences) and not walk.ops.has_guessed
@@ -127,6 +127,8 @@ class _Side:
 
     def __init__(self, walk: Walk, other: Walk) -> None:
         self.walk = walk
+        self.ops = [op for op in dict.fromkeys(value.owner for value in walk.values) if isinstance(op, DefinedOp)]
+        self.given = [op.results[0] for op in self.ops if op.DEFINITION.effect]
         self.others = {(x.term.scale, x.term.node) for x in other.values.values() if isinstance(x, Held)}
         self.other_nodes = {node for _, node in self.others if node.size > 1}
 
@@ -165,36 +167,47 @@ class _Side:
                 continue
             seen.add(value)
             waiting += self.read_by(op)
-            if not self.has_counterpart(value) and all(map(self.has_counterpart, self.read_by(op))):
+            is_new = not self.has_counterpart(value) and all(map(self.has_counterpart, self.read_by(op)))
+            if is_new or all(map(self.is_shared, self.read_by(op))):
                 found.add(op)
-        ops = dict.fromkeys(value.owner for value in self.walk.values)
-        return [op for op in ops if op in found and isinstance(op, DefinedOp)]
+        return [op for op in self.ops if op in found]
 
 
 class _Parting:
     def __init__(self, first: Walk, comparison: Comparison) -> None:
         self.old, self.new = _Side(first, comparison.step.walk), _Side(comparison.step.walk, first)
-        self.own = self.new.frontier(x.value for x in comparison.differences)
-        models: dict[str, list[DefinedOp]] = {}
-        for op in self.old.frontier(x.wanted_value for x in comparison.differences):
-            models.setdefault(op.name, []).append(op)
-        self.suspects = [found for op in self.own if (found := self._suspect(op, models.get(op.name, [])))]
+        ops = self.new.frontier(x.value for x in comparison.differences)
+        self.own = [op for op in ops if not all(map(self.new.has_counterpart, op.results))]
+        # Recomputation may get right what the forward pass gets wrong, so any op that reads the same may be the model.
+        self._models: dict[tuple[str, object], list[DefinedOp]] = {}
+        unmatched = self.old.frontier(x.wanted_value for x in comparison.differences)
+        for op in dict.fromkeys([*unmatched, *self.old.ops]):
+            for value in self.old.read_by(op):
+                self._models.setdefault((op.name, _mark(self.old.term(value))), []).append(op)
+        self._unmatched = dict.fromkeys(unmatched)
+        self.suspects = [found for op in ops if (found := self._suspect(op))]
 
-    def repairs(self, suspect: Suspect) -> Iterator[tuple[SSAValue, Term]]:
-        for value, model in zip(suspect.op.results, suspect.model.results):
-            if term := self.old.term(model):
-                yield value, term
-
-    def _suspect(self, op: DefinedOp, models: Sequence[DefinedOp]) -> Suspect | None:
+    def _suspect(self, op: DefinedOp) -> Suspect | None:
         own = [self.new.term(value) for value in self.new.read_by(op)]
-        marks = set(map(_mark, own))
+        note = self.new.walk.notes.get(op)
+        if note and op.name.startswith("dist.all_reduce") and own[0]:
+            return Suspect(f"{describe(op)}: {_name_of(op.operands[0])} {note}", {op.results[0]: own[0]})
+        marks = dict.fromkeys(map(_mark, own))
+        models = [model for mark in marks for model in self._models.get((op.name, mark), ())[:_MOST_MODELS]]
+        models += [model for model in self._unmatched if model.name == op.name][:_MOST_MODELS]
 
-        def overlap(model: DefinedOp) -> int:
-            return len(marks & {_mark(self.old.term(value)) for value in self.old.read_by(model)})
+        def likeness(model: DefinedOp) -> tuple[int, bool]:
+            shared = marks.keys() & {_mark(self.old.term(value)) for value in self.old.read_by(model)}
+            return len(shared), model in self._unmatched
 
-        model = max(models, key=overlap, default=None)
+        model = max(models, key=likeness, default=None)
         text = model and self._compared(op, model)
-        return Suspect(op, model, text) if model and text else None
+        if not model or not text:
+            return None
+        for x, wanted in zip(own, map(self.old.term, self.old.read_by(model))):
+            if x and wanted and x != wanted and _is_given(x.node) and _is_given(wanted.node):
+                return Suspect(text, {value: wanted for value in self.new.given if self.new.term(value) == x})
+        return Suspect(text, {value: x for value, x in zip(op.results, map(self.old.term, model.results)) if x})
 
     def _compared(self, op: DefinedOp, model: DefinedOp) -> str | None:
         """None unless the two differ in a way that no identity could make up for."""
@@ -228,7 +241,7 @@ class _Parting:
         self, op: DefinedOp, there: str, value: SSAValue, own: Term, model_value: SSAValue, wanted: Term
     ) -> str | None:
         if factor := _known_ratio(own, wanted):
-            return f"{self.origin_of(value, factor)}; {op.name} at {place(op)} reads {_shown(factor)} times too much"
+            return f"{self.origin_of(value, factor)}; {op.name} at {place(op)} reads {_shown(factor)} times the right value"
         parts = [term.node for term in wanted.node.terms]
         is_part = own.node in parts and not any(node.is_view for node in parts)
         is_mixed_up = _is_given(own.node) or _is_given(wanted.node) or not own.scale

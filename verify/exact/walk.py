@@ -1,7 +1,7 @@
 """One step of a program, for all ranks and all micro-batches together."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
@@ -64,7 +64,14 @@ class Walk:
         self._job: JobOp | None = None
         self._assumed: dict[Term, bool] = {}
         self._branches: dict[SSAValue, tuple[Term, Value, Value]] = {}
+        self._replace(given)
         self._block(function.body.block)
+
+    def _replace(self, values: Iterable[SSAValue]) -> None:
+        for value in values:
+            held, term = self.values.get(value), self._replaced.get(value)
+            if term and isinstance(held, Held) and term.shape == held.term.shape:
+                self.values[value] = held._replace(term=term)
 
     def _read(self, value: SSAValue) -> Value:
         """Within a branch, the result of an earlier `if` on the same condition is that branch's."""
@@ -96,12 +103,12 @@ class Walk:
                 self.values.update(self._buckets.follow(op))
         if self.ranks.note:
             self.notes[op], self.ranks.note = self.ranks.note, ""
-        if self.meanings.sizes.is_watching or self._replaced:
+        if self._replaced:
+            self._replace(op.results)
+        if self.meanings.sizes.is_watching:
             for result in op.results:
                 if isinstance(held := self.values.get(result), Held):
                     self.meanings.sizes.see(held.term)
-                    if result in self._replaced and self._replaced[result].shape == held.term.shape:
-                        self.values[result] = held._replace(term=self._replaced[result])
 
     def _op(self, op: Operation) -> Sequence[Value | Fault | None]:
         if isinstance(op, DefinedOp) and not op.DEFINITION.effect:

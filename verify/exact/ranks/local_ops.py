@@ -15,7 +15,7 @@ from ..meanings.movement import positions
 from . import routing
 from .collectives import COLLECTIVES, collective, listed_sizes, position
 from .mesh import Ranks
-from .reshapes import expanded, reshaped
+from .reshapes import expanded, hides_split, reshaped
 from .shards import NeedsBody, on_shards
 from .values import Fault, Held, Ids, Local, listed
 
@@ -185,8 +185,8 @@ class LocalOps:
             return None
         if local is None:
             (found,) = self._by_relation(call, operands, declared)
-            if isinstance(found, Held) and found.term.node.size != x.term.node.size:
-                self.has_guessed |= found.term.shape not in self.meanings.sizes.seen.get(x.term.node, ())
+            if isinstance(found, Held) and found.term.shape not in self.meanings.sizes.seen.get(found.term.node, ()):
+                self.has_guessed |= hides_split(x.term, found.term.shape)
             return [found]
         hints: dict[int, int] = {}
         if call.op.forward is not None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ..algebra.numbers import is_unknown
+from ..algebra.terms import Shape, Term, reshape_groups
 from ..meanings.sizes import Sizes
 from .mesh import Ranks
 from .values import Axes, Fault, Held
@@ -28,9 +29,16 @@ def reshaped(sizes: Sizes, ranks: Ranks, x: Held, local: Sequence[int], hints: d
     known = [r for r in readings if r[0] in own_shapes] or [r for r in readings if r[0] in sizes.all_seen]
     shape, axes = (known or readings)[0]
     term = sizes.terms.reshape(x.term, shape)
-    lost_repeats = math.prod(term.stored) != math.prod(x.term.stored) and shape not in own_shapes
-    is_guess = lost_repeats or (len(readings) > 1 and len(known) != 1)
+    is_guess = hides_split(x.term, shape) or (len(readings) > 1 and len(known) != 1)
     return ranks.settled(Held(term, tuple(local), axes, x.partial, x.kind)), is_guess
+
+
+def hides_split(x: Term, shape: Shape) -> bool:
+    """Whether a dimension that repeats, and so may be split unseen, becomes the major part of one that does not."""
+    if x.stored == x.shape or x.is_uniform or math.prod(x.shape) != math.prod(shape):
+        return False
+    groups = reshape_groups(x.shape, shape)
+    return any(x.stored[dims[0]] == 1 and any(x.stored[dim] != 1 for dim in dims) for dims, _ in groups)
 
 
 def _targets(x: Held, dim: int, local: Sequence[int], hint: int | None) -> list[int]:
