@@ -11,7 +11,7 @@ from .numbers import Number, ratio, simplest, unknown
 
 _MODULUS = (1 << 61) - 1
 _MOST_CANDIDATES = 8
-_MOST_FACTORS = 4000
+_MOST_FACTORS = 800
 """These bound the search for one identity. What it does not find stays two values, which is never wrong."""
 
 _WATCHED = frozenset({"log", "positions", "later"})
