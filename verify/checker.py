@@ -283,7 +283,7 @@ class Checker:
             raise NotChecked(f"not checked: {promise.name} has no equal here, with a sum of gradients or with dropout")
         if self.steps * self._steps_per_update * count > MAX_STEPS:
             raise NotChecked(f"not checked: two updates after {promise.name} take more than {MAX_STEPS} steps")
-        self._ignored |= written_on_every_step(module)
+        self._ignored |= written_on_every_step(self._form.module)
         self._steps_per_update *= count
 
 

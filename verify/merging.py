@@ -5,17 +5,21 @@ from dataclasses import replace
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.training_step import Role, analyse
 from ..dialects.define.definition import pd
-from ..dialects.ir.control_flow import IfOp
 from ..dialects.ir.operation import DefinedOp, is_op
+from ..dialects.ir.program import main_function
 from ..dialects.ps.job import interface_of
 from .outcomes import STATE, Outcome
 
 
 def written_on_every_step(module: ModuleOp) -> set[str]:
-    """Such as batch norm's statistics, which then have no equal in the program before."""
-    writes = interface_of(module).writes
-    return {STATE + name for name, write in writes.items() if not isinstance(write.value.owner, IfOp)}
+    """Of a program that does not merge yet: the state that its forward pass writes, such as batch norm's statistics.
+
+    Merging leaves that as it is, so it moves several times for each update.
+    """
+    step, writes = analyse(main_function(module)), interface_of(module).writes
+    return {STATE + name for name, write in writes.items() if step.role_of(write.op) is Role.FORWARD and step.updates}
 
 
 def has_dropout(module: ModuleOp) -> bool:

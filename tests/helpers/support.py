@@ -1,6 +1,7 @@
 """What the tests share: saved models with Paddle's results, small programs, and Paddle as an oracle."""
 
 import contextlib
+import importlib
 import io
 import os
 import subprocess
@@ -21,9 +22,6 @@ from pirkit.passes.planning import passes_of
 from pirkit.passes.registry import parse_passes
 from pirkit.runtime import bytes_sent, run
 from pirkit.spmd import annotate
-from pirkit.tools import opt as opt_tool
-from pirkit.tools import reduce as reduce_tool
-from pirkit.tools import run as run_tool
 from xdsl.ir import Block
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -193,10 +191,8 @@ def _execute(program, inputs, state, steps):
 
 
 def command(name, *args):
-    """Run a command in this process. An uncaught exception fails the test."""
+    """Run a command such as `pirkit-opt` in this process. An uncaught exception fails the test."""
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = {"pirkit-opt": opt_tool, "pirkit-run": run_tool, "pirkit-reduce": reduce_tool}[name].main(
-            list(map(str, args))
-        )
+        code = importlib.import_module(name.replace("-", ".tools.")).main(list(map(str, args)))
     return subprocess.CompletedProcess(args, code, out.getvalue(), err.getvalue())

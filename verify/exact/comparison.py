@@ -36,6 +36,8 @@ class Comparison:
     step: Step
     differences: list[Difference]
     count: int
+    moved: list[Difference]
+    """An unknown op that does not run as it did."""
 
 
 class Reference:
@@ -70,7 +72,7 @@ class Reference:
             # A parameter says more to a reader than its optimizer's state does.
             differences += sorted(self._state(program, step), key=lambda difference: len(difference.name))
         written = program.interface.writes.keys() | self.program.interface.writes.keys()
-        return Comparison(step, differences or effects, len(step.fetches) + len(written))
+        return Comparison(step, differences or effects, len(step.fetches) + len(written), effects)
 
     def _differing(self, name: str, got: Result, wanted: Term | Lost, source: Variable | None) -> list[Difference]:
         if isinstance(got.term, Term) and isinstance(wanted, Term) and self.meanings.terms.are_equal(got.term, wanted):

@@ -50,7 +50,10 @@ def diagnose(reference: Reference, program: Program, steps: int, comparison: Com
 
     first = _Parting(reference.step.walk, comparison)
     consequence = f"; so {differences[0].name} differs"
-    if rounding := next((op for op in first.own if op.name in _ROUNDING_OPS), None):
+    if comparison.moved and not first.own:
+        return _of_fault(comparison.moved[0], walk)
+    rounding_ops = (op for op in first.new.ops if op.name in _ROUNDING_OPS)
+    if rounding := next((op for op in rounding_ops if not first.new.is_shared(op.results[0])), None):
         return Finding(f"{describe(rounding)}: it rounds, so the programs can only be close", False, may_sample=False)
     parting, replaced = first, dict[SSAValue, Term]()
     for _ in range(_MOST_REPAIRS):
@@ -170,7 +173,7 @@ class _Side:
             is_new = not self.has_counterpart(value) and all(map(self.has_counterpart, self.read_by(op)))
             if is_new or all(map(self.is_shared, self.read_by(op))):
                 found.add(op)
-        return [op for op in self.ops if op in found]
+        return [op for op in self.ops if op in found and not op.DEFINITION.effect]
 
 
 class _Parting:
@@ -226,7 +229,7 @@ class _Parting:
             name = changed[0]
             is_alone = keys == wanted_keys
             return f"{start}its {name} is {attributes[name]}, but {model[name]} {there}" if is_alone else None
-        if len(own) < len(wanted) and set(keys) < set(wanted_keys):
+        if set(keys) < set(wanted_keys) and op.DEFINITION.operands[0].is_list:
             absent = next(value for value, key in zip(model_values, wanted_keys) if key not in keys)
             return f"{start}it leaves out {_name_of(absent)}, which it reads {there}"
         if len(own) != len(wanted) or keys == wanted_keys:
@@ -241,7 +244,8 @@ class _Parting:
         self, op: DefinedOp, there: str, value: SSAValue, own: Term, model_value: SSAValue, wanted: Term
     ) -> str | None:
         if factor := _known_ratio(own, wanted):
-            return f"{self.origin_of(value, factor)}; {op.name} at {place(op)} reads {_shown(factor)} times the right value"
+            reader = f"{op.name} at {place(op)} reads {_shown(factor)} times the right value"
+            return f"{self.origin_of(value, factor)}; {reader}"
         parts = [term.node for term in wanted.node.terms]
         is_part = own.node in parts and not any(node.is_view for node in parts)
         is_mixed_up = _is_given(own.node) or _is_given(wanted.node) or not own.scale

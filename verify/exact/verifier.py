@@ -16,6 +16,7 @@ from ...dialects.ir.places import place
 from ...dialects.ir.program import functions, main_function
 from ...dialects.types import meta_of_type
 from ...formats.programs import AnyProgram, module_of, open_program
+from ..merging import written_on_every_step
 from .comparison import Reference, interface_difference
 from .diagnosis import diagnose
 from .steps import Program
@@ -73,6 +74,9 @@ class Verifier:
         steps = own if earlier == 1 else 1
         if steps > MOST_MERGED_STEPS:
             return Verdict("not decided", f"{place(module)}: it merges more than {MOST_MERGED_STEPS} steps")
+        if steps > 1 and (moving := written_on_every_step(self._before)):
+            reason = f"{min(moving)} moves on each of the merged steps, and so has no equal in the first program"
+            return Verdict("not decided", f"{place(module)}: {reason}")
 
         reference = self._reference = self._reference or Reference(main_function(self._before))
         program = Program(reference.meanings, main_function(module))

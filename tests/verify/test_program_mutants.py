@@ -1,0 +1,13 @@
+"""No wrong program gets past the check, or is called equal."""
+
+import pytest
+from plan_cases import seeds
+from program_mutants import judged
+
+
+@pytest.mark.parametrize("seed", seeds(2, 40))
+def test_a_mutant_that_runs_differently_is_caught(seed):
+    wrong = [found for found in judged(seed, 4 if seed < 2 else 10) if found.is_wrong]
+    assert wrong
+    assert [found.name for found in wrong if found.check != "failed"] == []
+    assert [found.name for found in wrong if found.verdict.outcome != "differ"] == []
