@@ -248,8 +248,9 @@ class _Parting:
             return f"{self.origin_of(value, factor)}; {reader}"
         parts = [term.node for term in wanted.node.terms]
         is_part = own.node in parts and not any(node.is_view for node in parts)
-        is_mixed_up = _is_given(own.node) or _is_given(wanted.node) or not own.scale
-        if is_part or (is_mixed_up and self.old.is_shared(model_value)):
+        is_mixed_up = _is_given(own.node) and _is_given(wanted.node)
+        is_stale = (_is_given(own.node) or not own.scale) and self.old.is_shared(model_value)
+        if is_part or is_mixed_up or is_stale:
             only = ", which is only one part of" if is_part else " in the place of"
             return f"{describe(op)}: it reads {_name_of(value)}{only} {_name_of(model_value)} {there}"
         return None
