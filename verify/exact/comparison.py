@@ -51,8 +51,8 @@ class Reference:
             self.inputs = self.program.inputs()
             variables = stored_state(self.program.interface.state) | self.program.interface.state
             folded = {name for name, variable in variables.items() if variable.derivation}
-            stored = {name: self.program.any_value(x) for name, x in variables.items() if name not in folded}
-            self.state = self.program.first_state(stored, is_merging=False)
+            self.stored = {name: self.program.any_value(x) for name, x in variables.items() if name not in folded}
+            self.state = self.program.first_state(self.stored, is_merging=False)
             try:
                 self.step = self.program.step(self.inputs, self.state)
                 break
@@ -62,7 +62,7 @@ class Reference:
 
     def compare(self, program: Program, steps: int, replaced: Mapping[SSAValue, Term] = {}) -> Comparison:
         """The program takes this many steps for one of the reference's."""
-        first = program.first_state(self.state, is_merging=steps > 1)
+        first = program.first_state(self.stored, is_merging=steps > 1)
         step = program.step(self.inputs, first, replaced)
         differences = list(self._fetches(step, self.step))
         effects = list(self._effects(step))
@@ -107,7 +107,7 @@ class Reference:
                 continue
             if variable is None:
                 yield _unmatched(got.variable, self.program.function)
-            elif name in self.state and not variable.derivation:
+            elif name in self.stored:
                 yield from self._differing(f"state {name!r}", got, last[name], None)
             elif copy := program.derived(variable, last):
                 source = old.writes.get(variable.op["initial_from"])
@@ -125,7 +125,7 @@ class Reference:
         terms, variables = self.meanings.terms, program.interface
         other_inputs = self.program.inputs(batch=1)
         other = program.step(other_inputs, first, replaced)
-        added = [name for name in variables.writes if name not in self.state and name in variables.state]
+        added = [name for name in variables.writes if name not in self.stored and name in variables.state]
         fresh = [name for name in added if variables.state[name].op["initial"]]
         fresh = [name for name in fresh if name not in (LOSS_SCALE, GOOD_STEPS, BAD_STEPS)]
         sums = [name for name in fresh if kind_of(variables.state[name].meta.dtype) == "real"]

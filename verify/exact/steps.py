@@ -78,7 +78,7 @@ class Program:
         """Added state may be anything if it changes. Only a count of merged steps and their sums start afresh."""
         state = dict(original)
         for name, variable in self.interface.state.items():
-            if name not in state or variable.derivation:
+            if name not in state:
                 is_fresh = is_merging and name not in (LOSS_SCALE, GOOD_STEPS, BAD_STEPS)
                 initial = self._initial(variable) if is_fresh or name not in self.interface.writes else None
                 state[name] = self.derived(variable, original) or initial or self.any_value(variable)
@@ -92,7 +92,7 @@ class Program:
         step.fetches = {name: self._result(x, step.walk) for name, x in variables.fetches.items()}
         step.state = {name: Result(x, state[name]) for name, x in variables.state.items()}
         for name, write in variables.writes.items():
-            step.state[name] = self._result(write, step.walk)
+            step.state[name] = self._result(write, step.walk, is_stored=True)
             if name in variables.state and not _reaches(write, variables.state[name]):
                 fault = Fault("it leaves a stale copy on a stage that holds this state", is_certain=True)
                 step.state[name] = Result(write, Lost(write.op, fault))
@@ -104,7 +104,7 @@ class Program:
         except Fault as fault:
             return Lost(variable.op, fault)
 
-    def _result(self, variable: Variable, walk: Walk) -> Result:
+    def _result(self, variable: Variable, walk: Walk, is_stored: bool = False) -> Result:
         """The ranks' shards are put together as the program declares."""
         found, placement, ranks = walk.values[variable.value], variable.placement, self.ranks
         if isinstance(found, Lost):
@@ -116,8 +116,11 @@ class Program:
                 raise Fault("{0} has another number of dimensions than it declares")
             axes = [ranks.real(own) for own in placement.dims]
             shape = [ranks.whole(local, own) for local, own in zip(found.local, axes)]
-            like = ranks.placed(self.terms.constant(0, shape), axes, placement.partial)._replace(local=found.local)
-            return Result(variable, ranks.fitted(found, like).term)
+            like = ranks.placed(self.terms.constant(0, shape), axes, placement.partial)
+            term = ranks.fitted(found, like._replace(local=found.local)).term
+            if is_stored and like.local != found.local:
+                raise Fault("the shards of {0} are not cut as the next step reads them")
+            return Result(variable, term)
         except Fault as fault:
             return Result(variable, Lost(variable.op, fault))
 

@@ -219,6 +219,8 @@ class Walk:
         condition = self.terms.reshape(tested[0], ()) if tested[0].is_uniform else self.terms.atom(("one",), tested, ())
         known = bool(condition.scale) if not is_unknown(condition.scale) else self._assumed.get(condition)
         if known is not None:
+            for result in op.results:  # from another walk of a loop's body
+                self._branches.pop(result, None)
             return self._region(op, op.regions[0 if known else 1].block)
         branches: list[list[Value]] = []
         for region, is_taken in zip(op.regions, (True, False)):

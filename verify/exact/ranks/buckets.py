@@ -51,6 +51,8 @@ class Buckets:
 
     def follow(self, op: DefinedOp) -> dict[SSAValue, Held | Lost]:
         """For an op that starts a message or reads what is `sent`. Gives the results that are tensors again."""
+        for result in op.results:  # from another walk of a loop's body
+            self.sent.pop(result, None)
         source = self.sent.get(op.operands[0])
         if op.DEFINITION is pd.coalesce_tensor:
             made = self._coalesced(op)
