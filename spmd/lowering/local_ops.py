@@ -6,6 +6,7 @@ by its body, which is propagated and lowered in turn.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -30,6 +31,7 @@ from ..dynamic.splits import DynamicSplits
 from ..partitioners import Partitioner, Shard, Split
 from ..propagation.placements import Placements, data_needs, replicated
 from ..propagation.solver import propagate_body
+from .attention_dropout import attend_with_dropout, has_whole_heads
 from .checks import PROPAGATE_AGAIN, check_pinned, check_without_rule, expect_placed
 from .fallbacks import FallbackLog
 from .recipes import Recipe, recipe_for
@@ -173,6 +175,8 @@ class Lowering:
             check_pinned(rule, placement, [self.resharder.made_at(value) for value in op.operands])
         for index, dim in recipe.restricted:
             self._note_fallback(op, index, dim, placement)
+        if recipe.uses_body and has_whole_heads(op.call, placement):
+            recipe = replace(recipe, uses_body=False, partitioner=attend_with_dropout)
         if recipe.uses_body:
             self._lower_body(op, placement)
             return

@@ -9,7 +9,7 @@ from ...define.kinds import Float, Own, Tensor
 from ...define.targets import HALVES, runs_on
 from ...errors import require
 from ...types import DYNAMIC, finfo, wide
-from ..common.bodies import as_dtype, count_of, narrow, positions, widen
+from ..common.bodies import as_dtype, count_of, element_of, narrow, positions, widen
 from ..math.magnitudes import finite
 from ..random.draws import Key, packed_seed, step_seed, unpacked_seed
 
@@ -62,8 +62,16 @@ def _weights(scores: Tensor, lse: Tensor, mask: Tensor | None) -> Tensor:
     return weights / pd.clip(pd.sum(weights, axis=[3], keepdim=True), min=1e-30, max=1e30)
 
 
-def _dropped(x: Tensor, seed: Tensor, rate: float) -> Tensor:
-    return pd.dropout(x, seed, p=rate, mode="upscale_in_train")[0] if rate else x
+def _is_of_shard(seed_offset: Tensor | None) -> bool:
+    """Lowering adds two numbers to Paddle's two: where the rank's samples and heads start in the whole tensor."""
+    return seed_offset is not None and tuple(seed_offset.shape) == (4,)
+
+
+def _dropped(x: Tensor, seed: Tensor, rate: float, seed_offset: Any) -> Tensor:
+    if not rate:
+        return x
+    starts = [pd.reshape(element_of(seed_offset, index), shape=[]) for index in (2, 3) if _is_of_shard(seed_offset)]
+    return pd.dropout(x, seed, p=rate, mode="upscale_in_train", offset=[*starts, 0, 0] if starts else ())[0]
 
 
 @composite(fused=True, results="out softmax softmax_lse seed_offset")
@@ -91,7 +99,7 @@ def flash_attn(
         seed = step_seed(key) if rate else pd.full(shape=[1], value=0, dtype="int32")
     scores = _scores(queries, keys, attn_mask, causal)
     lse = pd.logsumexp(scores, axis=[3])
-    weights = _dropped(_weights(scores, lse, attn_mask), seed, rate)
+    weights = _dropped(_weights(scores, lse, attn_mask), seed, rate, fixed_seed_offset)
     out = narrow(_swapped(pd.matmul(weights, _for_each_head(values, queries))), q)
     softmax = narrow(weights, q) if return_softmax else pd.full(shape=[0], value=0, dtype=q.dtype)
     return out, softmax, lse, packed_seed(seed)
@@ -154,8 +162,9 @@ def flash_attn_grad(
     queries, keys, values, incoming = (_swapped(widen(x)) for x in (q, k, v, out_grad))
     weights = _weights(_scores(queries, keys, attn_mask, causal), softmax_lse, None if is_block else attn_mask)
     seed = unpacked_seed(seed_offset)
-    for_weights, for_v = pd.matmul_grad(_dropped(weights, seed, dropout), _for_each_head(values, queries), incoming)
-    for_weights = _dropped(for_weights, seed, dropout)
+    dropped = _dropped(weights, seed, dropout, seed_offset)
+    for_weights, for_v = pd.matmul_grad(dropped, _for_each_head(values, queries), incoming)
+    for_weights = _dropped(for_weights, seed, dropout, seed_offset)
     if is_block:
         for_scores = weights * (for_weights - pd.sum(incoming * _swapped(widen(out)), axis=[3], keepdim=True))
     else:
@@ -205,6 +214,11 @@ def _(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, *, causal: bool
     if attn_mask is not None:
         require(not causal, "the kernel takes a mask or is causal, but not both")
         require(_is_full_mask(attn_mask, q, k), "the kernel takes a mask of q's dtype, for each sample and each key")
+
+
+@_KERNEL.condition
+def _(fixed_seed_offset: Tensor | None) -> None:
+    require(not _is_of_shard(fixed_seed_offset), "the kernel cannot draw a shard's part of the dropout's mask")
 
 
 def _is_full_mask(mask: Tensor, q: Tensor, k: Tensor) -> bool:

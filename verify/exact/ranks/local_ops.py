@@ -48,6 +48,7 @@ class LocalOps:
             **dict.fromkeys(["expand_grad", "expand_as_grad"], self._expand_grad),
             **dict.fromkeys(["shape", "shape64"], self._shape),
             **dict.fromkeys(["dropout", "bernoulli", "poisson"], self._draw),
+            **dict.fromkeys(["flash_attn", "flash_attn_grad"], self._attend),
             **dict.fromkeys(["c_embedding", "c_embedding_grad"], self._lookup),
             **dict.fromkeys(routing.MOVES, self._move),
             **{name + suffix: self._index for name in (*routing.READS, *routing.WRITES) for suffix in ("", "_grad")},
@@ -236,6 +237,25 @@ class LocalOps:
         for dim, start in enumerate(offset):
             x = self._starting_at(x, dim, start, "so it draws other numbers than the whole tensor does")
         return self._by_relation(unsplit, [x, *operands[1:count]], declared, unsplit)
+
+    def _attend(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
+        """With dropout on a shard, the seed ends in where the rank's samples and heads start."""
+        index = call.named(range(len(operands)))["seed_offset" if call.op.forward else "fixed_seed_offset"]
+        q, k, *_ = operands
+        given = None if index is None else operands[index]
+        if not (isinstance(given, Local) and given.term.shape == (4,) and isinstance(q, Held) and isinstance(k, Held)):
+            return None
+        if q.axes[1] or k.axes[1]:
+            return None
+        for dim, start in zip((0, 2), self.meanings.elements(given.term)[2:]):
+            q = self._starting_at(q, dim, start, "so it draws other numbers than the whole tensor does")
+        seed = Held.whole(self.terms.take(given.term, 0, 0, 2))
+        metas = (*call.metas[:index], meta([2], call.metas[index].dtype), *call.metas[index + 1 :])
+        unsplit = call.with_metas(metas)
+        held: list[Any] = [q, *operands[1:index], seed, *operands[index + 1 :]]
+        for unread in unsplit.shape_only:
+            held[unread] = Held.whole(self.terms.constant(0, q.term.shape))
+        return self._by_relation(unsplit, held, declared, unsplit)
 
     def _starting_at(self, x: Held, dim: int, start: Number, consequence: str) -> Held:
         """The shards of one dimension must start there. If it repeats, that tells how it is split."""
