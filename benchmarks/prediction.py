@@ -18,7 +18,8 @@ from pirkit.tools.compiling import Compilation
 from published import RUNS, Run
 
 FITTED = ("products", "memory", "links")
-SHARES = np.arange(40, 101) / 100
+SHARES = np.arange(40, 96) / 100
+"""What a constant may be. Nothing reaches its peak."""
 
 
 class Result(NamedTuple):

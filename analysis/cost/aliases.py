@@ -1,6 +1,6 @@
 """Which results take no memory of their own, because the kernel hands back a tensor that it already has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 
 from xdsl.ir import SSAValue
@@ -13,19 +13,26 @@ from ...dialects.types import Meta, is_half
 _VIEWS = frozenset({"reshape", "flatten", "squeeze", "unsqueeze", "assign", "share_data"})
 
 
-def is_view(call: Call, results: Sequence[Meta | None]) -> bool:
-    """Whether on a GPU the first result is the one operand whose data is read. The interpreter copies it."""
-    if call.op is pd.cast:
-        return call.metas[0] is results[0]
-    return (call.op.forward or call.op).short_name in _VIEWS
-
-
 @lru_cache(maxsize=1 << 12)
 def aliases_of(call: Call) -> Mapping[int, int]:
     """For a result, what it is if their types are equal: an index into the operands, followed by the results."""
+    if not call.op.exact and any(is_half(tensor.dtype) for tensor in call.metas):
+        return {}  # the interpreter rounds it from float32, and so copies it
+    return _handed_back(call)
+
+
+@lru_cache(maxsize=1 << 12)
+def aliases_on_device(call: Call, results: tuple[Meta | None, ...]) -> Mapping[int, int]:
+    """The results that a GPU does not make, each with what it is. A reshape is one; the interpreter copies it."""
+    if (call.op.forward or call.op).short_name in _VIEWS:
+        return {0: next(index for index in range(len(call.metas)) if index not in call.shape_only)}
+    tensors = (*call.metas, *results)
+    candidates = {0: 0} if call.op is pd.cast else _handed_back(call)
+    return {result: index for result, index in candidates.items() if tensors[index] is results[result]}
+
+
+def _handed_back(call: Call) -> Mapping[int, int]:
     op, operand_count = call.op, len(call.metas)
-    if not op.exact and any(is_half(tensor.dtype) for tensor in call.metas):
-        return {}  # rounded from float32, and so copied
     if op is pd.add_grad:
         return {0: 2, 1: 2}
     if op is pd.subtract_grad:

@@ -17,11 +17,11 @@ DEVICES: Mapping[str, Mapping[str, float]] = {
 class Constants:
     """All that the model holds beyond the program and the data sheets. docs/prediction.md says where each is from."""
 
-    products: float = 0.8
-    """The share of the peak FLOP/s at which a product's multiply-adds run."""
-    memory: float = 0.9
+    products: float = 0.95
+    """The share of the peak FLOP/s at which a product's multiply-adds run. Its loads and stores come on top."""
+    memory: float = 0.8
     """The share of the memory's bandwidth that a kernel reaches."""
-    links: float = 0.8
+    links: float = 0.9
     """The share of a link's bandwidth that a collective reaches, within or between nodes."""
     kernel_seconds: float = 4e-6
     """What a kernel takes however small it is."""

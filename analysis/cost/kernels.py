@@ -8,7 +8,7 @@ from ...dialects.define.call import Call
 from ...dialects.errors import ShapeError
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.types import Meta, meta_of_type
-from .aliases import aliases_of, is_view
+from .aliases import aliases_on_device
 from .cluster import Cluster
 from .flops import flops_of_call, used_results
 from .sizes import bytes_of
@@ -45,27 +45,22 @@ def op_seconds(op: DefinedOp, cluster: Cluster) -> float:
     return kernel_seconds(kernel_of_call(op.call, results, used_results(op)), cluster)
 
 
-def accumulation_kernel(size: float) -> Kernel:
-    """Adding a micro-batch's result of `size` bytes to its sum."""
-    return Kernel(bytes=3 * size)
+def accumulation_kernel(size: float, term_size: float | None = None) -> Kernel:
+    """Adding a micro-batch's result to a sum of `size` bytes. A narrower term is widened on the way."""
+    return Kernel(bytes=2 * size + (size if term_size is None else term_size))
 
 
 @lru_cache(maxsize=1 << 12)
 def kernel_of_call(call: Call, results: tuple[Meta | None, ...], used: tuple[bool, ...]) -> Kernel:
     """One kernel, which reads each operand once and writes each result that is used. So fusing ops saves time."""
-    if call.op.effect or call.op.short_name in _NO_KERNEL or is_view(call, results):
+    if call.op.effect or call.op.short_name in _NO_KERNEL:
         return NO_KERNEL
     try:
         flops = flops_of_call(call, results, used)
-        aliases = aliases_of(call)
+        aliases = aliases_on_device(call, results)
     except ShapeError:
         return NO_KERNEL  # it needs sizes that are not known, or is in a branch that these sizes cannot reach
-    tensors = (*call.metas, *results)
-    made = [
-        tensor
-        for index, tensor in enumerate(results)
-        if used[index] and not (index in aliases and tensors[aliases[index]] is tensor)
-    ]
+    made = [tensor for index, tensor in enumerate(results) if used[index] and index not in aliases]
     if not made:
         return NO_KERNEL
     written = sum(map(bytes_of, made))

@@ -10,17 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
-from ...dialects.define.definition import dist
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import JobOp
 from ...dialects.dist.pipeline import is_accumulation, is_per_micro_batch
 from ...dialects.dist.placement import MICRO
+from ...dialects.ir.control_flow import yielded
 from ...dialects.ir.operation import DefinedOp, is_op
 from ..liveness import Lifetimes
 from ..shapes.ranks import RankShapes
 from ..stages import JobMemory, Stages
 from .kernels import accumulation_kernel
+from .sizes import bytes_of
 from .traffic import Message
 from .walk import Buffer, Event, Trace, Walk
 
@@ -115,11 +117,19 @@ def stage_cost(
 
 def _add_work_between_jobs(stages: Stages, stage: int, walk: Walk, events: dict[Operation, list[Event]]) -> None:
     """A job ends by adding its results to their sums, and by sending those that other stages read."""
+    absorbed: set[object] = set()
     for op in stages.ops_on[stage]:
         if is_op(op, dist.all_reduce) and stages.pipeline.micro_batches > 1:
-            job = op.operands[0].owner
-            assert isinstance(job, Operation)
-            events[job].append(Event(op, accumulation_kernel(walk.buffers[op.results[0]].bytes)))
+            result = op.operands[0]
+            assert isinstance(result, OpResult) and isinstance(result.op, JobOp)
+            term = yielded(result.op.body)[result.index]
+            if isinstance(term, OpResult) and is_op(term.op, pd.cast) and term.has_one_use():
+                absorbed.add(term.op)
+                term = term.op.operands[0]
+            sizes = (bytes_of(walk.shapes.of(value, walk.coordinates).tensor) for value in (op.results[0], term))
+            events[result.op].append(Event(op, accumulation_kernel(*sizes)))
+    for own in events.values():
+        own[:] = [event for event in own if event.op not in absorbed]
     for message in _transfers(stages, stage, walk):
         maker = message.value.owner
         if message.kind == "send" and isinstance(maker, Operation):
