@@ -91,7 +91,7 @@ def _nudged(tensors: Mapping[str, np.ndarray], seed: int, eps: float) -> Tensors
     for name, value in tensors.items():
         if is_float(value.dtype):
             wide = value.astype(widest(value.dtype))
-            direction = np.sin(np.frexp(np.nan_to_num(wide.real))[0] * (1e6 + 1e3 * seed))
+            direction = np.sin(np.frexp(np.nan_to_num(np.real(wide)))[0] * (1e6 + 1e3 * seed))
             moved[name] = np.asarray(wide * (1 + eps * np.sign(direction)))
     return moved
 

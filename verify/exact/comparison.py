@@ -81,7 +81,8 @@ class Reference:
 
     def _fetches(self, step: Step, wanted: Step) -> Iterator[Difference]:
         for name, got in step.fetches.items():
-            yield from self._differing(f"fetch {name!r}", got, *wanted.fetches[name][::-1])
+            source, term = wanted.fetches[name]
+            yield from self._differing(f"fetch {name!r}", got, term, source)
 
     def _effects(self, step: Step) -> Iterator[Difference]:
         own, wanted = step.walk.effects, self.step.walk.effects
