@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -10,8 +11,10 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from ..dialects.define.definition import dist, pd
 from ..dialects.define.dims import flatten
 from ..dialects.errors import PirkitError
+from ..dialects.ir.control_flow import IfOp, yielded
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
+from ..dialects.ir.program import ops_in
 from ..dialects.types import is_float, meta_of, meta_of_type
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
 
@@ -100,19 +103,30 @@ def _finishes_gradient(op: Operation) -> bool:
     return is_op(op, pd.add_n, pd.concat, pd.split, pd.reshape, pd.transpose, pd.stack)
 
 
+def _origins(gradient: SSAValue) -> list[Any]:
+    """What makes a value, looking through scales, casts and the branches of an `if`."""
+    maker = gradient.owner
+    if isinstance(gradient, OpResult) and isinstance(maker, IfOp):
+        return [origin for region in maker.regions for origin in _origins(yielded(region)[gradient.index])]
+    if isinstance(maker, Operation) and is_op(maker, pd.scale, pd.cast, pd.multiply, pd.assign):
+        return _origins(maker.operands[0])
+    return [maker]
+
+
 def _seeds(block: Block) -> list[DefinedOp]:
-    """The constants other than 0 that reach a grad op as a gradient, at most scaled or cast."""
+    """The constants other than 0 that reach a grad op as a gradient, at most scaled or cast.
+
+    That op may be in a region, as when the loss is made by an `if`.
+    """
     found: dict[DefinedOp, None] = {}
-    for op in block.ops:
+    for op in ops_in(block):
         if not isinstance(op, DefinedOp) or not is_grad_op(op):
             continue
         named = op.call.named(op.operands)
         for gradient in flatten(entry for name, entry in named.items() if name.endswith("_grad") and entry):
-            maker = gradient.owner
-            while is_op(maker, pd.scale, pd.cast, pd.multiply):
-                maker = maker.operands[0].owner
-            if is_op(maker, pd.full_like, pd.full) and maker["value"] != 0:
-                found[maker] = None
+            for maker in _origins(gradient):
+                if is_op(maker, pd.full_like, pd.full) and maker["value"] != 0 and maker.parent is block:
+                    found[maker] = None
     return list(found)
 
 

@@ -5,6 +5,7 @@ lowering gives the program of one micro-batch, with a collective over `micro` wh
 lowering, `run` cuts that program into the jobs of each stage. Only the order of those jobs differs between passes.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -13,15 +14,18 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
 from ...analysis.cost.timeline import balanced_durations, play
+from ...dialects.define.definition import dist
 from ...dialects.define.kinds import INT64, TEXT
 from ...dialects.dist.attributes import MeshAttr
 from ...dialects.dist.jobs import MICRO_BATCHES, PIPELINE, SCHEDULE, Action, Schedule, is_pipelined, settings_of
-from ...dialects.dist.pipeline import Pipeline
+from ...dialects.dist.pipeline import Pipeline, is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.dist.program import MESH, is_local, mesh_of
-from ...dialects.errors import PirkitError, ShapeError, suggest
+from ...dialects.errors import PirkitError, PirkitWarning, ShapeError, suggest
+from ...dialects.ir.operation import is_op
 from ...dialects.ir.places import place
 from ...dialects.ir.program import functions
+from ...dialects.types import finfo, is_half, meta_of
 from ...formats.limits import MAX_MICRO_BATCHES
 from ...formats.programs import AnyProgram
 from ...spmd.lowering.program import lower
@@ -137,6 +141,7 @@ class PipelinePass(Pass):
             done = "pipelined" if is_pipelined(function) else "lowered"
             raise PirkitError(f"{place(function)}: {self.name} needs a whole program, but this one is already {done}")
         stages = mesh_of(function).ways([settings_of(function)["axis"]])
+        self._warn_of_narrow_sums(function)
         kinds = cut(function, self.splits_backward, self.local_statistics)
         pipeline = self._attach_schedule(function, stages, kinds)
 
@@ -144,6 +149,15 @@ class PipelinePass(Pass):
         report.count("jobs", len(pipeline.jobs))
         report.notes.extend(str(pipeline.schedule).splitlines())
         report.notes.append(f"{ticks:g} ticks, where a stage's forward takes 1 and its backward 2")
+
+    def _warn_of_narrow_sums(self, function: func.FuncOp) -> None:
+        """A term of a long sum in 16 bits keeps fewer than three bits of its own."""
+        sums = [op for op in function.body.block.ops if is_accumulation(op) and is_op(op, dist.all_reduce)]
+        for dtype in sorted({meta_of(op.results[0]).dtype for op in sums}, key=str):
+            if is_half(dtype) and self.num_micro_batches * float(finfo(dtype).eps) > 1 / 8:
+                note = f"{self.name}: {self.num_micro_batches} micro-batches are added up in {dtype.name}"
+                advice = "auto_parallel_master_grad_pass adds up gradients in float32"
+                warnings.warn(f"{note}, which rounds much of each away; {advice}", PirkitWarning, stacklevel=2)
 
     def _attach_schedule(self, function: func.FuncOp, stages: int, kinds: str) -> Pipeline:
         """With only the kinds of job that the program has: one without a backward pass has F alone."""

@@ -27,6 +27,7 @@ from ..state import add_state
 from .casting import SINGLE, Caster, Policy, operand_names
 from .loss_scaling import scale_loss
 from .op_lists import AMPLists
+from .positions import needing_float32
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class AMPPass(Pass):
         if self.scales_loss or self.is_pure:
             refuse_merged(function, self.name)
         lists = self.lists()
-        kept = self.pinned(function)
+        kept = self.pinned(function) | needing_float32(function.body.block, lists.white_list)
         policy = Policy(to_dtype(self.dtype), lists.white_list, lists.black_list, kept, self.is_pure)
         step = analyse(function)
         if self.scales_loss and step.updates:

@@ -63,7 +63,7 @@ class Policy:
     white: Set[str]
     black: Set[str]
     kept: Set[Operation]
-    """Ops that the user keeps in float32."""
+    """Ops that stay float32, whatever their kind."""
     is_pure: bool
     """Whether any op that is not black follows a 16-bit operand."""
 

@@ -36,6 +36,8 @@ GRAY = _names("""
 """)
 """In the precision of their operands."""
 
+ATTENTION = _names("flash_attn fused_attention fused_dot_product_attention")
+
 NORMALIZATIONS = _names("""
     batch_norm fused_batch_norm_act fused_bn_add_activation group_norm instance_norm layer_norm
 """)

@@ -1,16 +1,21 @@
 """Mixed precision, loss scaling, master gradients and quantization."""
 
+import warnings
+
 import numpy as np
 import pytest
-from pirkit.dialects import Builder, PirkitError, Symbol, pd
+from pirkit.dialects import Builder, PirkitError, PirkitWarning, Symbol, pd
 from pirkit.dialects.autodiff import backpropagate
 from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.program import main_function, new_program
-from pirkit.formats import load, load_weights, save
+from pirkit.dialects.types import meta_of
+from pirkit.formats import load, load_weights, parse, save
 from pirkit.runtime import run
 from pirkit.verify.checker import Checker, CheckFailed
 from sample_programs import sample_program
 from samples import all_samples
+from small_steps import pipeline as pipeline_plan
+from small_steps import sgd_step
 from support import Model, apply, assert_close, build, command, count, floats, in_paddle, megatron, paddle_loads, sent
 from xdsl.ir import Block
 
@@ -161,6 +166,70 @@ def test_a_large_mask_stays_float32():
     x, mask = floats(3, 3), np.ones((3, 3), "float32")
     program = build(lambda x, mask: pd.softmax(x @ x + mask * -1e9), x=x, mask=mask)
     assert np.isfinite(run(apply(program, FP16), {"x": x, "mask": mask}).outputs["out0"]).all()
+
+
+@pytest.mark.parametrize("pipeline", [AMP + BF16, FP16 + BF16, FP16])
+def test_rotary_angles_stay_float32(pipeline):
+    def model(positions, x):
+        frequencies = pd.unsqueeze(pd.parameter(name="frequencies", shape=[4], dtype="float32"), axis=[0])
+        angles = pd.cast(positions, dtype="float32") @ frequencies
+        return (x @ x) * pd.cos(angles)
+
+    inputs = {"positions": np.int64([[257], [1001], [4099], [30001]]), "x": np.eye(4, dtype="float32")[::-1].copy()}
+    state = {"frequencies": np.float32([1, 0.3137, 0.1013, 0.0311])}
+    program = apply(build(model, **inputs), pipeline)
+    want = np.eye(4) * np.cos(inputs["positions"] * state["frequencies"])
+    assert_close(run(program, inputs, state).outputs["out0"], want.astype("float32"), 0.01)
+    assert sorted(meta_of(op.results[0]).dtype.itemsize for op in program.walk() if op.name == "pd_op.matmul") == [2, 4]
+
+
+@pytest.mark.parametrize("count_of", [pd.sum, lambda mask: pd.cast(pd.sum(mask, dtype="int64"), dtype="float32")])
+def test_a_count_stays_float32(count_of):
+    """70,000 is beyond float16."""
+    inputs = {"x": np.float32([[128]]), "mask": np.ones(70_000, "float32")}
+    program = apply(build(lambda x, mask: (x @ x) / count_of(mask), **inputs), FP16)
+    assert run(program, inputs).outputs["out0"] == pytest.approx(128**2 / 70_000)
+
+
+def test_layers_before_a_sine_still_run_in_16_bits():
+    def model(x):
+        for _ in range(4):
+            x = x + pd.sin((x @ x) * 3.0)
+        return x
+
+    program = apply(build(model, x=floats(2, 2)), FP16)
+    sizes = {name: [] for name in ("pd_op.matmul", "pd_op.scale")}
+    for op in program.walk():
+        sizes.get(op.name, []).extend(meta_of(value).dtype.itemsize for value in op.results)
+    assert sizes == {"pd_op.matmul": [4, 2, 2, 2], "pd_op.scale": [4, 4, 4, 4]}
+
+
+def test_a_loss_made_by_an_if_is_scaled():
+    """A gradient of 1e-8 is 0 in float16."""
+    import paddle
+
+    paddle.enable_static()
+    main = paddle.static.Program()
+    with paddle.static.program_guard(main, paddle.static.Program()):
+        x, w = paddle.static.data("x", [1, 1]), paddle.create_parameter([1, 1], "float32", name="w")
+        total = (x @ w).sum()
+        loss = paddle.static.nn.cond(total > 1, lambda: total * 2, lambda: total * 1e-8)
+        paddle.optimizer.SGD(1.0).minimize(loss)
+    program = apply(parse(str(main)), AMP)
+    (rate,) = (name for name in interface(main_function(program)).state if name.startswith("learning_rate"))
+    state = {"w": np.zeros((1, 1), "float32"), rate: np.float32(1)}
+    assert run(program, {"x": np.ones((1, 1), "float32")}, state).outputs["state/w"] == pytest.approx(-1e-8, rel=0.01)
+
+
+def test_a_long_sum_over_micro_batches_in_16_bits_is_warned_of():
+    inputs, weights = {"x": np.ones((1024, 1), "float32")}, {"w": np.zeros((1, 1), "float32")}
+    program = sgd_step(lambda x, w: pd.mean(x @ w), inputs, weights)
+    passes, split = {FP16: {"dtype": "bfloat16"}}, {"mesh": {"dp": 2, "pp": 1}, "shard": {"x": ["dp", "_"]}}
+    with pytest.warns(PirkitWarning, match="512 micro-batches are added up in bfloat16"):
+        apply(program, plan=pipeline_plan("1F1B", 1, 512, passes) | split)
+    with warnings.catch_warnings(action="error"):
+        widened = apply(program, plan=pipeline_plan("1F1B", 1, 512, passes | {MASTER: {}}) | split)
+    assert run(widened, inputs, weights).outputs["state/w@MASTER"] == -1
 
 
 @pytest.mark.parametrize("bits", [4, 8])
