@@ -33,6 +33,7 @@ from .batch_sizes import accumulate_before_other_axes
 from .dataflow import Dataflow, is_source
 from .layout import Layout
 from .statistics import without_waiting
+from .weight_gradients import unread_factor
 
 
 def cut(function: func.FuncOp, splits_backward: bool, local_statistics: bool) -> str:
@@ -125,6 +126,9 @@ class _Cutter:
         self._block.add_ops([op for op in outside if op.parent is None])
 
     def _move(self, op: Operation, job: JobKey) -> None:
+        unread = unread_factor(op) if job.kind == "W" else None
+        if unread is not None and op.operands[unread].owner in self._repeatable:
+            self._give_zeros(op, unread, job)  # or else ZeRO's stage 3 would gather the weight once more
         copies = self._repeat(job, values_needed(op))
         for inner in op.walk():
             inner.operands = [copies.get(value, value) for value in inner.operands]
@@ -160,10 +164,14 @@ class _Cutter:
                 continue
             is_stored_here = is_source(value.owner) and self._assignment.stage_of(value.owner) == job.stage
             if not is_stored_here:
-                tensor = meta_of(value)
-                with Builder(body, like=op):
-                    op.operands[index] = pd.full(shape=tensor.shape, value=0, dtype=tensor.dtype).value
+                self._give_zeros(op, index, job)
         body.add_op(op)
+
+    def _give_zeros(self, op: Operation, index: int, job: JobKey) -> None:
+        tensor = meta_of(op.operands[index])
+        if tensor.is_static:
+            with Builder(self._bodies[job], like=op):
+                op.operands[index] = pd.full(shape=tensor.shape, value=0, dtype=tensor.dtype).value
 
 
 def _job_op(job: JobKey, body: Block) -> JobOp:

@@ -10,8 +10,9 @@ from xdsl.ir import Operation, OpResult
 
 from ...analysis.dataflow import producers
 from ...analysis.training_step import is_grad_op
+from ...dialects.define.definition import pd
 from ...dialects.dist.pipeline import is_accumulation
-from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.types import ABSENT
 from .backward import Chunks
 from .dataflow import Dataflow
@@ -50,6 +51,14 @@ def separate_weight_gradients(
         if op in can_wait and (is_grad_op(op) or any(producer in deferred for producer in producers(op))):
             deferred[op] = op
     return deferred
+
+
+def unread_factor(op: Operation) -> int | None:
+    """The position of a product's factor if the other's gradient is not wanted: its own does not depend on it."""
+    if not is_op(op, pd.matmul_grad, pd.linear_v2_grad, pd.fused_gemm_epilogue_grad, pd.conv2d_grad):
+        return None
+    wanted = [index for index in (0, 1) if op.results[index].first_use]
+    return wanted[0] if len(wanted) == 1 else None
 
 
 def _may_be_for_weight(result: OpResult, flow: Dataflow) -> bool:

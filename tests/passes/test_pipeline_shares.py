@@ -141,3 +141,14 @@ def test_the_v_schedule_is_complete_and_bounded_at_any_size():
             assert len(set(actions)) == len(actions) == 3 * rounds * (stages + extra)
             held = itertools.accumulate({"F": 1, "B": 0, "W": -1}[action.kind] for action in actions)
             assert max(held) <= stages * rounds
+
+
+def test_w_jobs_gather_no_weights():
+    program, inputs, weights = residual_net(4)
+    gathered = {}
+    for name in ("1F1B", "ZBH1"):
+        lowered = apply(program, plan=pipeline(name, 2, 2, zero(3)) | DATA_PARALLEL | {"mesh": {"dp": 2, "pp": 2}})
+        result = run(lowered, inputs, weights)
+        gathered[name] = sum(c["bytes"] for c in result.ranks[1]["collectives"] if c["kind"] == "all_gather")
+    assert gathered["ZBH1"] == gathered["1F1B"] > 0
+    assert_same(result.outputs, run(program, inputs, weights).outputs)
