@@ -23,23 +23,10 @@ def is_attention(call: Call) -> bool:
     return (call.op.forward or call.op).name in _ATTENTION
 
 
-def _own_rule(call: Call) -> Rule | None:
-    """A grad op's body does not read all that the forward op saved, but a device's kernel does, so it goes with q."""
-    rule = rule_for(call)
-    if rule is None or call.op.forward is None:
-        return rule
-    operands = list(rule.relation.operands)
-    index_of = call.named(range(len(operands)))
-    batch, queries, heads, _ = operands[index_of["out"]] = operands[index_of["out_grad"]]
-    if (statistics := index_of.get("softmax_out")) is not None and len(operands[statistics]) == 4:
-        operands[statistics] = (batch, heads, queries, operands[statistics][3])
-    return Rule(replace(rule.relation, operands=tuple(operands)), rule.can_partition)
-
-
 @lru_cache(maxsize=1 << 8)
 def sequence_rule(call: Call) -> Rule | None:
     """The rule that splits queries and keys alike. A mask is split with the queries, and has all the keys."""
-    own = _own_rule(call)
+    own = rule_for(call)
     if own is None or any(tensor.shape[SEQUENCE] in (0, 1) for tensor in call.metas[:2]):
         return None
     relation = own.relation
@@ -100,7 +87,7 @@ def runs_in_blocks(mesh: Mesh, call: Call, axes: Axes) -> bool:
 
 def by_own_rule(mesh: Mesh, call: Call, placement: OpPlacement) -> OpPlacement:
     """The last resort: only the keys stay split, or else only the queries, if the op's own rule allows either."""
-    rule, own = sequence_rule(call), _own_rule(call)
+    rule, own = sequence_rule(call), rule_for(call)
     assert rule is not None and own is not None
     assignment = rule.assignment_of(placement)
     axes = assignment.pop(rule.relation.operands[0][SEQUENCE])

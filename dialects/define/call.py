@@ -126,12 +126,18 @@ class Call:
 
     @cached_property
     def shape_only(self) -> frozenset[int]:
-        """The operands whose data is never read."""
+        """The operands whose data is read neither here nor by Paddle's kernel."""
         kinds = [spec.kind for spec, size in zip(self.op.operands, self.sizes) for _ in range(size)]
         declared = frozenset(i for i, kind in enumerate(kinds) if kind.shape_only)
         if self.op.is_fused and self.body:
-            return declared | self.body.unread
+            return declared | (self.body.unread - self._read_by_kernel())
         return declared
+
+    def _read_by_kernel(self) -> set[int]:
+        if self.op.kernel_reads is None:
+            return set()
+        index_of = self.named(range(self.operand_count))
+        return {index_of[name] for name in parameter_names(self.op.kernel_reads) if index_of[name] is not None}
 
     @cached_property
     def body(self) -> Body | None:
@@ -175,7 +181,7 @@ class Call:
         if source is None and op.forward is not None and not op.is_fused:
             source = op.forward.dims_function
         if source is None:
-            return None if self.body is None else body_dims(self.body, operands)
+            return None if self.body is None else self._dims_of_body(self.body, operands)
 
         values = {**self.attributes, **self.named(operands)}
         for name in parameter_names(source):
@@ -186,6 +192,18 @@ class Call:
             return gradient_dims(op, values)
         dims = call_by_name(op.dims_function, values)
         keep_unexplained_whole(operands, dims, shape_only=[operands[index] for index in self.shape_only])
+        return dims
+
+    def _dims_of_body(self, body: Body, operands: list[Shaped]) -> Dims:
+        dims = body_dims(body, operands)
+        if self.op.kernel_reads is None:
+            return dims
+        call_by_name(self.op.kernel_reads, self.named(operands))
+        known = {dim.factor for index, tensor in enumerate(operands) if index not in body.unread for dim in tensor.dims}
+        for index in self._read_by_kernel():
+            for dim in operands[index].dims:
+                if dim.factor not in known:
+                    dim.mark("whole")
         return dims
 
     @cached_property

@@ -84,6 +84,8 @@ class Op:
         self.traced_function: Function | None = None
         """A grad op in other ops, by the names of its operands and attributes. It serves only to be differentiated."""
         self.simplify_function: Function | None = None
+        self.kernel_reads: Function | None = None
+        """See `PaddleKernel.reads`."""
         self.forward: Op | None = None
         self.backward: Op | None = None
         self.is_fused = False

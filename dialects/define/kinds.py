@@ -40,7 +40,10 @@ Index = Annotated[Any, OperandKind(lambda dtype: dtype.kind in "iu", "an integer
 Mask = Annotated[Any, OperandKind(lambda dtype: dtype.kind == "b", "a boolean tensor")]
 """A boolean operand."""
 Like = Annotated[Any, OperandKind(shape_only=True)]
-"""An operand of which only the shape and dtype are read. It is never sent, and its data may be freed."""
+"""An operand of which only the shape and dtype are read. It is never sent, and its data may be freed.
+
+Zeros may stand in for it, so Paddle's kernel must not read it either.
+"""
 
 
 def to_float32(value: float) -> float:

@@ -64,6 +64,14 @@ class PaddleKernel:
         self.needs_function = function
         return function
 
+    def reads(self, function: _F) -> _F:
+        """Declare the operands that the kernel reads though the op's body may not, so that every pass keeps them.
+
+        They are those that the function names. It says which of their dimensions are the same; the others stay whole.
+        """
+        self.op.kernel_reads = function
+        return function
+
     def respell(self, function: _F) -> _F:
         """Declare, in ops, a form of a refused op that the kernel may take; the function returns None if it has none.
 

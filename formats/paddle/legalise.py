@@ -6,7 +6,7 @@ from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...analysis.dataflow import values_read
+from ...analysis.dataflow import reads_only_static_shape, values_read
 from ...analysis.dead_code import erase_dead_chains
 from ...analysis.liveness import last_readers
 from ...dialects.autodiff import backpropagate
@@ -17,7 +17,7 @@ from ...dialects.define.targets import CPU, GPU_CUDNN, KERNELS, ask, described, 
 from ...dialects.interface import is_state
 from ...dialects.ir.builder import Builder, named_symbols, value_of
 from ...dialects.ir.expansion import expand_all, is_foreign
-from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import ops_in
 from ...dialects.ir.xdsl_internals import replace_operands, set_type
 from ...dialects.types import ABSENT, DYNAMIC, is_absent, meta, meta_of
@@ -41,12 +41,23 @@ def legalise(
     """
     legaliser = _Legaliser(block, target, refusal, scope)
     legaliser.run()
+    for op in filter(lacks_quotient, ops_in(block)):
+        with Builder(op):
+            op.operands[2] = pd.divide(*op.operands[:2]).value
     for op in _fused_ops(block):
         _complete(op)
         if target is None and (reason := obstacle(op.call, CPU)):
             needs = "a GPU with cuDNN's frontend" if op.DEFINITION in KERNELS and _needs_cudnn(op) else "a GPU"
             legaliser.note(op, f"kept, and needs {needs}", f"{reason}; target cpu unfuses it")
     return [ExportNote(name, times, change, reason) for (name, change, reason), times in legaliser.notes.items()]
+
+
+def lacks_quotient(op: Operation) -> bool:
+    """Paddle's `divide_grad` reads the quotient. Ours does not, since micro-batches do not know it in time."""
+    if not is_op(op, pd.divide_grad) or op.results[1].first_use is None:
+        return False
+    x, y, out, _ = op.operands
+    return not (isinstance(out.owner, Operation) and is_op(out.owner, pd.divide) and [*out.owner.operands] == [x, y])
 
 
 def _needs_cudnn(op: DefinedOp) -> bool:
@@ -64,14 +75,16 @@ def _results(op: DefinedOp) -> dict[str, Any]:
 def _private_readers(op: DefinedOp) -> list[Operation]:
     """The ops that read a result whose layout only Paddle's kernels know."""
     results = _results(op)
-    return list({use.operation: None for name in private_results(op.DEFINITION) for use in results[name].uses})
+    uses = [use for name in private_results(op.DEFINITION) for use in results[name].uses]
+    return list({use.operation: None for use in uses if not reads_only_static_shape(use.operation, use.index)})
 
 
 def _private_sources(op: DefinedOp) -> list[Operation | Block]:
     """For a grad op, what made the operands that it reads in the forward kernel's layout."""
-    operands = op.call.named(op.operands)
-    saved = (operands.get(name) for name in private_results(op.DEFINITION.forward))
-    return list({value.owner: None for value in saved if value is not None})
+    index_of = op.call.named(range(op.call.operand_count))
+    saved = [index_of.get(name) for name in private_results(op.DEFINITION.forward)]
+    read = [index for index in saved if index is not None and not reads_only_static_shape(op, index)]
+    return list({op.operands[index].owner: None for index in read})
 
 
 def _is_grad_of(reader: Operation, op: Operation | Block) -> bool:

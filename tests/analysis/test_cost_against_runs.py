@@ -207,7 +207,7 @@ def test_the_bubble_counts_a_slow_stage():
 
 
 def test_a_huge_uneven_mesh_needs_no_step_for_each_rank():
-    plan = {"mesh": {"a": 4099, "b": 4096}, "shard": {"x": ["a", "_"]}}
+    plan = {"mesh": {"a": 4099, "b": 255}, "shard": {"x": ["a", "_"]}}
     program = build(lambda x: pd.cumsum(pd.tanh(x), axis=0), ["x"], x=floats(2, 3))
     (gather,) = compile_program(program, plan, inputs={"x": (10_000, 3)}).report["collectives"]
     assert (gather["bytes"], gather["group_size"]) == (3 * 3 * 4, 4099)

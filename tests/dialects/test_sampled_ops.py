@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from pirkit.dialects import Builder, pd
 from pirkit.dialects.define.definition import OPS, map_tensors
 from pirkit.dialects.define.kinds import DTYPE
 from pirkit.runtime import run
@@ -43,6 +44,23 @@ def assert_paddle_agrees(name, built, exported):
 def test_paddle_runs_our_program(name):
     for sample in comparable(name, ON_CPU[name]):
         built = sample_program(name, sample)
+        assert_paddle_agrees(name, built, built.program)
+
+
+READ_BY_PADDLE = {"pd_op.divide", "pd_op.group_norm", "pd_op.prod"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in READ_BY_PADDLE else pytest.mark.sweep) for name in sorted(ON_CPU)]
+)
+def test_zeros_may_stand_in_for_an_operand_that_lends_only_its_shape(name):
+    """Lowering and pipelines put them there."""
+    for sample in comparable(name, ON_CPU[name]):
+        built = sample_program(name, sample)
+        for op in built.ops:
+            for index in op.call.shape_only:
+                with Builder(op):
+                    op.operands[index] = pd.full_like(op.operands[index], value=0).value
         assert_paddle_agrees(name, built, built.program)
 
 

@@ -8,14 +8,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from dry_run import faults_of, needs_compiler
+from pirkit.analysis.dataflow import data_read
 from pirkit.dialects import pd
 from pirkit.dialects.define.definition import OPS, map_tensors
 from pirkit.dialects.define.targets import KERNELS, private_results
+from pirkit.dialects.dist.jobs import JobOp
+from pirkit.dialects.ir.control_flow import yielded
+from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load, save
+from pirkit.formats.paddle.job.roles import write_job
 from pirkit.formats.paddle.write.writer import write_paddle
 from pirkit.runtime import run
 from sample_programs import sample_program
 from samples import all_samples, between, bools, sample
+from small_steps import pipeline, sgd_step
 from support import FOLDERS, Model, apply, assert_same, build, command, floats, in_paddle, megatron
 
 Q, K, V = (floats(2, 4, 2, 8, seed=seed, dtype="float16") for seed in range(3))
@@ -226,3 +232,35 @@ def test_a_merged_adam_whose_results_are_read_is_unfused():
 def test_a_norm_with_an_epsilon_that_paddle_refuses_is_written_in_other_ops():
     program = build(lambda x: pd.layer_norm(x, epsilon=0.01, begin_norm_axis=2)[0], x=X)
     assert_same(in_paddle(program, {"x": X}), run(program, {"x": X}).outputs)
+
+
+SAVING = {
+    "flash_attn": (lambda x: pd.flash_attn(x, x * 0.5, x * 2.0)[0], ["out", "softmax_lse", "seed_offset"]),
+    "fused_dot_product_attention": (
+        lambda x: pd.fused_dot_product_attention(x, x * 0.5, x * 2.0, scaling_factor=0.3)[0],
+        ["out", "softmax_out", "rng_state"],
+    ),
+}
+
+
+@pytest.mark.parametrize("passes", [{}, {"auto_parallel_recompute": {"segments": ["w[01]"]}}], ids=["kept", "again"])
+@pytest.mark.parametrize("name", SAVING)
+def test_a_grad_kernel_gets_all_that_it_reads_of_the_forward_pass(name, passes):
+    attend, saved = SAVING[name]
+
+    def loss(x, w0, w1, w2):
+        return pd.mean(pd.tanh((attend(x * w0) + 1.0) * w1 * w2))
+
+    inputs, weights = {"x": floats(4, 4, 2, 8, dtype="float16")}, {f"w{i}": Q[0, 0] for i in range(3)}
+    plan = pipeline("1F1B", 2, 2, passes, stages=[["w0", "w1"], ["w2"]])
+    plan |= {"mesh": {"dp": 2, "pp": 2, "mp": 2}, "shard": {"x": ["dp", "_", "mp", "_"]}}
+    program = apply(sgd_step(loss, inputs, weights), plan=plan)
+    (grad,) = (op for op in program.walk() if op.name == f"pd_op.{name}_grad")
+    assert {grad[operand] for operand in saved} <= set(data_read(grad))
+    _, texts, _ = write_job(main_function(program), "gpu-cudnn")
+    assert sum(f'"1.{name}_grad"' in text for text in texts.values()) == 1
+    for operand in saved:
+        value = grad[operand]
+        while isinstance(value.owner, JobOp):
+            value = yielded(value.owner.regions[0])[value.index]
+        assert value.owner.name == f"pd_op.{name}"

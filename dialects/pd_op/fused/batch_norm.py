@@ -222,7 +222,9 @@ for _op, _dtypes in ((fused_batch_norm_act, NO_BFLOAT16), (fused_bn_add_activati
     _kernel = runs_on(_op, gpu=_dtypes, wide=_STATISTICS, private="reserve_space")
     _kernel.condition(_require_image)
     _kernel.needs(lambda: _RESULTS)
-    _kernel.of_grad().needs(lambda: "x_grad z_grad scale_grad bias_grad")
+    _grad_kernel = _kernel.of_grad()
+    _grad_kernel.needs(lambda: "x_grad z_grad scale_grad bias_grad")
+    _grad_kernel.reads(lambda reserve_space: None)
 
 
 def _require_channels_last(*, data_format: str) -> None:

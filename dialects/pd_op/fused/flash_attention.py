@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ...define.definition import composite, pd
-from ...define.dims import Dims, Shaped, broadcast, same, same_dtype, shaped
+from ...define.dims import Dims, Shaped, broadcast, same, same_dims, same_dtype, shaped
 from ...define.kinds import Float, Own, Tensor
 from ...define.targets import HALVES, runs_on
 from ...errors import require
@@ -199,6 +199,7 @@ _KERNEL = runs_on(flash_attn, gpu=HALVES, private="softmax softmax_lse seed_offs
 _GRAD_KERNEL = _KERNEL.of_grad()
 _KERNEL.needs(lambda: "out softmax_lse seed_offset")
 _GRAD_KERNEL.needs(lambda: "q_grad k_grad v_grad")
+_GRAD_KERNEL.reads(lambda out, seed_offset, out_grad: same_dims(out, out_grad))
 
 
 def require_head_size(q: Tensor, v: Tensor) -> None:

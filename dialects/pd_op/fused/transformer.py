@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ...define.definition import Op, composite, pd
+from ...define.dims import Shaped, same, same_dims
 from ...define.kinds import Double, Float, Index, Own, Precise, Tensor
 from ...define.targets import HALVES, NO_BFLOAT16, runs_on
 from ...errors import require, require_supported
@@ -83,7 +84,16 @@ derive_grad(
 
 _CORE = runs_on(fused_dot_product_attention, gpu=HALVES, cudnn_frontend=True, private="softmax_out rng_state")
 _CORE.needs(lambda: "out softmax_out rng_state")
-_CORE.of_grad().needs(lambda: "q_grad k_grad v_grad")
+_CORE_GRAD = _CORE.of_grad()
+_CORE_GRAD.needs(lambda: "q_grad k_grad v_grad")
+
+
+@_CORE_GRAD.reads
+def _(out: Shaped, softmax_out: Shaped, rng_state: Shaped, out_grad: Shaped) -> None:
+    batch, queries, heads, _ = same_dims(out, out_grad)
+    if softmax_out.ndim == 4:
+        for pair in zip(softmax_out.dims, (batch, heads, queries)):
+            same(*pair)
 
 
 @_CORE.condition
@@ -407,7 +417,15 @@ _FEEDFORWARD = runs_on(
 )
 _FEEDFORWARD.condition(_require_residual)
 _FEEDFORWARD.condition(lambda act_method: require(act_method != "none", "the kernel needs relu or gelu"))
-_FEEDFORWARD.of_grad().needs(lambda: "dropout1_mask dropout2_mask x_grad linear1_weight_grad linear2_weight_grad")
+_FEEDFORWARD_GRAD = _FEEDFORWARD.of_grad()
+_FEEDFORWARD_GRAD.needs(lambda: "dropout1_mask dropout2_mask x_grad linear1_weight_grad linear2_weight_grad")
+
+
+@_FEEDFORWARD_GRAD.reads
+def _(linear1_bias: Shaped | None, linear1_out: Shaped, dropout1_out: Shaped) -> None:
+    *_, hidden = same_dims(linear1_out, dropout1_out)
+    if linear1_bias is not None:
+        same(linear1_bias.dims[-1], hidden)
 
 
 @_FEEDFORWARD.needs

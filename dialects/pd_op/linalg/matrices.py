@@ -33,7 +33,7 @@ det.dims(lambda x: Dims(x.like(square_sizes(x)[0])))
 
 
 @det.grad("x")
-def _(x: Float, out: Like, out_grad: Float) -> Tensor:
+def _(x: Float, out: Float, out_grad: Float) -> Tensor:
     """The cofactors come from the singular values, so a singular matrix has them too."""
     u, s, vh = np.linalg.svd(x)
     others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
@@ -52,7 +52,7 @@ def _(x: Shaped) -> Dims:
 
 
 @slogdet_v2.grad("x")
-def slogdet_v2_grad(x: Float, sign: Float, logdet: Like, sign_grad: Float, logdet_grad: Float) -> Tensor:
+def slogdet_v2_grad(x: Float, sign: Float, logdet: Float, sign_grad: Float, logdet_grad: Float) -> Tensor:
     """A real sign is constant; a complex one turns with the determinant."""
     turn = 1j * (sign_grad * sign.conj()).imag if x.dtype.kind == "c" else 0
     return np.asarray(logdet_grad + turn, x.dtype)[..., None, None] * adjoint(np.linalg.inv(x))
@@ -80,7 +80,7 @@ matrix_power.dims(same_square)
 
 
 @gradient(matrix_power, "x")
-def _(x: Float, out: Like, out_grad: Float, *, n: int) -> Tensor:
+def _(x: Float, out: Float, out_grad: Float, *, n: int) -> Tensor:
     # The derivative of a power is a corner of the same power of a block matrix.
     blocks = np.block([[adjoint(x), out_grad], [np.zeros_like(x), adjoint(x)]])
     return np.linalg.matrix_power(blocks, n)[..., : x.shape[-1], x.shape[-1] :]

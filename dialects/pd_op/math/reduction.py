@@ -181,7 +181,7 @@ prod.dims(lambda x, axis, keepdim, reduce_all: reduction_dims(x, () if reduce_al
 
 @prod.grad("x")
 def prod_grad(
-    x: Tensor, out: Like, out_grad: Tensor, *, axis: Fed[Longs] = (), keepdim: bool = False, reduce_all: bool = False
+    x: Tensor, out: Tensor, out_grad: Tensor, *, axis: Fed[Longs] = (), keepdim: bool = False, reduce_all: bool = False
 ) -> Tensor:
     """The product of the other elements. Zeros are counted, since nothing can be divided by them."""
     axes = axes_of(() if reduce_all else axis, x.ndim)

@@ -200,7 +200,7 @@ cumprod.dims(lambda x, dim: Dims(x.like(), whole=x.dims[axis_of(dim, x.ndim) :][
 
 
 @gradient(cumprod, "x")
-def _(x: Tensor, out: Like, out_grad: Tensor, *, dim: int, exclusive: bool, reverse: bool) -> Tensor:
+def _(x: Tensor, out: Tensor, out_grad: Tensor, *, dim: int, exclusive: bool, reverse: bool) -> Tensor:
     def backward(lines: np.ndarray, incoming: np.ndarray) -> np.ndarray:
         # A recurrence, because dividing by x fails at zeros.
         later = _delayed(incoming, 0, -exclusive)
@@ -258,7 +258,7 @@ def _(x: Shaped, segment_ids: Shaped, *, pooltype: str) -> Dims:
 
 @gradient(segment_pool, "x")
 def _(
-    x: Tensor, segment_ids: Index, out: Tensor, summed_ids: Like | None, out_grad: Tensor, *, pooltype: str
+    x: Tensor, segment_ids: Index, out: Tensor, summed_ids: Tensor | None, out_grad: Tensor, *, pooltype: str
 ) -> Tensor:
     spread = out_grad[segment_ids]
     if pooltype == "MEAN":

@@ -103,8 +103,8 @@ def _(x: Shaped, scale: Shaped | None, bias: Shaped | None, *, groups: int, data
 def _(
     x: Float,
     scale: Float | None,
-    bias: Like | None,
-    y: Like,
+    bias: Float | None,
+    y: Float,
     mean: Float,
     variance: Float,
     y_grad: Float,

@@ -181,7 +181,7 @@ rrelu.dims(lambda x, is_test: Dims(x.like(), x.like(), whole=() if is_test else 
 
 
 @rrelu.grad("x")
-def rrelu_grad(x: Like, noise: Float, out_grad: Float) -> Tensor:
+def rrelu_grad(x: Float, noise: Float, out_grad: Float) -> Tensor:
     return out_grad * noise
 
 

@@ -185,7 +185,7 @@ maxout.dims(lambda x, groups, axis: Dims(x.like(replaced(x.dims, axis, _over(x.d
 
 
 @gradient(maxout, "x")
-def _(x: Float, out: Like, out_grad: Float, *, groups: int, axis: int) -> Tensor:
+def _(x: Float, out: Float, out_grad: Float, *, groups: int, axis: int) -> Tensor:
     first = _in_groups(x, groups, axis).argmax(-1)[..., None] == np.arange(groups)
     spread = np.where(first, np.moveaxis(out_grad, axis, -1)[..., None], 0)
     return np.moveaxis(spread.reshape(*spread.shape[:-2], x.shape[axis]), -1, axis)

@@ -22,7 +22,7 @@ from ....dialects.ir.operation import DefinedOp, is_op
 from ....dialects.ir.places import describe
 from ....dialects.ir.program import main_function, ops_in
 from ....dialects.pd_op.collectives import RING_OPS
-from ..legalise import legalise
+from ..legalise import lacks_quotient, legalise
 from ..notes import dropped_effects
 from . import collectives as spelled
 from .inlined import InlinedPipeline, scope_of
@@ -51,7 +51,8 @@ def needs_resolving(op: Operation) -> bool:
     attributes = op.call.attributes if isinstance(op, DefinedOp) else {}
     is_shard = "key" in attributes and attributes.get("offset", ()) != ()
     is_fused = isinstance(op, DefinedOp) and op.DEFINITION.is_fused
-    return op.name.startswith("dist.") or is_shard or is_fused or bool(attributes.get("allow_zero"))
+    is_respelled = is_fused or bool(attributes.get("allow_zero")) or lacks_quotient(op)
+    return op.name.startswith("dist.") or is_shard or is_respelled
 
 
 class Exporter:
