@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # pip compiles what it installs, but not an editable checkout, and Python may be told to keep no bytecode itself.
-COMPILE := $(BIN)/python -m compileall -q dialects analysis formats drr spmd runtime verify passes pir distributed tools
+COMPILE := $(BIN)/python -m compileall -q dialects analysis formats drr spmd runtime verify passes planner pir distributed tools
 
 .PHONY: demo test sweep lint bench
 

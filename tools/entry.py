@@ -26,3 +26,7 @@ def verify() -> int:
 
 def reduce() -> int:
     return _run("reduce")
+
+
+def plan() -> int:
+    return _run("plan")

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp, i1
 from xdsl.ir import Block, Region, Use
 from xdsl.parser import Parser
 
-LAYERS = "dialects analysis formats drr spmd runtime verify passes pir distributed tools".split()  # noqa: SIM905
+LAYERS = "dialects analysis formats drr spmd runtime verify passes planner pir distributed tools".split()  # noqa: SIM905
 RE_EXPORTS = {
     ("dialects", "formats.programs"),
     ("runtime", "verify.checker"),

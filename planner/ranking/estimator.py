@@ -1,0 +1,185 @@
+"""A candidate's step time and memory, from the profiles of one block of each kind."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...analysis.cost.links import collective_seconds, transfer_seconds
+from ...analysis.training_step import Role
+from ...dialects.dist.placement import Mesh
+from ...passes.pipeline.layout import Layout
+from ..structure.blocks import Block
+from ..structure.recompute import Recompute
+from .candidate import Axis, Candidate, Estimate, Sharding, Split
+from .profiles import Profile, Profiler, Traffic
+from .stages import balanced_cuts, bubble, in_flight, layout_of
+
+_BUCKET_BYTES = 100e6
+"""About what `auto_parallel_data_parallel_optimization` sends at once."""
+_LARGEST = [Profile._fields.index("working"), Profile._fields.index("largest_weight")]
+
+
+class _Variants(NamedTuple):
+    """Blocks of one kind differ in what they recompute."""
+
+    examples: list[Block]
+    of_block: np.ndarray
+
+
+class _Stages(NamedTuple):
+    """Each figure is an array over the stages."""
+
+    profile: Any
+    forward_messages: np.ndarray
+    backward_messages: np.ndarray
+    transfers: np.ndarray
+    """The seconds in which a stage sends a micro-batch on; its gradients take as long."""
+
+
+class Estimator:
+    def __init__(self, profiler: Profiler, blocks: Sequence[Block], none: Recompute) -> None:
+        self._profiler = profiler
+        self._cluster = profiler.cluster
+        self._blocks = blocks
+        self._none = none
+        self._variants = cache(self._find_variants)
+        self._profiles = cache(self._profile_variants)
+        self._messages = lru_cache(64)(self._message_seconds)
+        self._stages = lru_cache(256)(self._add_up)
+        self._counts = cache(self._count_variants)
+        self._in_flight = cache(in_flight)
+        self.cuts = cache(self._cut)
+
+    def _find_variants(self, recompute: Recompute) -> _Variants:
+        numbers: dict[object, int] = {}
+        examples: dict[int, Block] = {}
+        of_block: list[int] = []
+        for block in self._blocks:
+            ops = block.ops[Role.FORWARD]
+            held = tuple(value in recompute.held for op in ops for value in op.results)
+            key = (block.kind, held, tuple(op in recompute.cloned for op in ops))
+            of_block.append(numbers.setdefault(key, len(numbers)))
+            examples.setdefault(of_block[-1], block)
+        return _Variants(list(examples.values()), np.array(of_block))
+
+    def _profile_variants(self, sharding: Sharding, recompute: Recompute) -> tuple[np.ndarray, list[Traffic]]:
+        sharded = self._profiler.under(sharding)
+        profiles, traffic = zip(*(sharded.profile(block, recompute) for block in self._variants(recompute).examples))
+        return np.array(profiles), list(traffic)
+
+    def _cut(self, layout: Layout) -> list[int]:
+        table, _ = self._profiles(Sharding(self._profiler.dimensions.batch_size), self._none)
+        profile = Profile(*table[self._variants(self._none).of_block].T)
+        return balanced_cuts(list(np.add(profile.forward, profile.backward)), layout)
+
+    def _count_variants(self, recompute: Recompute, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """For each stage, its blocks of each variant, and the whole bytes that it sends on."""
+        variants, cuts = self._variants(recompute), self.cuts(layout)
+        counts, sent = np.zeros((layout.stages, len(variants.examples))), np.zeros(layout.stages)
+        for chunk in range(layout.chunks):
+            stage = layout.stage_of(chunk)
+            np.add.at(counts[stage], variants.of_block[cuts[chunk] : cuts[chunk + 1]], 1)
+            if chunk + 1 < layout.chunks and layout.stage_of(chunk + 1) != stage:
+                sent[stage] += self._blocks[cuts[chunk + 1]].incoming_bytes
+        return counts, sent
+
+    def _message_seconds(self, sharding: Sharding, mesh: Mesh, recompute: Recompute) -> np.ndarray:
+        """For each variant, forward and backward."""
+        table, traffic = self._profiles(sharding, recompute)
+        seconds = np.zeros((len(traffic), 2))
+        for own, row, collectives in zip(seconds, table, traffic):
+            for (role, kind, axis), (count, size) in collectives.items():
+                time = count * collective_seconds(kind, size, [axis], mesh, self._cluster)
+                if (role, kind, axis) == (Role.BACKWARD, "all_reduce", Axis.TENSOR):
+                    time = max(time - Profile(*row).weight_gradients / 2, time / 4 * bool(recompute.cloned))
+                own[role] += time
+        return seconds
+
+    def _add_up(self, sharding: Sharding, mesh: Mesh, recompute: Recompute, layout: Layout) -> _Stages:
+        table, _ = self._profiles(sharding, recompute)
+        counts, sent = self._counts(recompute, layout)
+        totals = counts @ table
+        totals[:, _LARGEST] = ((counts > 0)[:, :, None] * table[:, _LARGEST]).max(axis=1)
+        forward, backward = (counts @ self._messages(sharding, mesh, recompute)).T
+        transfers = np.zeros(layout.stages)
+        if layout.stages > 1:
+            ways = sharding.experts * sharding.context * (sharding.tensor if sharding.splits_sequence else 1)
+            size = sent.max() * sharding.samples / self._profiler.dimensions.batch_size / ways / layout.rounds
+            transfers += layout.rounds * transfer_seconds(size, Axis.STAGES, 0, layout.stages - 1, mesh, self._cluster)
+        return _Stages(Profile(*totals.T), forward, backward, transfers)
+
+    def least_seconds(self, split: Split, mesh: Mesh) -> float:
+        """What its ops and their collectives take, if the stages are equal and never idle."""
+        whole = self._stages(split.sharding, mesh, self._none, Layout(1))
+        seconds = whole.profile.forward + whole.profile.backward + whole.forward_messages + whole.backward_messages
+        return float(seconds[0]) * split.micro_batches / split.stages
+
+    def estimate(self, candidate: Candidate) -> Estimate:
+        split, mesh, zero, schedule, recompute, _ = candidate
+        stages = self._stages(split.sharding, mesh, recompute, layout_of(split.stages, schedule))
+        profile, runs = stages.profile, split.micro_batches
+        sharded = [split.data if zero >= stage else 1 for stage in (1, 2, 3)]
+
+        each_run, once = self._gradient_seconds(candidate, profile)
+        accumulation = profile.accumulation / sharded[1] if runs > 1 else 0
+        work = profile.forward + profile.backward + accumulation
+        messages = stages.forward_messages + stages.backward_messages + 2 * stages.transfers + each_run
+        busy = work + messages + profile.recompute
+        busiest = busy.argmax()
+        idle = 0.0
+        if schedule and split.stages > 1:
+            forward = profile.forward + stages.forward_messages + stages.transfers
+            idle = bubble(schedule, forward, busy - forward, profile.weight_gradients + accumulation)
+
+        state = profile.parameters / sharded[2] + profile.optimizer_state / sharded[0]
+        state = state + self._profiler.model.other_state_bytes
+        other = self._working_bytes(candidate, profile)
+        fullest = (state + other).argmax()
+        return Estimate(
+            work=float(runs * work[busiest] + profile.update.max() / sharded[0]),
+            recompute=float(runs * profile.recompute[busiest]),
+            communication=float(runs * messages[busiest] + once),
+            idle=idle,
+            state_bytes=float(state[fullest]),
+            other_bytes=float(other[fullest]),
+        )
+
+    def _gradient_seconds(self, candidate: Candidate, profile: Any) -> tuple[float, float]:
+        """What data parallelism sends: for each micro-batch, and once a step."""
+        split, mesh, zero, schedule, *_ = candidate
+        stage = profile.parameters.argmax()
+        gradients, parameters, count = profile.gradients[stage], profile.parameters[stage], profile.tensors[stage] or 1
+
+        def seconds(kind: str, size: float, axes: list[Axis], messages: float = count) -> float:
+            return messages * collective_seconds(kind, size / messages, axes, mesh, self._cluster) if size else 0
+
+        others = [Axis.CONTEXT, Axis.EXPERTS]
+        buckets = min(count, 1 + gradients // _BUCKET_BYTES)
+        if not zero:
+            total = seconds("all_reduce", gradients, [Axis.DATA, *others], buckets)
+            hidden = profile.backward[stage] * (1 - 1 / buckets) if schedule is None else 0
+            return 0, max(total - hidden, total / buckets)
+        messages = buckets if zero == 1 else count
+        scatter = seconds("reduce_scatter", gradients, [Axis.DATA], messages)
+        scatter += seconds("all_reduce", gradients / split.data, others, buckets)
+        gather = seconds("all_gather", parameters / split.data, [Axis.DATA], messages)
+        if zero == 3:
+            return scatter + gather * (3 if schedule and schedule.splits_backward else 2), 0
+        return (scatter, gather) if zero == 2 else (0, scatter + gather)
+
+    def _working_bytes(self, candidate: Candidate, profile: Any) -> np.ndarray:
+        """All but the state: activations, gradients, and what an op needs for a moment."""
+        split, _, zero, schedule, *_ = candidate
+        moment = profile.working + profile.largest_weight * (2 if zero == 3 else 1)
+        if not self._profiler.model.has_backward:
+            return 2 * profile.working
+        is_scattered = zero >= 2 or (zero == 1 and split.micro_batches == 1)
+        gradients = profile.gradients / (split.data if is_scattered else 1)
+        if schedule is None:
+            return np.maximum(profile.held, gradients) + moment  # the one grows as the other shrinks
+        ahead, awaiting_weights = self._in_flight(schedule, split.stages, split.micro_batches)
+        if schedule.name == "ZBVPP":
+            awaiting_weights = awaiting_weights / schedule.chunks
+        return gradients + ahead * profile.held + awaiting_weights * profile.held_for_weights + moment

@@ -1,0 +1,66 @@
+"""Estimate the candidates, and skip those that a bound shows to have no chance."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ...dialects.dist.placement import Mesh
+from ..structure.recompute import Recompute
+from .candidate import Axis, Candidate, Estimate, Sharding, Split
+from .estimator import Estimator
+from .space import Space
+
+_SLACK = 1.3
+"""A split stays if at best it takes this multiple of the fastest candidate that surely fits."""
+_SURELY_FITS, _SURELY_NOT = 0.7, 1.5
+"""Estimated memory, as a multiple of the limit."""
+
+
+class Ranking:
+    """`recomputes` go from the cheapest to the dearest. `limit` is the bytes that a device has to give."""
+
+    def __init__(self, estimator: Estimator, recomputes: Sequence[Recompute], limit: float) -> None:
+        self.estimates: list[tuple[Candidate, Estimate]] = []
+        self._estimator = estimator
+        self._recomputes = recomputes
+        self._limit = limit
+        self._to_beat = math.inf
+
+    def add(self, space: Space, batch_size: int) -> None:
+        estimator = self._estimator
+        alone = estimator.least_seconds(Split(1, 1, 1, Sharding(batch_size)), space.meshes(1, 1, 1, 1, 1)[0])
+        splits = [split for split in space.splits() if space.schedules(split)]
+        # Many devices and plain splits first: they are likely to be good, and then the bounds cut off more.
+        splits.sort(key=lambda split: (-split.devices, split.sharding.context * split.sharding.tensor))
+        for split in splits:
+            if alone / split.devices < self._to_beat * _SLACK:
+                meshes = space.meshes(*map(split.ways, Axis))
+                if estimator.least_seconds(split, meshes[0]) < self._to_beat * _SLACK:
+                    self._add_split(space, split, meshes)
+
+    def _add_split(self, space: Space, split: Split, meshes: Sequence[Mesh]) -> None:
+        estimate = self._estimator.estimate
+        zeros, schedules = space.zero_stages(split), space.schedules(split)
+        lean = Candidate(split, meshes[0], zeros[-1], schedules[0], self._recomputes[0], space.names)
+        leanest = min((lean._replace(recompute=each) for each in self._recomputes), key=lambda c: estimate(c).bytes)
+        if estimate(leanest).bytes > self._limit * _SURELY_NOT:
+            self.estimates.append((leanest, estimate(leanest)))
+            return
+        for zero in zeros:
+            plain = lean._replace(zero=zero)
+            # Rounded, so that the usual order wins unless another is really faster.
+            best = min(
+                (plain._replace(mesh=mesh) for mesh in meshes), key=lambda c: float(f"{estimate(c).seconds:.3g}")
+            )
+            for schedule in schedules:
+                self.estimates += self._with_recompute(best._replace(schedule=schedule))
+
+    def _with_recompute(self, candidate: Candidate) -> Iterator[tuple[Candidate, Estimate]]:
+        for recompute in self._recomputes:
+            each = candidate._replace(recompute=recompute)
+            estimate = self._estimator.estimate(each)
+            yield each, estimate
+            if estimate.bytes < self._limit * _SURELY_FITS:
+                self._to_beat = min(self._to_beat, estimate.seconds)
+                return
+            if estimate.state_bytes > self._limit or estimate.seconds > self._to_beat * _SLACK**2:
+                return
