@@ -165,7 +165,7 @@ class _Search:
 
     def run(self, top: int) -> FoundPlan:
         estimates = self._rank()
-        chooser = Chooser(estimates, self._cluster)
+        chooser = Chooser(estimates, self._estimator.played, self._cluster)
         trials = self._compile_best(estimates, chooser, top)
         ranked = sorted(trials.values(), key=lambda t: (bool(t.refusal), not t.fits, t.seconds if t.fits else t.bytes))
         best = ranked[0]
@@ -211,7 +211,9 @@ class _Search:
             if not self._is_worth_compiling(chooser.seconds[index], chooser.bytes[index], list(trials.values()), top):
                 break
             candidate, estimate = estimates[index]
-            self._progress(f"compiling plan {len(trials) + 1} of {len(estimates):,}: {explaining.outline(candidate)}")
+            self._progress(
+                f"compiling #{len(trials) + 1} of {len(estimates):,} candidates: {explaining.outline(candidate)}"
+            )
             trial = trials[index] = Trial(candidate, estimate, self._writer.text(candidate))
             trial.run(self._module, self._fixed.plan.file, self._cluster, self._shapes)
             chooser.learn(index, trial)

@@ -2,7 +2,7 @@
 
 import tomllib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..formats.plan import Plan
 from ..passes.planning import apply_plan
 from .ranking.candidate import Axis, Candidate, Estimate
 
+_MOST_REFINED = 100
 _CLEAR_GAIN = 0.98
 """A near copy of a plan that fits is compiled only if it promises at most this share of its time."""
 
@@ -80,31 +81,58 @@ def _features(candidate: Candidate) -> dict[str, object]:
 
 
 class Chooser:
-    """An estimate is corrected by how far off it was for the most similar candidate that has been compiled."""
+    """An estimate is corrected by how far off it was for the most similar candidate that has been compiled.
 
-    def __init__(self, estimates: Sequence[tuple[Candidate, Estimate]], cluster: Cluster) -> None:
+    `refine` gives a better estimate, which takes the place of the first before a candidate is chosen.
+    """
+
+    def __init__(
+        self, estimates: list[tuple[Candidate, Estimate]], refine: Callable[[Candidate], Estimate], cluster: Cluster
+    ) -> None:
+        self._estimates = estimates
+        self._refine = refine
         self._cluster = cluster
         numbers: dict[object, int] = {False: 0, "": 0, None: 0}
-        rows = [_features(candidate).values() for candidate, _ in estimates]
+        rows = (_features(candidate).values() for candidate, _ in estimates)
         self._features = np.array([[numbers.setdefault(value, len(numbers)) for value in row] for row in rows])
-        figures = np.array([(each.seconds, each.state_bytes, each.other_bytes) for _, each in estimates])
-        self._seconds, self._state, self._other = figures.T
+        self._figures = np.array([_figures(estimate) for _, estimate in estimates])
+        self._corrections = np.ones_like(self._figures)
         # Of candidates that are as good, the plainer one wins.
         self._handicap = 1 + 1e-3 * np.count_nonzero(self._features, axis=1)
-        self.seconds = self._seconds.copy()
-        self.bytes = self._state + self._other + cluster.reserve_bytes
         self._likeness = np.full(len(estimates), -1)
         self._is_open = np.ones(len(estimates), bool)
+        self._is_refined = np.zeros(len(estimates), bool)
         self._has_compiled = np.zeros(self._features.shape[1], bool)
 
+    @property
+    def seconds(self) -> np.ndarray:
+        return self._figures[:, 0] * self._corrections[:, 0]
+
+    @property
+    def bytes(self) -> np.ndarray:
+        _, state, other = (self._figures * self._corrections).T
+        return state + other + self._cluster.reserve_bytes
+
     def next(self) -> int | None:
-        """The fastest that should fit, or else the smallest."""
         if not self._is_open.any():
             return None
-        fits = self._is_open & (self.bytes <= self._cluster.memory_bytes)
+        for _ in range(_MOST_REFINED):
+            index = self._best_of(self._is_open)
+            if self._is_refined[index]:
+                return index
+            candidate, _ = self._estimates[index]
+            self._estimates[index] = (candidate, self._refine(candidate))
+            self._figures[index] = _figures(self._estimates[index][1])
+            self._is_refined[index] = True
+        return self._best_of(self._is_open & self._is_refined)
+
+    def _best_of(self, among: np.ndarray) -> int:
+        """The fastest that should fit, or else the smallest."""
+        size = self.bytes
+        fits = among & (size <= self._cluster.memory_bytes)
         if fits.any():
             return int(np.where(fits, self.seconds * self._handicap, np.inf).argmin())
-        return int(np.where(self._is_open, self.bytes, np.inf).argmin())
+        return int(np.where(among, size, np.inf).argmin())
 
     def learn(self, index: int, trial: Trial) -> None:
         same = self._features == self._features[index]
@@ -118,10 +146,11 @@ class Chooser:
         likeness = same.sum(axis=1)
         nearest = likeness >= self._likeness
         self._likeness[nearest] = likeness[nearest]
-        reserve = self._cluster.reserve_bytes
-        state_ratio = trial.state_bytes / (self._state[index] or 1)
-        other_ratio = (trial.bytes - reserve - trial.state_bytes) / (self._other[index] or 1)
-        self.bytes[nearest] = (self._state * state_ratio + self._other * other_ratio + reserve)[nearest]
-        self.seconds[nearest] = self._seconds[nearest] * trial.seconds / (self._seconds[index] or 1)
+        found = (trial.seconds, trial.state_bytes, trial.bytes - self._cluster.reserve_bytes - trial.state_bytes)
+        self._corrections[nearest] = [real / (guess or 1) for real, guess in zip(found, self._figures[index])]
         if trial.fits:
             self._is_open &= ~(same[:, -1] & (self.seconds > trial.seconds * _CLEAR_GAIN))
+
+
+def _figures(estimate: Estimate) -> tuple[float, float, float]:
+    return estimate.seconds, estimate.state_bytes, estimate.other_bytes

@@ -14,7 +14,7 @@ from ..structure.blocks import Block
 from ..structure.recompute import Recompute
 from .candidate import Axis, Candidate, Estimate, Sharding, Split
 from .profiles import Profile, Profiler, Traffic
-from .stages import balanced_cuts, bubble, in_flight, layout_of
+from .stages import Jobs, balanced_cuts, bubble, in_flight, layout_of, play
 
 _BUCKET_BYTES = 100e6
 """About what `auto_parallel_data_parallel_optimization` sends at once."""
@@ -120,7 +120,7 @@ class Estimator:
         split, mesh, zero, schedule, recompute, _ = candidate
         stages = self._stages(split.sharding, mesh, recompute, layout_of(split.stages, schedule))
         profile, runs = stages.profile, split.micro_batches
-        sharded = [split.data if zero >= stage else 1 for stage in (1, 2, 3)]
+        sharded = [split.data if zero >= stage else 1 for stage in (1, 2)]
 
         each_run, once = self._gradient_seconds(candidate, profile)
         accumulation = profile.accumulation / sharded[1] if runs > 1 else 0
@@ -131,20 +131,47 @@ class Estimator:
         idle = 0.0
         if schedule and split.stages > 1:
             forward = profile.forward + stages.forward_messages + stages.transfers
-            idle = bubble(schedule, forward, busy - forward, profile.weight_gradients + accumulation)
+            idle = bubble(schedule, forward, busy - forward, profile.weight_gradients + accumulation, runs)
 
-        state = profile.parameters / sharded[2] + profile.optimizer_state / sharded[0]
-        state = state + self._profiler.model.other_state_bytes
-        other = self._working_bytes(candidate, profile)
-        fullest = (state + other).argmax()
+        activations = profile.held
+        if schedule:
+            ahead, awaiting_weights = self._in_flight(schedule, split.stages, runs)
+            activations = ahead * profile.held + awaiting_weights * profile.held_for_weights
+        state, other = self._memory(candidate, profile, activations)
         return Estimate(
             work=float(runs * work[busiest] + profile.update.max() / sharded[0]),
             recompute=float(runs * profile.recompute[busiest]),
             communication=float(runs * messages[busiest] + once),
             idle=idle,
-            state_bytes=float(state[fullest]),
-            other_bytes=float(other[fullest]),
+            state_bytes=state,
+            other_bytes=other,
         )
+
+    def played(self, candidate: Candidate) -> Estimate:
+        """With its schedule played through, job by job. That is too slow for all, and shows what the formulas miss."""
+        split, mesh, zero, schedule, recompute, _ = candidate
+        rough = self.estimate(candidate)
+        if schedule is None or split.stages == 1 or not self._profiler.model.has_backward:
+            return rough
+        layout = layout_of(split.stages, schedule)
+        stages = self._stages(split.sharding, mesh, recompute, layout)
+        table, _ = self._profiles(split.sharding, recompute)
+        of_block, starts = self._variants(recompute).of_block, self.cuts(layout)[:-1]
+        chunk: Any = Profile(*np.add.reduceat(table[of_block], starts).T)
+        sends = np.add.reduceat(self._messages(split.sharding, mesh, recompute)[of_block], starts).T
+        sends += stages.transfers[0] / layout.rounds
+
+        each_run, _ = self._gradient_seconds(candidate, stages.profile)
+        accumulation = chunk.accumulation / (split.data if zero >= 2 else 1) * (split.micro_batches > 1)
+        weights = chunk.weight_gradients + accumulation + each_run / layout.rounds
+        inputs = chunk.backward - chunk.weight_gradients + chunk.recompute + sends[Role.BACKWARD]
+        jobs = Jobs(chunk.forward + sends[Role.FORWARD], inputs, weights, chunk.held, chunk.held_for_weights)
+        outcome = play(schedule, layout, split.micro_batches, jobs)
+        if outcome is None:
+            return rough
+        idle, activations = outcome
+        state, other = self._memory(candidate, stages.profile, activations)
+        return rough._replace(idle=idle, state_bytes=state, other_bytes=other)
 
     def _gradient_seconds(self, candidate: Candidate, profile: Any) -> tuple[float, float]:
         """What data parallelism sends: for each micro-batch, and once a step."""
@@ -169,17 +196,17 @@ class Estimator:
             return scatter + gather * (3 if schedule and schedule.splits_backward else 2), 0
         return (scatter, gather) if zero == 2 else (0, scatter + gather)
 
-    def _working_bytes(self, candidate: Candidate, profile: Any) -> np.ndarray:
-        """All but the state: activations, gradients, and what an op needs for a moment."""
+    def _memory(self, candidate: Candidate, profile: Any, activations: np.ndarray) -> tuple[float, float]:
+        """Of the fullest stage: its state, and all else."""
         split, _, zero, schedule, *_ = candidate
-        moment = profile.working + profile.largest_weight * (2 if zero == 3 else 1)
-        if not self._profiler.model.has_backward:
-            return 2 * profile.working
-        is_scattered = zero >= 2 or (zero == 1 and split.micro_batches == 1)
+        model = self._profiler.model
+        parameters = profile.parameters / (split.data if zero == 3 else 1)
+        state = parameters + profile.optimizer_state / (split.data if zero else 1) + model.other_state_bytes
+        is_scattered = zero >= 2 or (zero == 1 and schedule is None)
         gradients = profile.gradients / (split.data if is_scattered else 1)
-        if schedule is None:
-            return np.maximum(profile.held, gradients) + moment  # the one grows as the other shrinks
-        ahead, awaiting_weights = self._in_flight(schedule, split.stages, split.micro_batches)
-        if schedule.name == "ZBVPP":
-            awaiting_weights = awaiting_weights / schedule.chunks
-        return gradients + ahead * profile.held + awaiting_weights * profile.held_for_weights + moment
+        # Without micro-batches, the gradients grow as the activations shrink.
+        lasting = gradients + activations if split.micro_batches > 1 else np.maximum(gradients, activations)
+        passing = profile.working + profile.largest_weight * (2 if zero == 3 else 1)
+        other = lasting + passing if model.has_backward else 2 * profile.working
+        fullest = (state + other).argmax()
+        return float(state[fullest]), float(other[fullest])

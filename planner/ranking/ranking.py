@@ -9,7 +9,7 @@ from .candidate import Axis, Candidate, Estimate, Sharding, Split
 from .estimator import Estimator
 from .space import Space
 
-_SLACK = 1.3
+_SLACK = 1.25
 """A split stays if at best it takes this multiple of the fastest candidate that surely fits."""
 _SURELY_FITS, _SURELY_NOT = 0.7, 1.5
 """Estimated memory, as a multiple of the limit."""
@@ -62,5 +62,6 @@ class Ranking:
             if estimate.bytes < self._limit * _SURELY_FITS:
                 self._to_beat = min(self._to_beat, estimate.seconds)
                 return
-            if estimate.state_bytes > self._limit or estimate.seconds > self._to_beat * _SLACK**2:
+            is_too_large = estimate.state_bytes > self._limit and self._to_beat < math.inf
+            if is_too_large or estimate.seconds > self._to_beat * _SLACK:
                 return

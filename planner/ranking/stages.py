@@ -1,11 +1,16 @@
-"""Share blocks out among a pipeline's chunks, and say in closed form what a schedule makes of the stages."""
+"""Share blocks out among a pipeline's chunks, and say what a schedule makes of them: by formula, or by playing."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from ...dialects.dist import jobs as ir
 from ...passes.pipeline.layout import Layout
+from ...passes.pipeline.scheduler import PipelinePass
+from ...passes.registry import find_pass, new_pass
 from .candidate import Schedule
 
 
@@ -39,13 +44,18 @@ def balanced_cuts(seconds: Sequence[float], layout: Layout) -> list[int]:
     return cuts
 
 
-def bubble(schedule: Schedule, forward: np.ndarray, backward: np.ndarray, weights: np.ndarray) -> float:
+def bubble(schedule: Schedule, forward: np.ndarray, backward: np.ndarray, weights: np.ndarray, runs: int) -> float:
     """How long the busiest stage idles. Each stage's times are for a micro-batch; `backward` includes `weights`."""
     on_path = forward + backward
     if schedule.splits_backward:
         # The weights' gradients are off the path through the stages, and fill the gaps that it leaves.
         on_path = np.maximum(on_path - 2 * weights, forward)
-    return float(on_path.sum() - on_path.max()) / schedule.chunks
+    idle = float(on_path.sum() - on_path.max()) / schedule.chunks
+    if schedule.name == "ZBVPP":
+        # Its order is made for jobs of one length. Shorter ones wait for longer ones about half of the time.
+        longest = np.maximum(np.maximum(forward, backward - weights), weights)
+        idle += runs * float((3 * longest - forward - backward).mean()) / 2
+    return idle
 
 
 def in_flight(schedule: Schedule, stages: int, micro_batches: int) -> tuple[np.ndarray, np.ndarray]:
@@ -58,5 +68,53 @@ def in_flight(schedule: Schedule, stages: int, micro_batches: int) -> tuple[np.n
         "VPP": (2 * (stages - stage) - 1 + (schedule.chunks - 1) * (stages + micro_batches % stages)) / schedule.chunks,
         "ZBVPP": np.full(stages, stages),
     }.get(schedule.name, np.full(stages, micro_batches))
-    awaiting_weights = {"ZBH1": stage + 1, "ZBVPP": np.ones(stages)}.get(schedule.name, np.zeros(stages))
+    awaiting_weights = {"ZBH1": stage + 1, "ZBVPP": np.ones(stages) / schedule.chunks}.get(
+        schedule.name, np.zeros(stages)
+    )
     return np.minimum(ahead, micro_batches), awaiting_weights
+
+
+class Jobs(NamedTuple):
+    """For each chunk: the seconds of F, B and W, and the bytes that it holds from F to B and from B to W."""
+
+    forward: np.ndarray
+    inputs: np.ndarray
+    weights: np.ndarray
+    held: np.ndarray
+    held_for_weights: np.ndarray
+
+
+@lru_cache(maxsize=64)
+def _order(schedule: Schedule, stages: int, micro_batches: int) -> ir.Schedule | None:
+    """None for a schedule of the user's own."""
+    name = f"pipeline_scheduler_{schedule.name}"
+    options = {"num_micro_batches": micro_batches} | ({"vpp_degree": schedule.chunks} if "VPP" in name else {})
+    step = find_pass(name) and new_pass(name, options)
+    return step.schedule(stages) if isinstance(step, PipelinePass) else None
+
+
+def play(schedule: Schedule, layout: Layout, micro_batches: int, jobs: Jobs) -> tuple[float, np.ndarray] | None:
+    """How long the busiest stage idles, and the most activations that each stage holds."""
+    order = _order(schedule, layout.stages, micro_batches)
+    if order is None:
+        return None
+
+    def key(kind: str, chunk: int) -> ir.Key:
+        return layout.stage_of(chunk), kind, layout.round_of(chunk)
+
+    needs: dict[ir.Key, list[ir.Key]] = {}
+    seconds: dict[ir.Key, float] = {}
+    growth: dict[ir.Key, float] = {}
+    for chunk, (forward, inputs, weights, held, for_weights) in enumerate(np.transpose(jobs).tolist()):
+        if not schedule.splits_backward:
+            inputs, weights, for_weights = inputs + weights, 0, 0
+        keys = [key(kind, chunk) for kind in "FBW"]
+        after = key("B", chunk + 1) if chunk + 1 < layout.chunks else keys[0]
+        needs.update(zip(keys, ([key("F", chunk - 1)] if chunk else [], [after], [keys[1]])))
+        seconds.update(zip(keys, (forward, inputs, weights)))
+        growth.update(zip(keys, (held, for_weights - held, -for_weights)))
+
+    length = max(ends[-1][1] for ends in order.timeline(needs, seconds))
+    runs = [[(stage, action.kind, action.chunk) for action in own] for stage, own in enumerate(order.stages)]
+    busiest = max(sum(map(seconds.__getitem__, own)) for own in runs)
+    return length - busiest, np.array([max(accumulate(map(growth.__getitem__, own))) for own in runs])

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import backward_slice, data_read
 from ...analysis.training_step import Role
+from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
 from ...passes.training.segments import BACKWARD_ID, Refinement
 from ..globs import Globs
@@ -50,8 +51,12 @@ class RecomputeChoices:
         marked = list(model.forward.marked().values())
         if marked:
             found += self._variants("the marked segments", {}, marked)
-        if globs := self._block_globs():
+        globs = self._block_globs()
+        try:
             segments = model.forward.around(globs, list(model.variables.state))
+        except PirkitError:
+            segments = []  # the weights are not read block by block
+        if segments:
             found += self._variants("the blocks", {"segments": globs}, segments)
         elif not marked:
             found += self._variants("the segments", {}, model.forward.automatic())
@@ -65,9 +70,8 @@ class RecomputeChoices:
             return []
         globs = Globs(weight.name for weight in self._model.weights)
         covers = [globs.cover([weight.name for weight in block.weights]) for block in repeated]
-        is_read_directly = all(op.regions == () for block in repeated for op in block.ops[Role.FORWARD])
         is_tied = any(len(weight.outputs) != 1 for block in repeated for weight in block.weights)
-        if is_tied or not is_read_directly or any(len(cover) != 1 for cover in covers):
+        if is_tied or any(len(cover) != 1 for cover in covers):
             return []
         return [cover[0] for cover in covers]
 
