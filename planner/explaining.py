@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ..analysis.cost.clock import IDLE
 from ..analysis.cost.cluster import Cluster
 from ..dialects.types import is_half, meta_of
 from .fixed import Fixed
@@ -12,7 +13,6 @@ from .structure.dimensions import Dimensions
 from .structure.model import Model
 from .trials import Trial
 
-_COMPUTE = {"products": "in products", "memory-bound": "in memory-bound ops", "idle": "idle"}
 _CAUSES = {
     "work": "have more work on a device",
     "recompute": "recompute more",
@@ -41,7 +41,7 @@ def outline(candidate: Candidate) -> str:
     if split.sharding.splits_sequence:
         parts.append("sequence parallel")
     if schedule:
-        parts.append(f"{schedule} with {split.micro_batches} micro-batches")
+        parts.append(f"{schedule} with {split.micro_batches} micro-batch{'es' * (split.micro_batches > 1)}")
     if zero:
         parts.append(f"ZeRO-{zero}")
     if recompute.description:
@@ -57,7 +57,7 @@ def _why_it_lost(trial: Trial, best: Trial, cluster: Cluster) -> str:
     slower = trial.seconds / best.seconds - 1 if best.seconds else 0
     if slower < 5e-4:
         return "as fast"
-    return f"{slower:.1%} slower: {in_seconds(extra[part])} more {_COMPUTE.get(part, f'in {part}')}"
+    return f"{slower:.1%} slower: {in_seconds(extra[part])} more {part if part == IDLE else f'in {part}'}"
 
 
 def table(trials: Sequence[Trial], cluster: Cluster) -> Iterator[str]:

@@ -130,10 +130,7 @@ def _check(module: ModuleOp, cluster: Cluster, fixed: Plan) -> None:
     function = main_function(module)
     if is_local(function) or mesh_of(function).names:
         raise PirkitError(f"{place(function)}: the program already has a mesh; the search needs the whole model")
-    if fixed.mesh.size > cluster.devices:
-        raise PirkitError(
-            f"{fixed.file}: the mesh has {fixed.mesh.size} ranks, but there are {cluster.devices} devices"
-        )
+    cluster.expect_room_for(fixed.mesh)
     if fixed.shard or fixed.activations or fixed.submesh:
         annotate(module.clone(), fixed)
 

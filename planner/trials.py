@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ..analysis.cost.clock import IDLE
 from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.prediction import predict
 from ..analysis.cost.program import ProgramCost
@@ -52,7 +53,7 @@ class Trial:
             return
         self.warnings = [str(warning.message) for warning in caught]
         self.seconds = prediction.step_seconds
-        self.parts = min((rank.seconds for rank in prediction.ranks), key=lambda seconds: seconds["idle"])
+        self.parts = min((rank.seconds for rank in prediction.ranks), key=lambda seconds: seconds[IDLE])
         self.state_bytes = max(prediction.ranks, key=lambda rank: rank.device_bytes).memory["state"]
         self.bytes = prediction.device_bytes
         if prediction.fits:

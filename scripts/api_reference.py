@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from types import ModuleType
 from typing import Any
 
-PACKAGES = ("tools", "planner", "pir", "distributed", "passes", "verify", "runtime", "formats", "drr", "spmd", "dialects")
+PACKAGES = "tools planner pir distributed passes verify runtime formats drr spmd dialects".split()  # noqa: SIM905
 _INTRODUCTION = """\
 # API reference
 

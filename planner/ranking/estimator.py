@@ -182,15 +182,20 @@ class Estimator:
         def seconds(kind: str, size: float, axes: list[Axis], messages: float = count) -> float:
             return messages * collective_seconds(kind, size / messages, axes, mesh, self._cluster) if size else 0
 
-        others = [Axis.CONTEXT, Axis.EXPERTS]
         buckets = min(count, 1 + gradients // _BUCKET_BYTES)
+        of_experts = profile.expert_gradients[stage] / (gradients or 1) * (split.sharding.experts > 1)
+
+        def summing(size: float, axes: list[Axis]) -> float:
+            shared = seconds("all_reduce", size * (1 - of_experts), [*axes, Axis.EXPERTS], buckets)
+            return shared + seconds("all_reduce", size * of_experts, axes, buckets)
+
         if not zero:
-            total = seconds("all_reduce", gradients, [Axis.DATA, *others], buckets)
+            total = summing(gradients, [Axis.DATA, Axis.CONTEXT])
             hidden = profile.backward[stage] * (1 - 1 / buckets) if schedule is None else 0
             return 0, max(total - hidden, total / buckets)
         messages = buckets if zero == 1 else count
         scatter = seconds("reduce_scatter", gradients, [Axis.DATA], messages)
-        scatter += seconds("all_reduce", gradients / split.data, others, buckets)
+        scatter += summing(gradients / split.data, [Axis.CONTEXT])
         gather = seconds("all_gather", parameters / split.data, [Axis.DATA], messages)
         if zero == 3:
             return scatter + gather * (3 if schedule and schedule.splits_backward else 2), 0

@@ -32,6 +32,8 @@ class Profile(NamedTuple):
     update: float
     parameters: float
     gradients: float
+    expert_gradients: float
+    """The part of `gradients` that is not summed over the experts' axis."""
     optimizer_state: float
     tensors: float
     """The number of parameters."""
@@ -76,9 +78,10 @@ class Profiler:
     def _axes(self, sharding: Sharding) -> list[_Axis]:
         dimensions = self.dimensions
         batch, sequence = frozenset(dimensions.batch), frozenset(filter(None, [dimensions.sequence]))
+        experts = frozenset(dimensions.experts)
         tiers: dict[Axis, list[frozenset[DimClass]]] = {
             Axis.DATA: [batch],
-            Axis.EXPERTS: [batch] * (sharding.samples % sharding.experts == 0) + [frozenset(dimensions.experts)],
+            Axis.EXPERTS: [experts if sharding.samples % sharding.experts else experts | batch],
             Axis.CONTEXT: [sequence],
             Axis.TENSOR: [frozenset(dimensions.tensor_over(sharding.tensor))] + [sequence] * sharding.splits_sequence,
         }
@@ -147,6 +150,7 @@ class ShardedBlocks:
             update=self._seconds(block.ops[Role.OPTIMIZE]),
             parameters=sum(parameters),
             gradients=sum(gradients),
+            expert_gradients=sum(g for g, weight in zip(gradients, block.weights) if self._is_stacked(weight.value)),
             optimizer_state=sum(share * weight.optimizer_bytes for share, weight in zip(shares, block.weights)),
             tensors=len(block.weights),
             held=0,
@@ -155,6 +159,10 @@ class ShardedBlocks:
             largest_weight=max(parameters, default=0),
         )
         return profile, sent_forward, sent_backward
+
+    def _is_stacked(self, weight: SSAValue) -> bool:
+        dimensions = self._profiler.dimensions
+        return any(found in dimensions.experts for found in dimensions.of(weight))
 
     def _idle_axes(self, weight: SSAValue) -> list[Axis]:
         dimensions = self._profiler.dimensions

@@ -137,8 +137,8 @@ def test_describe_report_and_stats(tmp_path):
 
 def test_demo(tmp_path):
     done = subprocess.run(["python", ROOT / "examples/demo.py"], capture_output=True, text=True, env=ENV, cwd=tmp_path)
-    assert "Check passed" in done.stdout and "17 x all_reduce over mp" in done.stdout, done.stderr
-    assert (tmp_path / "build/demo/rank0.pdiparams").exists()
+    assert "Check passed" in done.stdout and "equal: " in done.stdout, done.stderr
+    assert "[mesh]" in (tmp_path / "build/demo/plan.toml").read_text()
 
 
 @pytest.mark.parametrize(("example", "says"), [("custom_op.py", "equal on 3 ranks"), ("custom_pass.py", "1 removed")])
