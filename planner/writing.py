@@ -244,7 +244,7 @@ class Writer:
             yield _Line("auto_parallel_recompute", recompute.options, f"recompute {recompute.description}")
         if not self._model.trains:
             return
-        if split.stages > 1 and any(len(weight.outputs) > 1 for weight in self._model.weights):
+        if split.stages > 1 and any(w.gradient_bytes and len(w.outputs) > 1 for w in self._model.weights):
             yield _Line("auto_parallel_sync_shared_params", {}, "each stage has its own copy of a tied weight")
         if split.data * sharding.experts * sharding.context > 1:
             options = {"use_sharding": True} if zero > 1 else {}

@@ -28,14 +28,17 @@ class _Variants(NamedTuple):
     of_block: np.ndarray
 
 
-class _Stages(NamedTuple):
-    """Each figure is an array over the stages."""
+class _Totals(NamedTuple):
+    """Each figure is an array over the stages, or over the chunks. Messages are in seconds."""
 
     profile: Any
     forward_messages: np.ndarray
     backward_messages: np.ndarray
-    transfers: np.ndarray
-    """The seconds in which a stage sends a micro-batch on; its gradients take as long."""
+
+
+@lru_cache(maxsize=256)
+def _chunks_of_stages(layout: Layout) -> np.ndarray:
+    return np.eye(layout.stages)[[layout.stage_of(chunk) for chunk in range(layout.chunks)]].T
 
 
 class Estimator:
@@ -47,8 +50,9 @@ class Estimator:
         self._variants = cache(self._find_variants)
         self._profiles = cache(self._profile_variants)
         self._messages = lru_cache(64)(self._message_seconds)
-        self._stages = lru_cache(256)(self._add_up)
+        self._totals = lru_cache(256)(self._add_up)
         self._counts = cache(self._count_variants)
+        self._crossing = cache(self._crossing_bytes)
         self._in_flight = cache(in_flight)
         self.cuts = cache(self._cut)
 
@@ -74,16 +78,19 @@ class Estimator:
         profile = Profile(*table[self._variants(self._none).of_block].T)
         return balanced_cuts(list(np.add(profile.forward, profile.backward)), layout)
 
-    def _count_variants(self, recompute: Recompute, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-        """For each stage, its blocks of each variant, and the whole bytes that it sends on."""
-        variants, cuts = self._variants(recompute), self.cuts(layout)
-        counts, sent = np.zeros((layout.stages, len(variants.examples))), np.zeros(layout.stages)
-        for chunk in range(layout.chunks):
-            stage = layout.stage_of(chunk)
-            np.add.at(counts[stage], variants.of_block[cuts[chunk] : cuts[chunk + 1]], 1)
-            if chunk + 1 < layout.chunks and layout.stage_of(chunk + 1) != stage:
-                sent[stage] += self._blocks[cuts[chunk + 1]].incoming_bytes
-        return counts, sent
+    def _count_variants(self, recompute: Recompute, layout: Layout) -> np.ndarray:
+        """For each chunk, its blocks of each variant."""
+        variants = self._variants(recompute)
+        return np.add.reduceat(np.eye(len(variants.examples))[variants.of_block], self.cuts(layout)[:-1])
+
+    def _crossing_bytes(self, layout: Layout) -> np.ndarray:
+        """What each chunk receives of the whole batch from another stage, and then a 0."""
+        cuts = self.cuts(layout)
+        sizes = np.zeros(layout.chunks + 1)
+        for chunk in range(1, layout.chunks):
+            if layout.stage_of(chunk) != layout.stage_of(chunk - 1):
+                sizes[chunk] = self._blocks[cuts[chunk]].incoming_bytes
+        return sizes
 
     def _message_seconds(self, sharding: Sharding, mesh: Mesh, recompute: Recompute) -> np.ndarray:
         """For each variant, forward and backward."""
@@ -93,44 +100,48 @@ class Estimator:
             for (role, kind, axis), (count, size) in collectives.items():
                 time = count * collective_seconds(kind, size, [axis], mesh, self._cluster)
                 if (role, kind, axis) == (Role.BACKWARD, "all_reduce", Axis.TENSOR):
+                    # About half of the weights' gradients run beside such an all-reduce; none beside a recomputed one.
                     time = max(time - Profile(*row).weight_gradients / 2, time / 4 * bool(recompute.cloned))
                 own[role] += time
         return seconds
 
-    def _add_up(self, sharding: Sharding, mesh: Mesh, recompute: Recompute, layout: Layout) -> _Stages:
+    def _add_up(self, sharding: Sharding, mesh: Mesh, recompute: Recompute, layout: Layout, by_chunk: bool) -> _Totals:
         table, _ = self._profiles(sharding, recompute)
-        counts, sent = self._counts(recompute, layout)
+        group = np.eye(layout.chunks) if by_chunk else _chunks_of_stages(layout)
+        counts = group @ self._counts(recompute, layout)
         totals = counts @ table
         totals[:, _LARGEST] = ((counts > 0)[:, :, None] * table[:, _LARGEST]).max(axis=1)
         forward, backward = (counts @ self._messages(sharding, mesh, recompute)).T
-        transfers = np.zeros(layout.stages)
-        if layout.stages > 1:
+        crossing = self._crossing(layout)
+        if crossing.any():
             ways = sharding.experts * sharding.context * (sharding.tensor if sharding.splits_sequence else 1)
-            size = sent.max() * sharding.samples / self._profiler.dimensions.batch_size / ways / layout.rounds
-            transfers += layout.rounds * transfer_seconds(size, Axis.STAGES, 0, layout.stages - 1, mesh, self._cluster)
-        return _Stages(Profile(*totals.T), forward, backward, transfers)
+            size = crossing.max() * sharding.samples / self._profiler.dimensions.batch_size / ways
+            longest = transfer_seconds(size, Axis.STAGES, 0, layout.stages - 1, mesh, self._cluster)
+            transfers = longest * crossing / crossing.max()
+            forward, backward = forward + group @ transfers[1:], backward + group @ transfers[:-1]
+        return _Totals(Profile(*totals.T), forward, backward)
 
     def least_seconds(self, split: Split, mesh: Mesh) -> float:
         """What its ops and their collectives take, if the stages are equal and never idle."""
-        whole = self._stages(split.sharding, mesh, self._none, Layout(1))
+        whole = self._totals(split.sharding, mesh, self._none, Layout(1), False)
         seconds = whole.profile.forward + whole.profile.backward + whole.forward_messages + whole.backward_messages
         return float(seconds[0]) * split.micro_batches / split.stages
 
     def estimate(self, candidate: Candidate) -> Estimate:
         split, mesh, zero, schedule, recompute, _ = candidate
-        stages = self._stages(split.sharding, mesh, recompute, layout_of(split.stages, schedule))
+        stages = self._totals(split.sharding, mesh, recompute, layout_of(split.stages, schedule), False)
         profile, runs = stages.profile, split.micro_batches
         sharded = [split.data if zero >= stage else 1 for stage in (1, 2)]
 
         each_run, once = self._gradient_seconds(candidate, profile)
         accumulation = profile.accumulation / sharded[1] if runs > 1 else 0
         work = profile.forward + profile.backward + accumulation
-        messages = stages.forward_messages + stages.backward_messages + 2 * stages.transfers + each_run
+        messages = stages.forward_messages + stages.backward_messages + each_run
         busy = work + messages + profile.recompute
         busiest = busy.argmax()
         idle = 0.0
         if schedule and split.stages > 1:
-            forward = profile.forward + stages.forward_messages + stages.transfers
+            forward = profile.forward + stages.forward_messages
             idle = bubble(schedule, forward, busy - forward, profile.weight_gradients + accumulation, runs)
 
         activations = profile.held
@@ -154,18 +165,13 @@ class Estimator:
         if schedule is None or split.stages == 1 or not self._profiler.model.has_backward:
             return rough
         layout = layout_of(split.stages, schedule)
-        stages = self._stages(split.sharding, mesh, recompute, layout)
-        table, _ = self._profiles(split.sharding, recompute)
-        of_block, starts = self._variants(recompute).of_block, self.cuts(layout)[:-1]
-        chunk: Any = Profile(*np.add.reduceat(table[of_block], starts).T)
-        sends = np.add.reduceat(self._messages(split.sharding, mesh, recompute)[of_block], starts).T
-        sends += stages.transfers[0] / layout.rounds
-
+        stages = self._totals(split.sharding, mesh, recompute, layout, False)
+        chunk, forward_messages, backward_messages = self._totals(split.sharding, mesh, recompute, layout, True)
         each_run, _ = self._gradient_seconds(candidate, stages.profile)
         accumulation = chunk.accumulation / (split.data if zero >= 2 else 1) * (split.micro_batches > 1)
         weights = chunk.weight_gradients + accumulation + each_run / layout.rounds
-        inputs = chunk.backward - chunk.weight_gradients + chunk.recompute + sends[Role.BACKWARD]
-        jobs = Jobs(chunk.forward + sends[Role.FORWARD], inputs, weights, chunk.held, chunk.held_for_weights)
+        inputs = chunk.backward - chunk.weight_gradients + chunk.recompute + backward_messages
+        jobs = Jobs(chunk.forward + forward_messages, inputs, weights, chunk.held, chunk.held_for_weights)
         outcome = play(schedule, layout, split.micro_batches, jobs)
         if outcome is None:
             return rough

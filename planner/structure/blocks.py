@@ -61,7 +61,8 @@ def _layers(model: Model, uses: dict[str, list[int]]) -> list[int]:
     found: set[int] = set()
     for weight in model.weights:
         for first in uses[weight.name][:1]:
-            if not (is_op(model.forward.ops[first], pd.add) and len(model.shape(weight.value)) == 1):
+            is_bias = is_op(model.forward.ops[first], pd.add) and len(model.shape(weight.value)) == 1
+            if not (is_bias or weight.is_table):
                 found.add(first)
     return sorted(found)
 

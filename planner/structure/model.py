@@ -44,6 +44,8 @@ class Weight(NamedTuple):
     """Of the rest of its family: the master copy and the moments."""
     outputs: list[SSAValue]
     """The results of the forward ops in which it meets an input's data."""
+    is_table: bool
+    """It is a constant that the layers share, such as a mask, though it is stored as a parameter."""
 
 
 def _refuse_input_sizes(op: Operation, error: ShapeError) -> None:
@@ -104,8 +106,8 @@ class Model:
         flops, moved = sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels)
         return Kernel(flops, moved, sum(kernel.launches for kernel in kernels))
 
-    def flops(self, op: Operation) -> float:
-        return self.kernel(op).flops
+    def flops(self, op: Operation | Block) -> float:
+        return self.kernel(op).flops if isinstance(op, Operation) else 0
 
     def _rules(self, dynamic: DynamicSplits) -> dict[Operation, Rule]:
         """The sharding rules that propagation would use."""
@@ -125,7 +127,11 @@ class Model:
                 members = family_of[name].members.values() if name in family_of else ()
                 rest = sum(self.bytes(member.variable.value) for member in members if member.variable.name != name)
                 gradient = sum(map(self.bytes, gradients.get(name, ())))
-                found.append(Weight(name, variable.value, size, gradient, rest, outputs.get(name, [])))
+                own = outputs.get(name, [])
+                is_frozen = self.trains and not gradient
+                is_matrix = any(self.flops(value.owner) or is_op(value.owner, pd.embedding) for value in own)
+                is_table = not is_matrix and (is_frozen or len(own) > 2)
+                found.append(Weight(name, variable.value, size, gradient, rest, own, is_table))
         return found
 
     def _before_reduction(self, gradients: list[SSAValue]) -> set[SSAValue]:

@@ -68,9 +68,10 @@ class RecomputeChoices:
         repeated = [block for block in self._blocks if block.is_repeated]
         if 2 * sum(len(block.ops[Role.FORWARD]) for block in repeated) < len(self._forward):
             return []
-        globs = Globs(weight.name for weight in self._model.weights)
-        covers = [globs.cover([weight.name for weight in block.weights]) for block in repeated]
-        is_tied = any(len(weight.outputs) != 1 for block in repeated for weight in block.weights)
+        globs = Globs(weight.name for weight in self._model.weights if not weight.is_table)
+        weights = [[weight for weight in block.weights if not weight.is_table] for block in repeated]
+        covers = [globs.cover([weight.name for weight in own]) for own in weights]
+        is_tied = any(len(weight.outputs) != 1 for own in weights for weight in own)
         if is_tied or any(len(cover) != 1 for cover in covers):
             return []
         return [cover[0] for cover in covers]
