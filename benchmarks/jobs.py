@@ -6,10 +6,10 @@ import time
 import warnings
 from pathlib import Path
 
+from pirkit.dialects.collector import collector_paused
 from pirkit.formats import Plan
 from pirkit.formats.paddle.job.folder import job_files, write_folder
 from pirkit.passes import apply_plan
-from pirkit.tools.collector import collector_paused
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 

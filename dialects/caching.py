@@ -3,13 +3,29 @@
 import threading
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 _T = TypeVar("_T")
 
 CACHE_SIZE = 1 << 12
 """Entries in one cache. A model's layers repeat, so even a large one has fewer distinct types and calls."""
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """Python 3.11's holds a lock for all instances. Threads would take two of them in either order, and hang."""
+
+        def __init__(self, function: Any) -> None:
+            self.function = function
+            self.__doc__ = function.__doc__
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self.function.__name__, self.function(instance))
 
 
 def interned(make: Callable[..., _T]) -> Callable[..., _T]:
@@ -32,17 +48,13 @@ def interned(make: Callable[..., _T]) -> Callable[..., _T]:
     return find
 
 
-class ByText:
+class ByText(str):
     """A value as a cache key. Its text tells -0.0 from 0.0 and finds a NaN again, which `==` does not."""
 
-    __slots__ = ("text", "value")
+    value: Any
 
-    def __init__(self, value: Any, text: str) -> None:
-        self.value = value
-        self.text = text
 
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByText) and self.text == other.text
+def by_text(value: Any, text: str) -> ByText:
+    key = ByText(text)
+    key.value = value
+    return key

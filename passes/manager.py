@@ -10,6 +10,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
+from ..dialects.collector import collector_paused
 from ..dialects.errors import PirkitError
 from ..dialects.interface import SAVED_STATE, interface, saved_state
 from ..dialects.ir.program import functions
@@ -89,6 +90,7 @@ class PassManager:
         """In the order of running, and in Paddle's spelling."""
         return [step.name.replace("-", "_") for step in self.passes]
 
+    @collector_paused()
     def apply(
         self,
         main_programs: Programs,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..dialects.collector import collector_paused
 from ..dialects.dist.program import is_local, mesh_of
 from ..dialects.errors import PirkitError
 from ..dialects.ir.program import functions
@@ -68,6 +69,7 @@ def prepare_plan(module: ModuleOp, plan: Plan, passes: Sequence[ModulePass] | No
     return PassManager(passes, auto_solve_conflict=False)
 
 
+@collector_paused()
 def apply_plan(program: AnyProgram, plan: Plan, *, after_each: AfterEach | None = None) -> Reports:
     """Annotate a program as the plan says, and run the plan's passes, propagation and lowering on it."""
     program = open_program(program)

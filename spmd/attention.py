@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..dialects.define.call import Call
-from ..dialects.define.definition import pd
+from ..dialects.define.definition import Op, pd
 from ..dialects.define.relation import SPLITTABLE
 from ..dialects.dist.placement import Axes, Mesh, OpPlacement
 from ..dialects.types import DYNAMIC
@@ -19,8 +19,8 @@ SEQUENCE, HEADS = 1, 2
 _ATTENTION = ("pd_op.flash_attn", "pd_op.fused_dot_product_attention")
 
 
-def is_attention(call: Call) -> bool:
-    return (call.op.forward or call.op).name in _ATTENTION
+def is_attention(op: Op) -> bool:
+    return (op.forward or op).name in _ATTENTION
 
 
 @lru_cache(maxsize=1 << 8)
@@ -50,7 +50,7 @@ def sequence_rule(call: Call) -> Rule | None:
 
 def sequence_axes(call: Call, placement: OpPlacement) -> Axes:
     """The axes that split the sequence of both the queries and the keys, if this is attention."""
-    if not is_attention(call):
+    if not is_attention(call.op):
         return ()
     q, k = placement.operands[:2]
     if q is None or k is None or len(q.dims) != 4 or q.dims[SEQUENCE:HEADS] != k.dims[SEQUENCE:HEADS]:

@@ -11,13 +11,13 @@ from typing import Any
 
 from xdsl.passes import ModulePass
 
+from ..dialects.collector import collector_paused
 from ..dialects.errors import PirkitError, PirkitWarning
 from ..drr.language import Pattern
 from ..formats.claims import note_inputs, one_command
 from ..passes.base import PatternPass
 from ..passes.registry import find_pass, register_pass
 from ..runtime.user_files import import_file
-from .collector import collector_paused
 
 _loaded: set[str] = set()
 

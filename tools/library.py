@@ -11,6 +11,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..dialects.collector import collector_paused
 from ..dialects.errors import PirkitError
 from ..dialects.verification import verify as verify_form
 from ..formats.cluster import ClusterLike, load_cluster
@@ -18,7 +19,6 @@ from ..formats.plan import Plan, load_plan
 from ..formats.programs import StoredProgram, module_of, open_program
 from ..formats.weights.tensors import read_tensors, read_weights
 from ..passes.registry import parse_passes
-from .collector import collector_paused
 from .compiling import Compilation, report_on
 from .report.document import CostReport
 

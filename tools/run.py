@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from ..dialects.collector import collector_running
 from ..dialects.errors import PirkitError
 from ..dialects.interface import Interface
 from ..dialects.ir.program import main_function
@@ -33,7 +34,6 @@ from ..runtime.launcher import launched_rank
 from ..runtime.live import ENGINES, LiveProgram, expect_runnable, position, whole_number
 from ..runtime.runner import run, stacked, step_count
 from ..runtime.shards import conformed
-from .collector import collector_running
 from .command import load_definitions, run_command
 from .listing import table
 from .params import read_params

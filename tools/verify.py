@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
 
+from ..dialects.collector import collector_running
 from ..dialects.interface import stored_state
 from ..dialects.ps.job import interface_of
 from ..formats.programs import StoredProgram
 from ..formats.weights.tensors import Tensors, read_tensors
 from ..runtime.shards import conformed
-from .collector import collector_running
 from .command import load_definitions, run_command
 from .params import read_params
 from .progress import showing_progress

@@ -2,46 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xdsl.ir import Attribute
 
-from ..caching import CACHE_SIZE, ByText, interned
+from ..caching import CACHE_SIZE, ByText, by_text, cached_property, interned
 from ..errors import ShapeError
 from ..types import ABSENT, Meta
 from .bodies import Body, body_dims
 from .definition import AT_RUN_TIME, Op
-from .dims import Dims, Shaped, flatten, shaped
+from .dims import Dims, Shaped, watched
 from .inherit import gradient_dims
 from .kinds import INTS
 from .relation import Relation, freeze, keep_unexplained_whole
-from .signature import call_by_name, parameter_names
-
-if TYPE_CHECKING:
-    from functools import cached_property
-else:
-
-    class cached_property:
-        """Python 3.11's holds a lock for all instances. Threads would take two of them in either order, and hang."""
-
-        def __init__(self, function: Any) -> None:
-            self.function = function
-            self.__doc__ = function.__doc__
-
-        def __get__(self, instance: Any, owner: Any = None) -> Any:
-            if instance is None:
-                return self
-            return instance.__dict__.setdefault(self.function.__name__, self.function(instance))
-
+from .signature import OperandSpec, call_by_name, parameter_names
+from .templates import Template, size_pattern
 
 OPERAND_SIZES = "operandSegmentSizes"
 RESULT_SIZES = "resultSegmentSizes"
 
 
 def _as_key(attributes: dict[str, Any]) -> ByText:
-    return ByText(attributes, repr(list(attributes.values())))
+    return by_text(attributes, repr(list(attributes.values())))
 
 
 class Call:
@@ -54,14 +38,9 @@ class Call:
         self._key = key
         self.attributes: Mapping[str, Any] = key.value
         self.operand_count = sum(sizes[: len(op.operands)])
-        if metas:
-            self._check_dtypes()
-
-    def _check_dtypes(self) -> None:
-        for spec, entry in zip(self.op.operands, self.nest(self.metas)):
-            for tensor in flatten([entry]):
-                if tensor is not None and not spec.kind.accepts(tensor.dtype):
-                    raise ShapeError(f"operand {spec.name} must be {spec.kind.description}, not {tensor}")
+        for spec, tensor in zip(_operand_specs(op, sizes), metas):
+            if not spec.kind.accepts(tensor.dtype):
+                raise ShapeError(f"operand {spec.name} must be {spec.kind.description}, not {tensor}")
 
     @staticmethod
     def of(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], fed: Sequence[Sequence[Meta]] = ()) -> Call:
@@ -127,8 +106,7 @@ class Call:
     @cached_property
     def shape_only(self) -> frozenset[int]:
         """The operands whose data is read neither here nor by Paddle's kernel."""
-        kinds = [spec.kind for spec, size in zip(self.op.operands, self.sizes) for _ in range(size)]
-        declared = frozenset(i for i, kind in enumerate(kinds) if kind.shape_only)
+        declared = _declared_shape_only(self.op, self.sizes)
         if self.op.is_fused and self.body:
             return declared | (self.body.unread - self._read_by_kernel())
         return declared
@@ -151,17 +129,22 @@ class Call:
     def relation(self) -> Relation | None:
         """None if the results' shapes depend on values that are known only at run time."""
         op = self.op
-        if op.dims_function is None or op.is_fused:
-            return self._relate()
+        source = self._dims_source()
+        if source is None or op.is_fused:  # a body sees the sizes
+            return self._relate([])
         # Calls that differ only in what the relation does not read, such as a name, share it.
-        read = repr([self.attributes.get(name) for name in parameter_names(op.dims_function)])
-        shared = _shared_relation(op, op.dims_function, self.sizes, self.metas, read)
-        if not shared:
-            shared.append(self._relate())
-        return shared[0]
+        if op.dims_function is None:
+            attributes = self._key
+        else:
+            attributes = repr([self.attributes.get(name) for name in parameter_names(source)])
+        pattern, sizes = size_pattern(self.metas)
+        shared = _shared_template(op, source, self.sizes, pattern, attributes)
+        return shared[0].filled(self.metas, sizes) if shared else self._relate(shared)
 
-    def _relate(self) -> Relation | None:
-        operands = [shaped(tensor.shape, tensor.dtype) for tensor in self.metas]
+    def _relate(self, templates: list[Template]) -> Relation | None:
+        """Adds to `templates` if the relation holds for other sizes too."""
+        reads: list[int] = []
+        operands = [watched(tensor, reads) for tensor in self.metas]
         try:
             dims = self._dims(operands)
         except (IndexError, ValueError, ZeroDivisionError, KeyError, OverflowError) as error:
@@ -172,14 +155,22 @@ class Call:
         for tensor in operands[self.operand_count :]:
             for dim in tensor.dims:
                 dim.mark("whole")
-        return freeze(operands, dims, self.shape_only)
+        depends_on_sizes = bool(reads)
+        relation = freeze(operands, dims, self.shape_only)
+        if not depends_on_sizes:
+            templates.append(Template.of(relation, dims))
+        return relation
+
+    def _dims_source(self) -> Callable[..., Dims] | None:
+        op = self.op
+        if op.dims_function is None and op.forward is not None and not op.is_fused:
+            return op.forward.dims_function
+        return op.dims_function
 
     def _dims(self, operands: list[Shaped]) -> Dims | None:
         """From the op's own relation, or else from its forward op's, or else from its body."""
         op = self.op
-        source = op.dims_function
-        if source is None and op.forward is not None and not op.is_fused:
-            source = op.forward.dims_function
+        source = self._dims_source()
         if source is None:
             return None if self.body is None else self._dims_of_body(self.body, operands)
 
@@ -208,12 +199,15 @@ class Call:
 
     @cached_property
     def result_types(self) -> list[Attribute]:
-        return [ABSENT if tensor is None else tensor.type for tensor in flatten(self.nested_results())]
+        return [ABSENT if tensor is None else tensor.type for tensor in self._known_relation().result_metas]
+
+    def _known_relation(self) -> Relation:
+        if self.relation is None:
+            raise ShapeError(f"the result types of {self.op.name} cannot be inferred")
+        return self.relation
 
     def nested_results(self) -> list[Any]:
-        relation = self.relation
-        if relation is None:
-            raise ShapeError(f"the result types of {self.op.name} cannot be inferred")
+        relation = self._known_relation()
         return nest_results(self.op, relation.result_sizes, relation.result_metas)
 
 
@@ -221,8 +215,19 @@ _intern = interned(Call)
 
 
 @lru_cache(maxsize=CACHE_SIZE)
-def _shared_relation(*key: object) -> list[Relation | None]:
-    """A cell for each key, which the first call to need it fills."""
+def _operand_specs(op: Op, sizes: tuple[int, ...]) -> list[OperandSpec]:
+    """For each tensor, the operand that it is, or is in."""
+    return [spec for spec, size in zip(op.operands, sizes) for _ in range(size)]
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _declared_shape_only(op: Op, sizes: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(index for index, spec in enumerate(_operand_specs(op, sizes)) if spec.kind.shape_only)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _shared_template(*key: object) -> list[Template]:
+    """A cell for each key, which the first call that has a template fills."""
     return []
 
 

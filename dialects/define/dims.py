@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
-from ..types import DYNAMIC, show_shape, to_dtype
+from ..types import DYNAMIC, Meta, show_shape, to_dtype
 
 REDUCTIONS = ("sum", "max", "min", "prod", "any", "all")
 
@@ -23,23 +23,38 @@ class Dim:
     def __init__(self, size: int) -> None:
         if size < DYNAMIC:
             raise ShapeError(f"a dimension would have size {size}")
-        self.size = size
-        self._parent: Dim = self
+        self._size = size
+        self._reads: list[int] | None = None
+        """The sizes of the operands that the relation has read, if this is one of them."""
+        self._parent: Dim | None = None
         self.marks: set[str] = set()
         self.divides = 0
 
     @property
+    def size(self) -> int:
+        if self._reads is not None:
+            self._reads.append(self._size)
+        return self._size
+
+    @size.setter
+    def size(self, size: int) -> None:
+        if self._reads is not None:
+            self._reads.append(self._size)
+        self._size = size
+
+    @property
     def factor(self) -> "Dim":
         root = self
-        while root._parent is not root:
-            root._parent = root._parent._parent
+        while root._parent is not None:
+            root._parent = root._parent._parent or root._parent
             root = root._parent
         return root
 
     def join(self, other: "Dim", divides: int = 0) -> None:
         """Split both alike; if `divides` is given, only into a number of parts that divides it."""
         mine, theirs = self.factor, other.factor
-        theirs._parent = mine
+        if theirs is not mine:
+            theirs._parent = mine
         mine.marks |= theirs.marks
         mine.divides = math.gcd(mine.divides, theirs.divides, divides)
 
@@ -56,7 +71,7 @@ class Shaped:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(dim.size for dim in self.dims)
+        return tuple([dim.size for dim in self.dims])
 
     @property
     def ndim(self) -> int:
@@ -69,11 +84,36 @@ class Shaped:
         return shaped(self.dims if dims is None else dims, dtype)
 
     def __str__(self) -> str:
-        return show_shape(self.shape)
+        return _show(self.dims)
 
 
 def shaped(dims: Iterable[Dim | int], dtype: Any) -> Shaped:
     return Shaped([dim if isinstance(dim, Dim) else Dim(dim) for dim in dims], to_dtype(dtype))
+
+
+def watched(tensor: Meta, reads: list[int]) -> Shaped:
+    """An operand whose sizes above 1 are added to `reads` when they are read. To compare two of them is no read."""
+    dims = list(map(Dim, tensor.shape))
+    for dim in dims:
+        if dim._size > 1:
+            dim._reads = reads
+    return Shaped(dims, tensor.dtype)
+
+
+def is_watched(dim: Dim) -> bool:
+    return dim._reads is not None
+
+
+def unjoined(tensor: Shaped) -> Shaped:
+    """A tensor of the same sizes, with factors of its own."""
+    dims = [Dim(dim._size) for dim in tensor.dims]
+    for new, old in zip(dims, tensor.dims):
+        new._reads = old._reads
+    return Shaped(dims, tensor.dtype)
+
+
+def _show(dims: Iterable[Dim]) -> str:
+    return show_shape(dim._size for dim in dims)
 
 
 def flatten(nested: Iterable[Any]) -> Iterator[Any]:
@@ -121,9 +161,11 @@ class Dims:
 
 def same(*dims: Dim) -> Dim:
     """Require equal sizes, and split alike."""
-    known = next((dim for dim in dims if dim.size != DYNAMIC), dims[0])
+    known = next((dim for dim in dims if dim._size != DYNAMIC), dims[0])
     for dim in dims:
-        if dim.size not in (known.size, DYNAMIC):
+        # To compare an operand's size with a number is to read it.
+        is_equal = dim._size == known._size if dim._reads is known._reads else dim.size == known.size
+        if not is_equal and dim._size != DYNAMIC:
             raise ShapeError(f"sizes {known.size} and {dim.size} must be equal")
         known.join(dim)
     return known
@@ -150,13 +192,13 @@ def broadcast(*shapes: Sequence[Dim]) -> list[Dim]:
     result: list[Dim] = []
     for position in range(-max(map(len, shapes)), 0):
         column = [shape[position] for shape in shapes if len(shape) >= -position]
-        real = [dim for dim in column if dim.size != 1] or column
+        real = [dim for dim in column if dim._size != 1] or column
         try:
             result.append(same(*real))
         except ShapeError:
-            listed = " and ".join(show_shape(dim.size for dim in shape) for shape in shapes)
+            listed = " and ".join(map(_show, shapes))
             raise ShapeError(f"shapes {listed} do not broadcast") from None
-        if len(real) > 1 and any(dim.size == DYNAMIC for dim in real):
+        if len(real) > 1 and any(dim._size == DYNAMIC for dim in real):
             real[0].mark("assumed")
     return result
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .definition import Op, map_tensors
-from .dims import Dims, Shaped, flatten, same_dims
+from .dims import Dims, Shaped, flatten, same_dims, unjoined
 from .relation import keep_unexplained_whole
 from .signature import OperandSpec, call_by_name
 
@@ -48,4 +48,4 @@ def _stand_in(operand: OperandSpec, forward: Op, values: dict[str, Any]) -> Any:
         first = forward.results[0].name
         names += [first, f"{first}_grad"]
     model = next((values[name] for name in names if values.get(name) is not None), None)
-    return map_tensors(lambda tensor: tensor.like(tensor.shape), [model])[0]
+    return map_tensors(unjoined, [model])[0]

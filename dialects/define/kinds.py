@@ -16,7 +16,7 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 from xdsl.parser import AttrParser
 
-from ..caching import CACHE_SIZE, ByText
+from ..caching import CACHE_SIZE, ByText, by_text
 from ..errors import ShapeError
 from ..literals import parse_literal, quote, show_float, text_of
 from ..types import dtype_name, is_float
@@ -77,7 +77,7 @@ class Kind:
 
     def encode(self, value: Any) -> Attribute:
         """As `make`, but equal values share an attribute: xDSL's constructors are slow."""
-        return _encode(self, ByText(value, repr(value)))
+        return _encode(self, by_text(value, repr(value)))
 
     def decode(self, attribute: Attribute) -> Any:
         return self.coerce(python_value(attribute))

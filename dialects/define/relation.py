@@ -1,6 +1,5 @@
 """An op's dimension relation for given operands and attributes, as plain data."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,13 +20,9 @@ class Factor(NamedTuple):
     @staticmethod
     def of(root: Dim) -> "Factor":
         cooperative = "cooperative" in root.marks
-        return Factor(
-            whole="whole" in root.marks or root.divides == 1,
-            divides=root.divides,
-            aware=cooperative or "aware" in root.marks,
-            cooperative=cooperative,
-            assumed="assumed" in root.marks,
-        )
+        whole = "whole" in root.marks or root.divides == 1
+        aware = cooperative or "aware" in root.marks
+        return Factor(whole, root.divides, aware, cooperative, "assumed" in root.marks)
 
     @property
     def marks(self) -> list[str]:
@@ -37,9 +32,12 @@ class Factor(NamedTuple):
 SPLITTABLE = Factor(whole=False, divides=0, aware=False, cooperative=False, assumed=False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Relation:
-    """Operands and results are flat. Each is a factor's index for every dimension; an absent result is None."""
+    """Operands and results are flat. Each is a factor's index for every dimension; an absent result is None.
+
+    It is shared, so nothing may edit it.
+    """
 
     factors: tuple[Factor, ...]
     operands: tuple[tuple[int, ...], ...]
@@ -52,6 +50,20 @@ class Relation:
     linear: tuple[tuple[int, ...], ...]
     commutes: tuple[str, ...]
     shape_only: frozenset[int]
+
+    def with_metas(self, operands: tuple[Meta, ...], results: tuple[Meta | None, ...]) -> "Relation":
+        return Relation(
+            self.factors,
+            self.operands,
+            self.results,
+            operands,
+            results,
+            self.result_sizes,
+            self.pending,
+            self.linear,
+            self.commutes,
+            self.shape_only,
+        )
 
 
 def keep_unexplained_whole(operands: Iterable[Shaped], dims: Dims, shape_only: Iterable[Shaped] = ()) -> None:
@@ -70,9 +82,9 @@ def keep_unexplained_whole(operands: Iterable[Shaped], dims: Dims, shape_only: I
 
 def keep_inseparable_whole(tensor: Shaped) -> None:
     """A single element cannot be split, and one mesh axis cannot split two dimensions of one tensor."""
-    counts = Counter(dim.factor for dim in tensor.dims)
-    for dim in tensor.dims:
-        if dim.size in (0, 1) or counts[dim.factor] > 1:
+    factors = [dim.factor for dim in tensor.dims]
+    for dim, factor in zip(tensor.dims, factors):
+        if dim.size in (0, 1) or factors.count(factor) > 1:
             dim.mark("whole")
 
 
@@ -83,10 +95,10 @@ def freeze(operands: Sequence[Shaped], dims: Dims, shape_only: frozenset[int]) -
 
     def factors_of(tensor: Shaped) -> tuple[int, ...]:
         keep_inseparable_whole(tensor)
-        return tuple(index.setdefault(dim.factor, len(index)) for dim in tensor.dims)
+        return tuple([index.setdefault(dim.factor, len(index)) for dim in tensor.dims])
 
     def pending_of(result: Shaped | None) -> tuple[tuple[int, str], ...]:
-        if result is None:
+        if result is None or not dims.pending[result]:
             return ()
         own = {dim.factor for dim in result.dims}
         kinds = {dim.factor: kind for dim, kind in dims.pending[result]}

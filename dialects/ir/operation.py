@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -26,7 +26,7 @@ class DefinedOp(FastOperation):
 
     def __post_init__(self) -> None:
         # IRDL would search for defaults here, on every creation; `call` supplies them.
-        self._known: tuple[Sequence[SSAValue], Mapping[str, Attribute], Call] | None = None
+        self._known: tuple[Sequence[object], Mapping[str, Attribute], Call] | None = None
         """The last call, after the operands and properties from which it was worked out."""
 
     @classmethod
@@ -44,6 +44,29 @@ class DefinedOp(FastOperation):
             properties = {**properties, RESULT_SIZES: INTS.encode(tuple(result_sizes))}
         op = create_op(cls, operands, result_types, properties, attributes, location)
         op._known = (operands_of(op), properties, call)
+        return op
+
+    def clone_without_regions(
+        self,
+        value_mapper: dict[SSAValue, SSAValue] | None = None,
+        block_mapper: dict[Block, Block] | None = None,
+        *,
+        clone_name_hints: bool = True,
+        clone_operands: bool = True,
+    ) -> Self:
+        """As xDSL's, but the copy need not work out its call again."""
+        copies = {} if value_mapper is None else value_mapper
+        operands = [copies.get(value, value) for value in operands_of(self)] if clone_operands else []
+        types = [result.type for result in self.results]
+        op = create_op(type(self), operands, types, self.properties, self.attributes, self.location)
+        op._known = None
+        if self._known is not None:
+            known_operands, properties, call = self._known
+            op._known = (range(len(known_operands)), properties, call)  # it must not keep the original alive
+        for result, copy in zip(self.results, op.results):
+            copies[result] = copy
+            if clone_name_hints and result.name_hint is not None:
+                copy.name_hint = result.name_hint
         return op
 
     @property
@@ -114,6 +137,8 @@ class DefinedOp(FastOperation):
 
     def check(self) -> None:
         """Raise ShapeError unless the result types are those that the operands and attributes give."""
+        if self.regions:
+            raise ShapeError("it takes no region")
         relation = self.call.relation
         if relation is None:
             self.nested_results()  # their number can still be checked

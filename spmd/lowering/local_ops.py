@@ -30,11 +30,12 @@ from ..annotation.constraints import requested_placement
 from ..dynamic.splits import DynamicSplits
 from ..partitioners import Partitioner, Shard, Split
 from ..propagation.placements import Placements, data_needs, replicated
+from ..propagation.rule import rule_for
 from ..propagation.solver import propagate_body
 from .attention_dropout import attend_with_dropout, has_whole_heads
 from .checks import PROPAGATE_AGAIN, check_pinned, check_without_rule, expect_placed
 from .fallbacks import FallbackLog
-from .recipes import Recipe, recipe_for
+from .recipes import Recipe, Recipes
 from .resharding import Resharder
 
 Needs = dict[SSAValue, Placement | None]
@@ -52,7 +53,7 @@ class Lowering:
         self.dynamic = DynamicSplits(block, self.dead, on_sub_meshes)
         self.resharder = Resharder(mesh, self.builder, self.dynamic, self.fallbacks, explain)
         self.copies = self.resharder.copies
-        self._recipe_for = cache(partial(recipe_for, mesh))
+        self._recipe_for = cache(Recipes(mesh).find)
         self._state_placements: dict[str, Placement] = {}
         self._placed_bodies: dict[tuple[object, ...], tuple[list[DefinedOp], Placements]] = {}
         self._body_results: set[SSAValue] = set()
@@ -127,7 +128,7 @@ class Lowering:
         """A `shard_tensor` or a `reshard` leaves only the collectives that bring its operand to the placement."""
         if target != requested_placement(op, self.mesh):
             raise ShapeError(f"it asks for {op['placement']}, but its dist_attr has {target}; {PROPAGATE_AGAIN}")
-        source, result = op.operands[0], op.results[0]
+        (source,), (result,) = operands_of(op), op.results
         if op.DEFINITION is dist.reshard and op["fresh"]:
             # Start again from the value as it was made, and share no copy with its other readers.
             original = self.resharder.made_at(source)
@@ -169,7 +170,8 @@ class Lowering:
 
     def _lower_by_recipe(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
         rule = self.dynamic.rules.get(op)
-        recipe = self._recipe_for(op.call, placement, rule)
+        call = op.call
+        recipe = self._recipe_for(call, placement, rule)
         placement = recipe.placement or placement
         if rule is not None:
             check_pinned(rule, placement, [self.resharder.made_at(value) for value in op.operands])
@@ -186,9 +188,9 @@ class Lowering:
         if recipe.is_split and op in self.dynamic.shapings:
             partitioner = partial(self.resharder.sizes.partition, op)
         if partitioner is not None:
-            results = self._partition(partitioner, op, recipe, placement, operands, types)
+            results = self._partition(partitioner, op, placement, operands, types)
         else:
-            call = op.call.with_metas(tuple(map(meta_of, operands)))
+            call = call.with_metas(tuple(map(meta_of, operands)))
             results = self._insert_like(op, call, operands, types, attributes)
         self._define(op.results, placement.results, results)
 
@@ -216,12 +218,13 @@ class Lowering:
         self,
         partitioner: Partitioner,
         op: DefinedOp,
-        recipe: Recipe,
         placement: OpPlacement,
         operands: Sequence[SSAValue],
         types: Sequence[Attribute],
     ) -> list[SSAValue | None]:
         call = op.call
+        rule = self.dynamic.rules.get(op) or rule_for(call)
+        assert rule is not None
         operand_shards = [
             Shard(tensor, at, self.mesh, Symbol(local))
             for tensor, at, local in zip(call.metas, placement.operands, operands)
@@ -229,7 +232,7 @@ class Lowering:
         ]
         result_shards = [
             Shard(tensor, at, self.mesh) if tensor and at else None
-            for tensor, at in zip(recipe.result_metas, placement.results)
+            for tensor, at in zip(rule.relation.result_metas, placement.results)
         ]
         made = partitioner(Split(call, operand_shards, result_shards, self.builder, types))
         nested = made if isinstance(made, list | tuple) else [made]

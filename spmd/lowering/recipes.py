@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from xdsl.ir import Attribute
 
 from ...dialects.define.call import Call
+from ...dialects.define.definition import Op
 from ...dialects.dist.placement import Mesh, OpPlacement
-from ...dialects.types import Meta
 from ..attention import by_own_rule, over_heads, runs_in_blocks, sequence_axes, sequence_rule
 from ..partitioners import PARTITIONERS, Partitioner
 from ..propagation.rule import Rule, rule_for
@@ -27,7 +27,6 @@ class Recipe:
     uses_body: bool = False
     placement: OpPlacement | None = None
     """Where the op really runs, if that is not where its `dist_attr` says."""
-    result_metas: Sequence[Meta | None] = ()
     shape_only: frozenset[int] = frozenset()
     """The operands of which the op reads no data."""
     assumed_equal: Sequence[Sequence[OperandDim]] = ()
@@ -38,34 +37,47 @@ class Recipe:
     """A cache: global result types with their local forms, by the `id`s of the former, which are slow to hash."""
 
 
-def recipe_for(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
-    """`rule` takes the place of the call's own."""
-    if rule is None and sequence_axes(call, placement) and (rule := sequence_rule(call)):
-        return _over_split_sequence(mesh, call, placement, rule)
-    return _by_rule(mesh, call, placement, rule or rule_for(call))
+class Recipes:
+    """Those of one lowering. Ops that differ only in their sizes share a recipe."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._by_structure: dict[tuple[Op, object, OpPlacement], Recipe] = {}
+
+    def find(self, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
+        """`rule` takes the place of the call's own."""
+        if rule is None and sequence_axes(call, placement) and (rule := sequence_rule(call)):
+            return self._over_split_sequence(call, placement, rule)
+        return self._by_rule(call, placement, rule or rule_for(call))
+
+    def _over_split_sequence(self, call: Call, placement: OpPlacement, rule: Rule) -> Recipe:
+        """Attention runs on a share of the heads if it can, or else on blocks of the keys."""
+        mesh = self._mesh
+        check_against_rule(rule, mesh, placement)
+        placement = over_heads(mesh, call, placement)
+        axes = sequence_axes(call, placement)
+        if axes and runs_in_blocks(mesh, call, axes):
+            recipe = replace(self._by_rule(call, placement, rule), partitioner=attend_in_blocks)
+        else:
+            placement = by_own_rule(mesh, call, placement) if axes else placement
+            recipe = self._by_rule(call, placement, rule_for(call))
+        # The kernels of the gradient read all that was saved, so no stand-in of the same shape will do.
+        return replace(recipe, placement=placement, shape_only=frozenset())
+
+    def _by_rule(self, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
+        if rule is None:
+            expect_replicated((*placement.operands, *placement.results))
+            every_dim = [(index, dim) for index, tensor in enumerate(call.metas) for dim in range(tensor.ndim)]
+            return Recipe(restricted=frozenset(every_dim))
+        key = (call.op, rule.structure, placement)
+        recipe = self._by_structure.get(key)
+        if recipe is None:
+            check_against_rule(rule, self._mesh, placement)
+            recipe = self._by_structure[key] = _recipe(call.op, rule, placement)
+        return recipe
 
 
-def _over_split_sequence(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule) -> Recipe:
-    """Attention runs on a share of the heads if it can, or else on blocks of the keys."""
-    check_against_rule(rule, mesh, placement)
-    placement = over_heads(mesh, call, placement)
-    axes = sequence_axes(call, placement)
-    if axes and runs_in_blocks(mesh, call, axes):
-        recipe = replace(_by_rule(mesh, call, placement, rule), partitioner=attend_in_blocks)
-    else:
-        placement = by_own_rule(mesh, call, placement) if axes else placement
-        recipe = _by_rule(mesh, call, placement, rule_for(call))
-    # The kernels of the gradient read all that was saved, so no stand-in of the same shape will do.
-    return replace(recipe, placement=placement, shape_only=frozenset())
-
-
-def _by_rule(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None) -> Recipe:
-    if rule is None:
-        expect_replicated((*placement.operands, *placement.results))
-        every_dim = [(index, dim) for index, tensor in enumerate(call.metas) for dim in range(tensor.ndim)]
-        return Recipe(restricted=frozenset(every_dim))
-    check_against_rule(rule, mesh, placement)
-
+def _recipe(op: Op, rule: Rule, placement: OpPlacement) -> Recipe:
     factors = rule.relation.factors
     factor_of: dict[OperandDim, int] = {}
     for index, own in enumerate(rule.relation.operands):
@@ -78,11 +90,10 @@ def _by_rule(mesh: Mesh, call: Call, placement: OpPlacement, rule: Rule | None) 
         if factors[split].assumed:
             assumed_equal.append([dim for dim, factor in factor_of.items() if factor == split])
 
-    has_partitioner = call.op in PARTITIONERS
+    has_partitioner = op in PARTITIONERS
     return Recipe(
         is_split=bool(split_factors),
-        result_metas=rule.relation.result_metas,
-        partitioner=PARTITIONERS.get(call.op) if split_factors else None,
+        partitioner=PARTITIONERS.get(op) if split_factors else None,
         uses_body=not has_partitioner and any(factors[split].aware for split in split_factors),
         shape_only=rule.relation.shape_only,
         assumed_equal=assumed_equal,

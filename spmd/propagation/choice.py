@@ -6,7 +6,7 @@ reshards the fewest bytes wins.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...dialects.dist.placement import MICRO, Axes, Mesh, OpPlacement, Placement
 from ..routes import resharding_cost
@@ -33,6 +33,8 @@ class Choice:
     """For each operand, a factor on the cost of resharding it."""
     barred_axes: Axes = ()
     """The op splits nothing over these."""
+    has_weighed_bytes: bool = field(default=False, init=False)
+    """Whether `best` had to compare costs. If not, its answer holds for tensors of any size."""
 
     def best(self) -> OpPlacement:
         best = self._cheapest()
@@ -92,6 +94,7 @@ class Choice:
 
     def _cost(self, placement: OpPlacement) -> float:
         """The bytes that bring the operands to the op, and its results to their readers."""
+        self.has_weighed_bytes = True
         relation = self.rule.relation
         total = 0.0
         for index, (tensor, have, need) in enumerate(zip(relation.operand_metas, self.operands, placement.operands)):

@@ -1,20 +1,24 @@
 """A program as the sweeps see it: a node for each op, with the facts that no sweep changes."""
 
+import copy
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects.define.definition import dist, pd
-from ...dialects.dist.placement import Axes, OpPlacement, Placement
-from ...dialects.ir.dataflow import data_uses
-from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import ops_in
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of
+from ..annotation.constraints import requested_placement
+from ..attention import is_attention
 from ..dynamic.splits import DynamicSplits
-from .choice import ANY_SPLIT
 from .rule import Rule, rule_for
+from .situation import Decisions, Situation
 from .sub_meshes import SubMeshes
 
 PLACED_WITHOUT_RULE = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.shard_tensor, dist.reshard}
@@ -22,33 +26,19 @@ PLACED_WITHOUT_RULE = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.shar
 _MUCH_SMALLER = 4
 
 
-class Decision(NamedTuple):
-    """A node's placement, with the surroundings that it was chosen for."""
-
-    operands: tuple[Placement, ...]
-    preferred: tuple[Placement | None, ...]
-    placement: OpPlacement
-
-
 @dataclass(slots=True)
 class RuleNode:
-    """An op that its sharding rule places. `Choice` explains the axes and the discounts."""
+    """An op that its sharding rule places."""
 
     op: DefinedOp
     rule: Rule
     operands: tuple[SSAValue, ...]
     results: tuple[SSAValue, ...]
-    arrives_reduced: tuple[bool, ...]
-    """For each operand: it cannot stay partial, since it has other readers too or comes from another sub-mesh."""
-    default_preferred: tuple[Placement | None, ...]
-    """For each result, while no reader has a preference."""
-    protected_axes: tuple[Axes, ...]
-    barred_axes: Axes
-    discounts: tuple[float, ...] = ()
-    last_decision: Decision | None = None
+    decisions: Decisions
 
 
-class SourceNode(NamedTuple):
+@dataclass(slots=True)
+class SourceNode:
     """An input or a state."""
 
     op: Operation
@@ -56,8 +46,29 @@ class SourceNode(NamedTuple):
     replicated: Placement
 
 
-Node = RuleNode | SourceNode | Operation
-"""A bare op is a fetch, a write-back, a constraint, control flow, or an op without a rule."""
+@dataclass(slots=True)
+class ResultNode:
+    """A fetch or a write-back."""
+
+    op: Operation
+    value: SSAValue
+
+
+@dataclass(slots=True)
+class ConstraintNode:
+    """A `shard_tensor` or a `reshard`."""
+
+    op: Operation
+    operand: SSAValue
+    result: SSAValue
+    requested: Placement
+    placement: OpPlacement
+    is_preference: bool
+    """Whether the operand is best made as it is requested."""
+
+
+Node = RuleNode | SourceNode | ResultNode | ConstraintNode | Operation
+"""A bare op is control flow, or an op without a rule."""
 
 
 class Graph:
@@ -70,6 +81,7 @@ class Graph:
 
     def __init__(
         self,
+        mesh: Mesh,
         block: Block,
         ops: Iterable[Operation],
         sub_meshes: SubMeshes,
@@ -78,62 +90,72 @@ class Graph:
         returned: Iterable[SSAValue] = (),
         dead: Set[Operation] = frozenset(),
     ) -> None:
+        self.mesh = mesh
         self.block = block
         self.sub_meshes = sub_meshes
         self.nodes: dict[Block, list[Node]] = {}
         self.dead = dead
+        reads = Counter([*_data_reads(block, dead), *set(returned)])
+        self.read = set(reads)
+        """The values whose data some op reads."""
+        self._shared = {value for value, count in reads.items() if count > 1}
         self._rules = dynamic.rules
         self._protected = dict(protected)
-        self._returned = set(returned)
-        self._reader_counts: dict[SSAValue, int] = {}
+        self._decisions = cache(lambda *fields: Decisions(mesh, Situation(*fields)))
         self._add_block(block, ops)
         if dynamic.routes:
             self._keep_routes_off_taken_axes(dynamic.routes)
 
-    def reader_count(self, value: SSAValue) -> int:
-        """How many ops read the value's data. Only none, one and several are told apart."""
-        count = self._reader_counts.get(value)
-        if count is None:
-            count = data_uses(value, ignored=self.dead)
-            if value in self._returned:
-                count += 1
-            self._reader_counts[value] = count
-        return count
-
     def rule_nodes(self) -> Iterator[RuleNode]:
         for nodes in self.nodes.values():
-            yield from (node for node in nodes if isinstance(node, RuleNode))
+            yield from [node for node in nodes if type(node) is RuleNode]
 
-    def bar_axes(self, axes: Axes, values: set[SSAValue]) -> None:
-        """Keep the ops that read one of these values off these axes, but for those that an operand must keep."""
+    def constraint_nodes(self) -> Iterator[ConstraintNode]:
+        for nodes in self.nodes.values():
+            yield from [node for node in nodes if type(node) is ConstraintNode]
+
+    def with_nodes(self, changed: Iterable[RuleNode]) -> "Graph":
+        """A graph in which these take the place of their ops' nodes."""
+        by_op = {node.op: node for node in changed}
+        graph = copy.copy(self)
+        graph.nodes = {}
+        for block, nodes in self.nodes.items():
+            graph.nodes[block] = [by_op.get(node.op, node) if type(node) is RuleNode else node for node in nodes]
+        return graph
+
+    def barred_nodes(self, axes: Axes, values: set[SSAValue]) -> Iterator[RuleNode]:
+        """The readers of these values, kept off these axes, but for those that an operand must keep."""
         for node in self.rule_nodes():
             if not values.isdisjoint(node.operands):
-                protected = {axis for own in node.protected_axes for axis in own}
-                node.barred_axes += tuple(axis for axis in axes if axis not in protected)
+                situation = node.decisions.situation
+                protected = {axis for own in situation.protected_axes for axis in own}
+                barred = situation.barred_axes + tuple(axis for axis in axes if axis not in protected)
+                yield replace(node, decisions=self._decisions(*situation._replace(barred_axes=barred)))
 
-    def discount_expanded_operands(self) -> list[RuleNode]:
-        """Price each operand that is made from much smaller tensors, as a mask is, by those. Gives its readers."""
+    def discounted_nodes(self) -> Iterator[RuleNode]:
+        """The readers of operands that are made from much smaller tensors, as a mask is, with those as the price."""
         origin_bytes: dict[SSAValue, int] = {}
-        discounted: list[RuleNode] = []
         for node in self.rule_nodes():
             sizes = node.rule.operand_bytes
-            prices = [origin_bytes.get(value, size) for value, size in zip(node.operands, sizes)]
+            prices = list(map(origin_bytes.get, node.operands, sizes))
             if prices != sizes:
-                node.discounts = tuple(price / size if price < size else 1 for price, size in zip(prices, sizes))
-                node.last_decision = None
-                discounted.append(node)
+                discounts = tuple(price / size if price < size else 1 for price, size in zip(prices, sizes))
+                situation = node.decisions.situation._replace(discounts=discounts)
+                yield replace(node, decisions=self._decisions(*situation))
             total = sum(prices)
-            for value, size, reduced in zip(node.results, node.rule.result_bytes, node.rule.relation.pending):
-                if not reduced and total * _MUCH_SMALLER <= size:
-                    origin_bytes[value] = total
-        return discounted
+            for index, size in node.rule.unreduced_bytes:
+                if total * _MUCH_SMALLER <= size:
+                    origin_bytes[node.results[index]] = total
 
     def _keep_routes_off_taken_axes(self, routes: Mapping[Operation, Sequence[Operation]]) -> None:
         """Routed rows stay as `nonzero` splits them, so it leaves alone the axes that the experts need."""
         nodes: dict[Operation, RuleNode] = {node.op: node for node in self.rule_nodes()}
         for nonzero, ops in routes.items():
-            taken = [axes for op in ops for axes in (nodes[op].barred_axes, *nodes[op].protected_axes)]
-            nodes[nonzero].barred_axes += tuple(sorted({axis for axes in taken for axis in axes}))
+            experts = [nodes[op].decisions.situation for op in ops]
+            taken = [axes for situation in experts for axes in (situation.barred_axes, *situation.protected_axes)]
+            own = nodes[nonzero].decisions.situation
+            barred = own.barred_axes + tuple(sorted({axis for axes in taken for axis in axes}))
+            nodes[nonzero].decisions = self._decisions(*own._replace(barred_axes=barred))
 
     def _add_block(self, block: Block, ops: Iterable[Operation]) -> None:
         nodes = self.nodes[block] = []
@@ -146,33 +168,53 @@ class Graph:
     def _node(self, op: Operation) -> Node:
         if not isinstance(op, DefinedOp):
             return op
-        if op.DEFINITION not in PLACED_WITHOUT_RULE:
+        definition = op.DEFINITION
+        if definition not in PLACED_WITHOUT_RULE:
             rule = self._rules.get(op) or rule_for(op.call)
             return op if rule is None else self._rule_node(op, rule)
-        if is_op(op, pd.data, pd.parameter):
-            (value,) = op.results
-            return SourceNode(op, value, Placement.replicated(meta_of(value).ndim))
-        if op.DEFINITION is dist.reshard and op.operands[0] in self._protected:
-            self._protected[op.results[0]] = self._protected[op.operands[0]]
-        return op
+        if not op.results:
+            return ResultNode(op, *operands_of(op))
+        (result,) = op.results
+        if not operands_of(op):
+            return SourceNode(op, result, Placement.replicated(meta_of(result).ndim))
+
+        (operand,) = operands_of(op)
+        if definition is dist.reshard and operand in self._protected:
+            self._protected[result] = self._protected[operand]
+        requested = requested_placement(op, self.mesh)
+        is_preference = definition is dist.shard_tensor and op not in self.dead
+        return ConstraintNode(op, operand, result, requested, OpPlacement((requested,), (requested,)), is_preference)
 
     def _rule_node(self, op: DefinedOp, rule: Rule) -> RuleNode:
         operands = tuple(operands_of(op))
         results = tuple(op.results)
 
-        protected = tuple([self._protected.get(value, ()) for value in operands])
-        if not any(protected):
-            protected = ()
-        elif all(protected):
-            self._protected.update(dict.fromkeys(results, protected[0]))
+        protected: tuple[Axes, ...] = ()
+        if any(map(self._protected.get, operands)):
+            protected = tuple([self._protected.get(value, ()) for value in operands])
+            if all(protected):
+                self._protected.update(dict.fromkeys(results, protected[0]))
 
-        arrives_reduced = [self.reader_count(value) > 1 for value in operands]
+        arrives_reduced = tuple(map(self._shared.__contains__, operands))
         barred: Axes = ()
         if sub_mesh := self.sub_meshes.get(op):
             barred = sub_mesh.axes
-            for index, value in enumerate(operands):
-                if self.sub_meshes.get(value.owner) != sub_mesh:
-                    arrives_reduced[index] = True
+            is_foreign = [self.sub_meshes.get(value.owner) != sub_mesh for value in operands]
+            arrives_reduced = tuple(map(any, zip(arrives_reduced, is_foreign)))
 
-        preferred = tuple([ANY_SPLIT if self.reader_count(value) else None for value in results])
-        return RuleNode(op, rule, operands, results, tuple(arrives_reduced), preferred, protected, barred)
+        is_read = tuple(map(self.read.__contains__, results))
+        attends = is_attention(op.DEFINITION)
+        decisions = self._decisions(rule.structure, attends, arrives_reduced, is_read, protected, barred)
+        return RuleNode(op, rule, operands, results, decisions)
+
+
+def _data_reads(block: Block, dead: Set[Operation]) -> list[SSAValue]:
+    """Each value once for each operand that reads its data, and not only its shape."""
+    reads: list[SSAValue] = []
+    for op in ops_in(block):
+        operands = operands_of(op)
+        if not operands or op in dead:
+            continue
+        shape_only = op.call.shape_only if isinstance(op, DefinedOp) else ()
+        reads += [value for index, value in enumerate(operands) if index not in shape_only] if shape_only else operands
+    return reads

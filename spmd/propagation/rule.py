@@ -8,12 +8,14 @@ that the op reduces, such as k, leaves the result partial. A linear op may also 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from ...analysis.cost.sizes import ASSUMED_SIZE, bytes_of
+from ...dialects.caching import cached_property, interned
 from ...dialects.define.call import Call
 from ...dialects.define.relation import Relation
 from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
+from ...dialects.types import Meta
 from ..partitioners import PARTITIONERS
 
 _MOST_ASSIGNMENTS = 512
@@ -26,6 +28,16 @@ _Candidates = dict[int, list[Axes]]
 """The splits that each factor could take, the preferred ones first."""
 
 
+class _Structure:
+    """Stands for its parts, which are slow to hash."""
+
+    def __init__(self, *parts: object) -> None:
+        self.parts = parts
+
+
+_structure = interned(_Structure)
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """What can be done with one relation. Without `can_partition`, its `aware` factors stay whole."""
@@ -34,6 +46,14 @@ class Rule:
     can_partition: bool
     pinned: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
     """Operands with a dimension each, all of one factor, that must stay split as they were made."""
+
+    @cached_property
+    def structure(self) -> object:
+        """The same object for rules that differ only in their tensors' sizes, and so allow the same placements."""
+        relation = self.relation
+        dimensions = (relation.factors, relation.operands, relation.results, relation.pending, relation.shape_only)
+        booleans = tuple([tensor.dtype.kind == "b" for tensor in relation.operand_metas])
+        return _structure(dimensions, relation.linear, relation.commutes, booleans, self.can_partition, self.pinned)
 
     @cached_property
     def tensor_factors(self) -> list[tuple[int, ...]]:
@@ -62,11 +82,13 @@ class Rule:
 
     @cached_property
     def operand_bytes(self) -> list[int]:
-        return [bytes_of(tensor, ASSUMED_SIZE) for tensor in self.relation.operand_metas]
+        return list(map(_assumed_bytes, self.relation.operand_metas))
 
     @cached_property
-    def result_bytes(self) -> list[int]:
-        return [bytes_of(tensor, ASSUMED_SIZE) for tensor in self.relation.result_metas]
+    def unreduced_bytes(self) -> list[tuple[int, int]]:
+        """The index and the size of each result that is no reduction."""
+        results = enumerate(zip(self.relation.result_metas, self.relation.pending))
+        return [(index, _assumed_bytes(tensor)) for index, (tensor, pending) in results if not pending]
 
     def pinned_assignment(self, operands: Sequence[Placement]) -> Assignment:
         return {self.relation.operands[index][dim]: operands[index].dims[dim] for index, dim in self.pinned[:1]}
@@ -158,6 +180,11 @@ class Rule:
             for factor, axes in zip(factors, placement.dims):
                 for length in range(len(axes), 0, -1):
                     yield factor, axes[:length]
+
+
+@lru_cache(maxsize=1 << 12)
+def _assumed_bytes(tensor: Meta | None) -> int:
+    return bytes_of(tensor, ASSUMED_SIZE)
 
 
 def _root(parents: list[int], item: int) -> int:

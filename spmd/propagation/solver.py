@@ -22,7 +22,7 @@ from ...dialects.ir.program import ops_of_block
 from ...dialects.types import meta_of
 from ..annotation.constraints import annotation_of, requested_placement
 from ..dynamic.splits import DynamicSplits
-from .graph import PLACED_WITHOUT_RULE, Graph
+from .graph import PLACED_WITHOUT_RULE, ConstraintNode, Graph
 from .placements import Placements
 from .sub_meshes import assign_sub_meshes
 from .sweeps import Propagation
@@ -59,21 +59,23 @@ class _Problem:
             if annotation := annotation_of(value):
                 self.annotated[value] = annotation.results[0]
                 self.constraints[value] = requested_placement(annotation, self.mesh)
+        ops = ops_of_block(self.block)
+        protected = self._protected_axes()
+        self.graph = Graph(self.mesh, self.block, ops, self.sub_meshes, protected, self.dynamic, dead=self.dead)
 
     def run(self, policy: Policy) -> Propagation:
-        ops = ops_of_block(self.block)
-        graph = Graph(self.block, ops, self.sub_meshes, self._protected_axes(), self.dynamic, dead=self.dead)
+        graph = self.graph
         if policy.discounts_expanded:
-            graph.discount_expanded_operands()
-        if policy.barred_at_weights:
-            graph.bar_axes(policy.barred_at_weights, self._weight_matrices(policy.barred_at_weights))
-        propagation = Propagation(graph, self.mesh, self.constraints, self.replaced_state, policy.splits_eagerly)
+            graph = graph.with_nodes(graph.discounted_nodes())
+        if barred := policy.barred_at_weights:
+            graph = graph.with_nodes(graph.barred_nodes(barred, self._weight_matrices(barred)))
+        propagation = Propagation(graph, self.constraints, self.replaced_state, policy.splits_eagerly)
         propagation.run(preferred={})
         return propagation
 
     def other_policies(self, plain: Propagation) -> list[Policy]:
         """The policies that could beat the plain one. Both are for constraints on activations."""
-        constrained = [plain.value_placements[op.results[0]] for op in plain.placements if _constrains_activation(op)]
+        constrained = [node.requested for node in plain.graph.constraint_nodes() if _constrains_activation(node)]
         if not constrained:
             return []
         policies = [Policy(splits_eagerly=True)]
@@ -114,13 +116,13 @@ class _Problem:
         return found
 
 
-def _constrains_activation(op: Operation) -> bool:
-    return is_op(op, dist.shard_tensor) and not is_op(op.operands[0].owner, *PLACED_WITHOUT_RULE)
+def _constrains_activation(node: ConstraintNode) -> bool:
+    return is_op(node.op, dist.shard_tensor) and not is_op(node.operand.owner, *PLACED_WITHOUT_RULE)
 
 
 def _discounts_change_a_choice(propagation: Propagation) -> bool:
-    discounted = propagation.graph.discount_expanded_operands()
-    return any(propagation.choose(node) != propagation.placements[node.op] for node in discounted)
+    discounted = propagation.graph.discounted_nodes()
+    return any(propagation.choose(node).placement != propagation.placements[node.op] for node in discounted)
 
 
 def solve(function: func.FuncOp) -> Placements:
@@ -159,7 +161,7 @@ def propagate_body(
     """Place the ops of an op's body, given where its arguments are and where its results should be."""
     constraints: dict[SSAValue, Placement] = {value: at for value, at in zip(block.args, arguments) if at is not None}
     protected = {value: at.settled.axes for value, at in constraints.items()}
-    graph = Graph(block, ops, sub_meshes={}, protected=protected, dynamic=DynamicSplits(), returned=results)
-    propagation = Propagation(graph, mesh, constraints, replaced_state={})
+    graph = Graph(mesh, block, ops, sub_meshes={}, protected=protected, dynamic=DynamicSplits(), returned=results)
+    propagation = Propagation(graph, constraints, replaced_state={})
     propagation.run(preferred=results)
     return propagation.placements

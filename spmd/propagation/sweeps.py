@@ -10,18 +10,14 @@ from functools import lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects.define.definition import dist, pd
-from ...dialects.dist.placement import Mesh, OpPlacement, Placement
+from ...dialects.dist.placement import OpPlacement, Placement
 from ...dialects.ir.control_flow import IfOp, WhileOp, yielded
-from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of
-from ..annotation.constraints import requested_placement
-from ..attention import SEQUENCE, is_attention, sequence_rule
 from ..routes import resharding_cost
-from .choice import Choice
-from .graph import Decision, Graph, RuleNode, SourceNode
+from .graph import ConstraintNode, Graph, ResultNode, RuleNode, SourceNode
 from .placements import Placements, combined_splits, common_splits, data_needs, replicated
+from .situation import Decision
 
 MOST_ROUNDS = 8
 
@@ -36,13 +32,12 @@ class Propagation:
     def __init__(
         self,
         graph: Graph,
-        mesh: Mesh,
         constraints: Mapping[SSAValue, Placement],
         replaced_state: Mapping[Operation, SSAValue],
         splits_eagerly: bool = False,
     ) -> None:
         self.graph = graph
-        self.mesh = mesh
+        self.mesh = graph.mesh
         self.placements: Placements = {}
         self.value_placements = dict(constraints)
         """Where each value is made."""
@@ -54,7 +49,6 @@ class Propagation:
         self._stored = dict(constraints)
         """Where inputs, state and loop-carried values are: those that keep one placement from step to step."""
         self._has_changed = False
-        self._choices: dict[tuple[object, ...], OpPlacement] = {}
 
     def run(self, preferred: Mapping[SSAValue, Placement]) -> None:
         """`preferred` is for the values that are read outside the block."""
@@ -71,8 +65,9 @@ class Propagation:
         """The bytes that resharding sends, with each copy made once, from the nearest one."""
         total = 0.0
         copies: dict[SSAValue, list[Placement]] = {}
+        made_at = self.value_placements.get
         for op, placement in self.placements.items():
-            if op in self.graph.dead:
+            if placement.operands == tuple(map(made_at, operands_of(op))) or op in self.graph.dead:
                 continue
             for value, need in data_needs(op, placement):
                 if need is None:
@@ -83,38 +78,32 @@ class Propagation:
                     held.append(need)
         return total
 
-    def choose(self, node: RuleNode) -> OpPlacement:
-        """The node's best placement as things stand. Ops that are alike, as in repeated layers, share one choice."""
-        operands = tuple([self.value_placements[value] for value in node.operands])
-        preferred = tuple(map(self._preferred.get, node.results, node.default_preferred))
-        last = node.last_decision
-        if last is not None and last.operands == operands and last.preferred == preferred:
-            return last.placement
-
-        biases = (node.protected_axes, node.discounts, node.barred_axes)
-        key = (node.rule, operands, preferred, node.arrives_reduced, biases)
-        placement = self._choices.get(key)
-        if placement is None:
-            arriving = [at.settled if is_reduced else at for at, is_reduced in zip(operands, node.arrives_reduced)]
-            rule = node.rule
-            if is_attention(node.op.call) and operands[1].dims[SEQUENCE]:  # the keys are split along the sequence
-                rule = sequence_rule(node.op.call) or rule
-            placement = Choice(rule, self.mesh, arriving, preferred, *biases).best()
-            self._choices[key] = placement
-        node.last_decision = Decision(operands, preferred, placement)
-        return placement
+    def choose(self, node: RuleNode) -> Decision:
+        """The node's best placement as things stand."""
+        decisions = node.decisions
+        operands = map(self.value_placements.__getitem__, node.operands)
+        around = (*operands, *map(self._preferred.get, node.results, decisions.default_preferred))
+        return decisions.for_any_sizes.get(around) or decisions.make(node.op.call, node.rule, around)
 
     def _sweep_forward(self, block: Block) -> None:
         for argument in block.args:
             if stored := self._stored_at(argument):
                 self.value_placements[argument] = stored
+        placements = self.placements
         for node in self.graph.nodes[block]:
-            if isinstance(node, RuleNode):
-                self._record(node.op, self.choose(node))
-            elif isinstance(node, SourceNode):
+            if type(node) is RuleNode:
+                placement = self.choose(node).placement
+                if placements.get(node.op) is not placement:
+                    self._record(node.op, placement)
+            elif type(node) is SourceNode:
                 stored = self._stored.get(node.value, node.replicated)
-                self.placements[node.op] = _source_placement(stored)
+                placements[node.op] = _source_placement(stored)
                 self.value_placements[node.value] = stored
+            elif type(node) is ConstraintNode:
+                placements[node.op] = node.placement
+                self.value_placements[node.result] = node.requested
+            elif type(node) is ResultNode:
+                placements[node.op] = _result_placement(self._need_of_result(node))
             else:
                 self._record(node, self._place_without_rule(node))
 
@@ -125,12 +114,6 @@ class Propagation:
                 self.value_placements[value] = made
 
     def _place_without_rule(self, op: Operation) -> OpPlacement:
-        if isinstance(op, DefinedOp):
-            if op.DEFINITION is pd.fetch or op.DEFINITION is pd.write_back:
-                return self._place_result(op)
-            if op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
-                requested = requested_placement(op, self.mesh)
-                return OpPlacement((requested,), (requested,))
         if isinstance(op, WhileOp):
             return self._place_while(op)
         if isinstance(op, IfOp):
@@ -140,14 +123,11 @@ class Propagation:
                 self._sweep_forward(block)
         return OpPlacement(tuple(map(replicated, op.operands)), tuple(map(replicated, op.results)))
 
-    def _place_result(self, op: DefinedOp) -> OpPlacement:
+    def _need_of_result(self, node: ResultNode) -> Placement | None:
         """New state goes where the old one is stored. Any other result keeps its splits, and is reduced."""
-        (value,) = operands_of(op)
-        state = self._replaced_state.get(op)
-        need = self.value_placements[value].settled if state is None else self._stored_at(state)
-        if need is not None:
-            need = self._within_sub_mesh(op, need)
-        return OpPlacement((need,), ())
+        state = self._replaced_state.get(node.op)
+        need = self.value_placements[node.value].settled if state is None else self._stored_at(state)
+        return need and self._within_sub_mesh(node.op, need)
 
     def _place_while(self, op: WhileOp) -> OpPlacement:
         """A carried value takes the splits of its first and of its next value. Conditions are replicated."""
@@ -178,27 +158,28 @@ class Propagation:
     def _sweep_backward(self, block: Block) -> None:
         dead = self.graph.dead
         for node in reversed(self.graph.nodes[block]):
-            if isinstance(node, RuleNode):
-                if node.op in dead:
-                    continue
-                shape_only = node.rule.relation.shape_only
-                for index, need in enumerate(self.choose(node).operands):
-                    if need is not None and index not in shape_only:
-                        self._prefer(node.operands[index], need.settled)
-            elif isinstance(node, SourceNode):
+            if type(node) is RuleNode:
+                if node.op not in dead:
+                    for index, need in self.choose(node).preferences:
+                        self._prefer(node.operands[index], need)
+            elif type(node) is SourceNode:
                 self._split_further(node.value, self._preferred.get(node.value))
-            elif node in self._replaced_state:
+            elif type(node) is ConstraintNode:
+                if node.is_preference:
+                    self._prefer(node.operand, node.requested)
+            elif type(node) is ResultNode:
                 self._match_state(node)
-            elif node not in dead and not is_op(node, pd.fetch, pd.write_back, dist.reshard):  # these ask for nothing
+            elif node not in dead:
                 self._prefer_as_placed(node)
 
-    def _match_state(self, write_back: Operation) -> None:
+    def _match_state(self, node: ResultNode) -> None:
         """A new value is best made where its state is. State that no op reads follows the new value instead."""
-        (value,) = operands_of(write_back)
-        state = self._replaced_state[write_back]
-        if not self.graph.reader_count(state):
-            self._split_further(state, self.value_placements[value])
-        self._prefer(value, self.value_placements[state])
+        state = self._replaced_state.get(node.op)
+        if state is None:
+            return
+        if state not in self.graph.read:
+            self._split_further(state, self.value_placements[node.value])
+        self._prefer(node.value, self.value_placements[state])
 
     def _prefer_as_placed(self, op: Operation) -> None:
         """For an op without a rule: it prefers its operands where the forward sweep has put them."""
@@ -213,10 +194,8 @@ class Propagation:
                 self._prefer(value, need)
 
     def _prefer(self, value: SSAValue, need: Placement) -> None:
-        known = self._preferred.get(value)
-        if known is None:
-            self._preferred[value] = need
-        elif known != need:
+        known = self._preferred.setdefault(value, need)
+        if known is not need and known != need:
             self._preferred[value] = self._merge_preferences(known, need)
 
     def _stored_at(self, value: SSAValue) -> Placement | None:
@@ -227,7 +206,7 @@ class Propagation:
         if more is None or value in self._constraints:
             return
         before = self._stored_at(value)
-        if before is None:
+        if before is None or before == more:
             return
         after = combined_splits(before, self._within_sub_mesh(value.owner, more))
         self._stored[value] = after
@@ -247,6 +226,11 @@ class Propagation:
 @lru_cache(maxsize=1 << 12)
 def _source_placement(placement: Placement) -> OpPlacement:
     return OpPlacement((), (placement,))
+
+
+@lru_cache(maxsize=1 << 12)
+def _result_placement(need: Placement | None) -> OpPlacement:
+    return OpPlacement((need,), ())
 
 
 def _terminator(block: Block) -> Operation:

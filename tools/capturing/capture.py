@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...dialects.collector import collector_paused
 from ...dialects.errors import PirkitError
 from ...dialects.interface import Variable
 from ...dialects.types import as_stored
@@ -15,7 +16,6 @@ from ...formats.files import Content, write_files
 from ...formats.mlir.text import print_mlir
 from ...formats.paddle.files import paddle_files
 from ...formats.weights.npz import stream_npz
-from ..collector import collector_paused
 
 
 def _expect_layer(layer: Any, inputs: Any) -> None:
