@@ -1,12 +1,13 @@
 """Which ops feed which. An op with regions counts as reading all that the ops within it read."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.ir.dataflow import data_read, outer_reads, values_read
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.types import meta_of
+from ..dialects.ir.program import ops_of_block
+from ..dialects.ir.xdsl_internals import operands_of
 
 __all__ = [
     "backward_slice",
@@ -22,28 +23,27 @@ __all__ = [
 ]
 
 
-def _owners_beside(op: Operation, values: Iterable[SSAValue]) -> Iterator[Operation]:
-    for value in values:
-        owner = value.owner
-        if isinstance(owner, Operation) and owner.parent is op.parent:
-            yield owner
+def _owners_beside(op: Operation, values: Iterable[SSAValue]) -> list[Operation]:
+    block = op.parent
+    owners = [value.owner for value in values]
+    return [owner for owner in owners if owner.parent is block and type(owner) is not Block]  # pyright: ignore
 
 
-def producers(op: Operation) -> Iterator[Operation]:
+def producers(op: Operation) -> list[Operation]:
     """The ops of its own block whose results it reads, once for each read."""
     return _owners_beside(op, values_read(op))
 
 
 def reads_only_static_shape(op: Operation, index: int) -> bool:
     """A static shape is known everywhere, so such an operand orders nothing."""
-    return isinstance(op, DefinedOp) and index in op.call.shape_only and meta_of(op.operands[index]).is_static
+    return isinstance(op, DefinedOp) and index in op.call.shape_only and op.call.metas[index].is_static
 
 
 def values_needed(op: Operation) -> Iterable[SSAValue]:
     """What must be at hand when it runs: all that it reads, but for operands that only lend it a static shape."""
-    if op.regions:
+    if not isinstance(op, DefinedOp) or not op.call.shape_only:
         return values_read(op)
-    return [value for index, value in enumerate(op.operands) if not reads_only_static_shape(op, index)]
+    return [value for index, value in enumerate(operands_of(op)) if not reads_only_static_shape(op, index)]
 
 
 def data_producers(op: Operation) -> list[Operation]:
@@ -80,7 +80,7 @@ def forward_slice(
 ) -> set[Operation]:
     """The ops, and all in `block` that depend on them."""
     found = set(ops)
-    for op in block.ops:
+    for op in ops_of_block(block):
         if not found.isdisjoint(producers_of(op)):
             found.add(op)
     return found

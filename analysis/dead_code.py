@@ -7,7 +7,7 @@ from xdsl.transforms.dead_code_elimination import would_be_trivially_dead
 
 from ..dialects.ir.dataflow import erase_unused, is_unused, values_read
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.program import ops_in
+from ..dialects.ir.program import ops_in, ops_of_block
 
 __all__ = ["dead_ops", "erase_dead_chains", "erase_unused", "is_pure", "is_unused", "remove_dead_code"]
 
@@ -19,7 +19,7 @@ def is_pure(op: Operation) -> bool:
 
 def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure) -> None:
     """Erase every unread op that `may_go`, in the block and in the regions within it."""
-    for op in reversed(list(block.ops)):
+    for op in reversed(list(ops_of_block(block))):
         if is_unused(op) and may_go(op):
             block.erase_op(op)
             continue
@@ -30,7 +30,10 @@ def remove_dead_code(block: Block, may_go: Callable[[Operation], bool] = is_pure
 
 def dead_ops(block: Block) -> set[Operation]:
     """The ops, at any depth, on whose results no effect depends."""
-    waiting: list[Operation | Block] = [op for op in ops_in(block) if op.results and not op.results[0].first_use]
+    waiting: list[Operation | Block] = []
+    for op in ops_in(block):
+        if op.results and is_unused(op):
+            waiting.append(op)
     dead: set[Operation] = set()
     while waiting:
         op = waiting.pop()

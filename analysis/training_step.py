@@ -14,7 +14,8 @@ from ..dialects.errors import PirkitError
 from ..dialects.ir.control_flow import IfOp, yielded
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
-from ..dialects.ir.program import ops_in
+from ..dialects.ir.program import ops_in, ops_of_block
+from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_float, meta_of, meta_of_type
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
 
@@ -84,7 +85,7 @@ def is_fused_update(op: Operation) -> bool:
 
 def params_and_grads(update: DefinedOp) -> list[tuple[SSAValue, SSAValue]]:
     """An optimizer op takes one of each, or two lists."""
-    named = update.call.named(update.operands)
+    named = update.call.named(tuple(operands_of(update)))
     params = named.get("param") or named["params"]
     grads = named.get("grad") or named["grads"]
     return list(zip(flatten([params]), flatten([grads])))
@@ -92,8 +93,9 @@ def params_and_grads(update: DefinedOp) -> list[tuple[SSAValue, SSAValue]]:
 
 def is_grad_op(op: Operation) -> bool:
     """Whether it is one, or holds one in a region."""
-    names = (inner.name for inner in (op.walk() if op.regions else [op]))
-    return any(name.endswith("_grad") or name == "pd_op.fused_dconv_drelu_dbn" for name in names)
+    if op.regions:
+        return any(is_grad_op(inner) for region in op.regions for block in region.blocks for inner in block.ops)
+    return op.name.endswith("_grad") or op.name == "pd_op.fused_dconv_drelu_dbn"
 
 
 def _finishes_gradient(op: Operation) -> bool:
@@ -122,7 +124,7 @@ def _seeds(block: Block) -> list[DefinedOp]:
     for op in ops_in(block):
         if not isinstance(op, DefinedOp) or not is_grad_op(op):
             continue
-        named = op.call.named(op.operands)
+        named = op.call.named(tuple(operands_of(op)))
         for gradient in flatten(entry for name, entry in named.items() if name.endswith("_grad") and entry):
             for maker in _origins(gradient):
                 if is_op(maker, pd.full_like, pd.full) and maker["value"] != 0 and maker.parent is block:
@@ -132,13 +134,13 @@ def _seeds(block: Block) -> list[DefinedOp]:
 
 def _roles_of_gradient_readers(block: Block, producers_of: Producers, seeds: list[DefinedOp]) -> Roles:
     """An op that a gradient feeds is backward if it leads to a grad op or to one that finishes a gradient."""
-    grad_ops = [op for op in block.ops if is_grad_op(op)]
-    fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, block.ops)], producers_of.__getitem__)
+    grad_ops = [op for op in producers_of if is_grad_op(op)]
+    fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, producers_of)], producers_of.__getitem__)
     leading_to_grad_ops = backward_slice(grad_ops, fed.__contains__, producers_of.__getitem__)
 
     carrying = set(leading_to_grad_ops)  # the ops whose results are still gradients, or terms of one
     finishing: list[Operation] = []
-    for op in block.ops:
+    for op in producers_of:
         if op not in fed or op in carrying or any(other in fed and other not in carrying for other in producers_of[op]):
             continue
         others = [producer for producer in producers_of[op] if producer not in fed]
@@ -149,12 +151,13 @@ def _roles_of_gradient_readers(block: Block, producers_of: Producers, seeds: lis
         elif is_op(op, pd.cast, pd.scale, pd.assign):  # each is its own gradient, but may as well begin the update
             carrying.add(op)
     backward = leading_to_grad_ops | backward_slice(finishing, fed.__contains__, producers_of.__getitem__)
-    return {op: Role.BACKWARD if op in backward else Role.OPTIMIZE for op in block.ops if op in fed}
+    return {op: Role.BACKWARD if op in backward else Role.OPTIMIZE for op in producers_of if op in fed}
 
 
 def _require_by(role: Role, ops: Iterable[Operation], earliest: Roles) -> None:
     for op in ops:
-        earliest[op] = min(earliest.get(op, role), role)
+        if role < earliest.setdefault(op, role):
+            earliest[op] = role
 
 
 def _optimizers_own_writes(producers_of: Producers, known: Roles) -> list[Operation]:
@@ -228,11 +231,11 @@ def analyse(function: func.FuncOp) -> TrainingStep:
     """Of any program: one that does not train has only forward ops."""
     block = function.body.block
     seeds = _seeds(block)
-    producers_of = {op: list(producers(op)) for op in block.ops}
+    producers_of = {op: producers(op) for op in ops_of_block(block)}
     of_gradient_readers = _roles_of_gradient_readers(block, producers_of, seeds)
     roles = _roles(block, producers_of, seeds, of_gradient_readers)
     updates: list[Update] = []
-    for op in block.ops:
+    for op in ops_of_block(block):
         if isinstance(op, DefinedOp) and is_update(op):
             updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
     gradient_ops = frozenset(op for op, role in of_gradient_readers.items() if role is Role.BACKWARD)
@@ -240,7 +243,7 @@ def analyse(function: func.FuncOp) -> TrainingStep:
 
 
 def merges_gradients(function: func.FuncOp) -> bool:
-    return any(UPDATING in op.attributes for op in function.body.block.ops)
+    return any(UPDATING in op.attributes for op in ops_of_block(function.body.block))
 
 
 def refuse_merged(function: func.FuncOp, user: str) -> None:

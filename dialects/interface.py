@@ -112,17 +112,18 @@ def is_state(op: object) -> bool:
     """Whether the op reads a parameter or another persistable."""
     if not isinstance(op, DefinedOp):
         return False
-    return op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op["persistable"])
+    return op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op.call.attributes["persistable"])
 
 
 def _variable_of(op: DefinedOp) -> Variable:
     name = op.call.attributes["name"]
-    value = next(iter(op.results or operands_of(op)))
+    (value,) = op.results or operands_of(op)
     local = meta_of(value)
     sharded = op.attributes.get(SHARDED)
-    if sharded is None or not isinstance(sharded, ShardedAttr):
-        return Variable(name, op, value, local, Placement.replicated(local.ndim))
-    return Variable(name, op, value, meta(sharded.data.shape, local.dtype), sharded.data.placement)
+    if type(sharded) is not ShardedAttr:
+        return Variable(name, op, value, local, Placement.replicated(len(local.shape)))
+    shape, placement = sharded.data
+    return Variable(name, op, value, meta(shape, local.dtype), placement)
 
 
 @dataclass(frozen=True)

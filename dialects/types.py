@@ -1,9 +1,10 @@
 """Tensor types as interned Python values, so that tables can be keyed by identity."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from .caching import CACHE_SIZE, interned
 from .errors import ShapeError, suggest
+from .unchecked import tensor_type
 
 DYNAMIC = -1
 """A size that is known only when the program runs."""
@@ -134,10 +136,10 @@ def _meta_as_spelled(shape: tuple[int, ...], dtype: Any) -> Meta:
 
 @interned
 def _unique_meta(shape: tuple[int, ...], dtype: np.dtype) -> Meta:
-    if any(not DYNAMIC <= size < 2**63 for size in shape):
+    if shape and not DYNAMIC <= min(shape) <= max(shape) < 2**63:
         raise ShapeError(f"{list(shape)} is not a shape")
     dims = [builtin.DYNAMIC_INDEX if size == DYNAMIC else size for size in shape]
-    tensor = builtin.TensorType(_ELEMENTS[_name(dtype)], dims)
+    tensor = tensor_type(_ELEMENTS[_name(dtype)], dims)
     made = Meta(shape, dtype, tensor)
     object.__setattr__(tensor, "meta", made)
     return made
@@ -160,6 +162,16 @@ def meta_of(value: SSAValue) -> Meta:
     if found is None:
         raise ShapeError(f"expected a tensor, got a value of type {value.type}")
     return found
+
+
+_known_meta = attrgetter("type.meta")
+
+
+def metas_of(values: Sequence[SSAValue]) -> tuple[Meta, ...]:
+    try:
+        return tuple(map(_known_meta, values))
+    except AttributeError:  # a type that is seen for the first time, or is no tensor
+        return tuple(map(meta_of, values))
 
 
 def is_absent(value: SSAValue) -> bool:

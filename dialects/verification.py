@@ -1,16 +1,19 @@
 """Check that a program is well formed."""
 
 from collections.abc import Container
+from functools import lru_cache
 
 from xdsl.dialects import builtin, func
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
+from .caching import CACHE_SIZE
+from .define.call import Call
 from .define.kinds import python_value
 from .dist.attributes import ShardedAttr
 from .dist.jobs import MICRO_BATCHES, is_pipelined
 from .dist.pipeline import Pipeline
-from .dist.placement import MICRO, Mesh, Placement
+from .dist.placement import MICRO, Mesh, Placement, Sharded
 from .dist.program import MESH, SHARDED, has_sub_meshes, is_local, mesh_of
 from .dist.submeshes import SubMeshAttr, check_reads, is_transfer, sub_mesh_of
 from .errors import PirkitError, ShapeError, require
@@ -20,7 +23,7 @@ from .ir.operation import DefinedOp
 from .ir.places import describe
 from .ir.program import functions, ops_in, ops_of_block
 from .ir.xdsl_internals import operands_of
-from .types import meta_of
+from .types import Meta, meta_of
 
 
 def verify(module: builtin.ModuleOp) -> None:
@@ -98,8 +101,7 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
             if isinstance(op, DefinedOp):
                 _verify_defined_op(op, block, mesh)
             else:
-                _verify_regions(op, defined, mesh)
-                op.verify_()
+                _verify_other_op(op, defined, mesh)
         except (ShapeError, DiagnosticException) as error:
             raise PirkitError(f"{describe(op)}: {str(error).splitlines()[0]}") from None
         defined.update(op.results)
@@ -109,11 +111,26 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
 
 def _verify_defined_op(op: DefinedOp, block: Block, mesh: Mesh) -> None:
     op.check()
-    if op.name.startswith("dist.") or SHARDED in op.attributes:
-        _verify_axes(op, mesh)
+    if op.name.startswith("dist."):
+        _verify_axes(op.call, mesh)
+    if type(sharded := op.attributes.get(SHARDED)) is ShardedAttr:
+        local, *_ = op.results or operands_of(op)
+        _verify_shard(meta_of(local), sharded.data, mesh)
     is_variable = op.DEFINITION.effect and "name" in op.DEFINITION.attribute
     if is_variable and _is_nested(block):
         raise ShapeError("inputs, state and fetches belong in the function's own block")
+
+
+def _verify_other_op(op: Operation, defined: set[SSAValue], mesh: Mesh) -> None:
+    if not isinstance(op, func.FuncOp) or len(op.body.blocks) != 1:
+        _verify_regions(op, defined, mesh)
+        op.verify_()
+        return
+    # A function sees no value from outside. xDSL would walk the body again for that, so it is shown none.
+    _verify_regions(op, set(), mesh)
+    outline = op.clone_without_regions()
+    outline.body.add_block(Block(arg_types=op.body.block.arg_types))
+    outline.verify_()
 
 
 def _verify_regions(op: Operation, defined: set[SSAValue], mesh: Mesh) -> None:
@@ -136,17 +153,24 @@ def _is_nested(block: Block) -> bool:
     return not isinstance(block.parent_op(), func.FuncOp | builtin.ModuleOp)
 
 
-def _verify_axes(op: DefinedOp, mesh: Mesh) -> None:
-    for value in op.call.attributes.values():
+def _verify_axes(call: Call, mesh: Mesh) -> None:
+    for value in call.attributes.values():
         if isinstance(value, Placement):
             value.check(mesh, len(value.dims))
         elif isinstance(value, Mesh):
-            Placement((value.names,)).check(mesh, 1)
-            if mesh.along(value.names) != value:
-                raise ShapeError(f"the group {value} does not fit the mesh {mesh}")
-    if isinstance(sharded := op.attributes.get(SHARDED), ShardedAttr):
-        local = meta_of(op.results[0] if op.results else op.operands[0])
-        shape, placement = sharded.data
-        placement.check(mesh, len(shape))
-        if not local.admits(placement.local_shape(shape, mesh), local.dtype):
-            raise ShapeError(f"{local} is not a shard of {sharded.data}")
+            _verify_group(value, mesh)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _verify_group(group: Mesh, mesh: Mesh) -> None:
+    Placement((group.names,)).check(mesh, 1)
+    if mesh.along(group.names) != group:
+        raise ShapeError(f"the group {group} does not fit the mesh {mesh}")
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _verify_shard(local: Meta, whole: Sharded, mesh: Mesh) -> None:
+    shape, placement = whole
+    placement.check(mesh, len(shape))
+    if not local.admits(placement.local_shape(shape, mesh), local.dtype):
+        raise ShapeError(f"{local} is not a shard of {whole}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..dialects.collector import collector_running
 from ..dialects.errors import PirkitError
 from ..dialects.interface import interface
 from ..dialects.ir.program import functions, main_function
@@ -25,7 +26,6 @@ from ..passes.planning import prepare_plan
 from ..passes.registry import parse_passes
 from ..runtime.shards import conformed
 from ..verify.checker import Checker
-from .collector import collector_running
 from .command import load_definitions, run_command
 from .params import read_params
 from .progress import showing_progress

@@ -20,6 +20,7 @@ from ..caching import CACHE_SIZE, ByText, by_text
 from ..errors import ShapeError
 from ..literals import parse_literal, quote, show_float, text_of
 from ..types import dtype_name, is_float
+from ..unchecked import integer_array, unchecked
 
 _SEQUENCES = (tuple, list, Sequence, np.ndarray)
 
@@ -103,7 +104,19 @@ def python_value(attribute: Any) -> Any:
     return getattr(attribute, "data", attribute)
 
 
-class BoolKind(Kind):
+class _ExactKind(Kind):
+    """Its values are the same if they are equal, as floats are not."""
+
+    def encode(self, value: Any) -> Attribute:
+        return _encode_exact(self, value)
+
+
+@lru_cache(maxsize=CACHE_SIZE, typed=True)
+def _encode_exact(kind: Kind, value: Any) -> Attribute:
+    return kind.make(value)
+
+
+class BoolKind(_ExactKind):
     tag = "0.a_bool"
 
     def coerce(self, value: Any) -> bool:
@@ -118,7 +131,7 @@ class BoolKind(Kind):
         return "true" if value else "false"
 
 
-class IntKind(Kind):
+class IntKind(_ExactKind):
     def __init__(self, bits: int) -> None:
         self.bits = bits
         self.tag = f"0.a_i{bits}"
@@ -162,7 +175,7 @@ class FloatKind(Kind):
         return to_float32(value) if isinstance(value, float) else value
 
 
-class TextKind(Kind):
+class TextKind(_ExactKind):
     tag = "0.a_str"
 
     def coerce(self, value: Any) -> str:
@@ -172,7 +185,7 @@ class TextKind(Kind):
         return value
 
     def make(self, value: str) -> Attribute:
-        return builtin.StringAttr(value)
+        return unchecked(builtin.StringAttr, data=value)
 
     def show(self, value: str) -> str:
         return quote(value)
@@ -210,7 +223,7 @@ class ListKind(Kind):
 
     def make(self, value: tuple[Any, ...]) -> Attribute:
         if isinstance(self.item, IntKind):
-            return builtin.DenseArrayBase.from_list(builtin.IntegerType(self.item.bits), value)
+            return integer_array(self.item.bits, value)
         return builtin.ArrayAttr(map(self.item.encode, value))
 
     def show(self, value: tuple[Any, ...]) -> str:

@@ -53,7 +53,10 @@ class Mesh(NamedTuple):
         return math.prod(self.sizes)
 
     def ways(self, axes: Iterable[str]) -> int:
-        return math.prod(self.sizes[self.names.index(axis)] for axis in axes)
+        count = 1
+        for axis in axes:
+            count *= self.sizes[self.names.index(axis)]
+        return count
 
     def along(self, axes: Iterable[str]) -> Mesh:
         axes = tuple(axes)
@@ -122,16 +125,7 @@ class Placement(NamedTuple):
         return Placement(self.dims) if self.partial else self
 
     def check(self, mesh: Mesh, ndim: int) -> None:
-        if len(self.dims) != ndim:
-            raise ShapeError(f"placement {self} has {len(self.dims)} entries, but the tensor has {ndim} dimensions")
-        if len({kind for _, kind in self.partial}) > 1:
-            raise ShapeError(f"placement {self} mixes kinds of partial value, whose order would matter")
-        axes = self.axes
-        for axis in axes:
-            if axis not in mesh.names:
-                raise ShapeError(f"the mesh {mesh} has no axis {axis!r}{suggest(axis, mesh.names)}")
-            if axes.count(axis) > 1:
-                raise ShapeError(f"placement {self} uses axis {axis!r} twice")
+        _check(self, mesh, ndim)
 
     def without_trivial_axes(self, mesh: Mesh) -> Placement:
         def matters(axis: str) -> bool:
@@ -142,7 +136,7 @@ class Placement(NamedTuple):
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh) -> tuple[int, ...]:
         """The shape on every rank; a size that differs between ranks is dynamic."""
-        return tuple(shard_size(size, mesh.ways(axes)) for size, axes in zip(shape, self.dims))
+        return tuple([shard_size(size, mesh.ways(axes)) if axes else size for size, axes in zip(shape, self.dims)])
 
     def piece(self, shape: Sequence[int], mesh: Mesh, rank: int) -> tuple[slice, ...]:
         """Where a rank's shard lies in the whole tensor."""
@@ -156,6 +150,20 @@ class Placement(NamedTuple):
 
         partial = "".join(f" {kind}({show_name(axis)})" for axis, kind in self.partial)
         return f"[{', '.join(map(show, self.dims))}]{partial}"
+
+
+@lru_cache(maxsize=1 << 12)
+def _check(placement: Placement, mesh: Mesh, ndim: int) -> None:
+    if len(placement.dims) != ndim:
+        raise ShapeError(f"placement {placement} has {len(placement.dims)} entries, but the tensor has {ndim} dimensions")
+    if len({kind for _, kind in placement.partial}) > 1:
+        raise ShapeError(f"placement {placement} mixes kinds of partial value, whose order would matter")
+    axes = placement.axes
+    for axis in axes:
+        if axis not in mesh.names:
+            raise ShapeError(f"the mesh {mesh} has no axis {axis!r}{suggest(axis, mesh.names)}")
+        if axes.count(axis) > 1:
+            raise ShapeError(f"placement {placement} uses axis {axis!r} twice")
 
 
 class OpPlacement(NamedTuple):

@@ -9,7 +9,7 @@ from ..ir.operation import DefinedOp
 from ..ir.program import ops_in
 from .attributes import MeshAttr
 from .placement import Mesh
-from .submeshes import is_transfer
+from .submeshes import is_transfer, transfer
 
 MESH = "mesh"
 """On a function: its mesh."""
@@ -31,7 +31,10 @@ def is_local(function: Operation) -> bool:
 
 
 def has_sub_meshes(function: func.FuncOp) -> bool:
-    return any(ON in op.attributes or is_transfer(op) for op in ops_in(function.body.block))
+    for op in ops_in(function.body.block):
+        if ON in op.attributes or op.name == transfer.name:
+            return True
+    return False
 
 
 def on_whole_mesh(function: func.FuncOp) -> func.FuncOp:

@@ -12,9 +12,9 @@ from ..define.call import Call, flatten_with_sizes, nest_results
 from ..define.definition import AT_RUN_TIME, Op, active_builder, map_tensors, pd
 from ..define.dims import flatten
 from ..errors import ShapeError
-from ..types import is_absent, is_float, meta_of
+from ..types import is_absent, is_float, meta_of, metas_of
 from .operation import DefinedOp
-from .xdsl_internals import append
+from .xdsl_internals import append, insert_before
 
 LAYER_PATH = "struct_name"
 ON = "on"
@@ -86,6 +86,9 @@ class Symbol:
         return pd.pow(self, y=other) if isinstance(other, int | float) else pd.elementwise_pow(self, other)
 
 
+_VALUES = (Symbol, SSAValue)
+
+
 def value_of(tensor: Any) -> SSAValue:
     if isinstance(tensor, Symbol):
         return tensor.value
@@ -120,7 +123,11 @@ class Builder:
             self.imitate(model)
 
     def imitate(self, op: Operation) -> None:
-        self.attributes = {key: op.attributes[key] for key in INHERITED if key in op.attributes}
+        self.attributes = {}
+        marks = op.attributes
+        for key in INHERITED:
+            if key in marks:
+                self.attributes[key] = marks[key]
         self.location = op.location
 
     def __enter__(self) -> Self:
@@ -135,7 +142,14 @@ class Builder:
         if isinstance(self.at, Block):
             append(self.at, op)
         elif self.at is not None and self.at.parent is not None:
-            self.at.parent.insert_op_before(op, self.at)
+            insert_before(self.at.parent, op, self.at)
+
+    def add(self, call: Call, operands: Sequence[SSAValue], result_type: Attribute) -> SSAValue:
+        """Add an op of one result whose call is at hand, so that nothing is left to bind, convert or infer."""
+        made = call.op.cls.from_call(call, operands, [result_type], (), self.attributes, self.location)
+        self.insert(made)
+        (result,) = made.results
+        return result
 
     def apply(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[Attribute] | None = None
@@ -145,7 +159,7 @@ class Builder:
         try:
             sizes, tensors = flatten_with_sizes([*operands, *fed])
             values = list(map(value_of, tensors))
-            call = Call.flat(op, sizes, tuple(map(meta_of, values)), attributes)
+            call = Call.flat(op, sizes, metas_of(values), attributes)
             relation = call.relation
             if types is None:
                 types = call.result_types
@@ -157,7 +171,8 @@ class Builder:
             result_sizes = relation.result_sizes
         made = op.cls.from_call(call, values, types, result_sizes, self.attributes, self.location)
         self.insert(made)
-        return symbols(nest_results(op, result_sizes, tuple(made.results)))
+        results = [None if is_absent(result) else Symbol(result) for result in made.results]
+        return nest_results(op, result_sizes, results)
 
     def _split_fed(self, op: Op, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[list[SSAValue]]]:
         """A `Fed` attribute that holds a value of the program becomes operands. Gives the rest, and those operands."""
@@ -165,7 +180,7 @@ class Builder:
         fed: list[list[SSAValue]] = []
         for spec in op.fed:
             items = list(flatten([attributes.get(spec.name)]))
-            if any(isinstance(item, Symbol | SSAValue) for item in items):
+            if any(isinstance(item, _VALUES) for item in items):
                 constant[spec.name] = AT_RUN_TIME
                 fed.append([self._as_value(item) for item in items])
             else:

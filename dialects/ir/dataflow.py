@@ -1,25 +1,37 @@
 """What an op reads, and whether anything reads it. `analysis/` builds on these; they are here for the dialects' use."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
+from operator import attrgetter
 
 from xdsl.ir import Operation, SSAValue
 
 from .operation import DefinedOp
+from .program import ops_in
 from .xdsl_internals import operands_of
+
+_first_use = attrgetter("first_use")
+
+
+def _with_inner_ops(op: Operation) -> list[Operation]:
+    found = [op]
+    for region in op.regions:
+        for block in region.blocks:
+            found += ops_in(block)
+    return found
 
 
 def values_read(op: Operation) -> Sequence[SSAValue]:
     """The operands of an op, and of the ops in its regions."""
     if not op.regions:
         return operands_of(op)
-    return [value for inner in op.walk() for value in inner.operands]
+    return [value for inner in _with_inner_ops(op) for value in operands_of(inner)]
 
 
 def data_read(op: Operation) -> Iterator[SSAValue]:
     """The values of which an op, or an op in its regions, reads more than the shape."""
-    for inner in op.walk() if op.regions else [op]:
+    for inner in _with_inner_ops(op):
         shape_only = inner.call.shape_only if isinstance(inner, DefinedOp) else ()
-        for index, value in enumerate(inner.operands):
+        for index, value in enumerate(operands_of(inner)):
             if index not in shape_only:
                 yield value
 
@@ -41,11 +53,11 @@ def data_uses(value: SSAValue, most: int = 2, ignored: Container[Operation] = ()
 def outer_reads(op: Operation) -> list[SSAValue]:
     """The results of other ops in its own block that an op, or an op within it, reads. Each is listed once."""
     values = dict.fromkeys(values_read(op))
-    return [value for value in values if isinstance(value.owner, Operation) and value.owner.parent is op.parent]
+    return [value for value in values if value.owner.parent is op.parent and isinstance(value.owner, Operation)]
 
 
 def is_unused(op: Operation) -> bool:
-    return all(result.first_use is None for result in op.results)
+    return not any(map(_first_use, op.results))
 
 
 def erase_unused(ops: Sequence[Operation], may_go: Callable[[Operation], bool] = lambda op: True) -> None:

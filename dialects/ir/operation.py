@@ -14,7 +14,7 @@ from ..define.call import OPERAND_SIZES, RESULT_SIZES, Call, has_result_segments
 from ..define.definition import AT_RUN_TIME, Op
 from ..define.kinds import INTS, checked, python_value
 from ..errors import ShapeError, suggest
-from ..types import is_absent, meta_of, meta_of_type
+from ..types import is_absent, meta_of_type, metas_of
 from . import syntax
 from .xdsl_internals import FastOperation, create_op, operands_of
 
@@ -79,7 +79,7 @@ class DefinedOp(FastOperation):
                 if known_operands is operands:
                     return call
                 if len(known_operands) == len(operands):
-                    call = call.with_metas(tuple(map(meta_of, operands)))
+                    call = call.with_metas(metas_of(operands))
                     self._known = (operands, properties, call)
                     return call
         call = self._decode()
@@ -102,7 +102,7 @@ class DefinedOp(FastOperation):
         for spec, size in zip(op.fed, sizes[len(op.operands) :]):
             if size:
                 values[spec.name] = AT_RUN_TIME
-        return Call.flat(op, sizes, tuple(map(meta_of, operands_of(self))), values)
+        return Call.flat(op, sizes, metas_of(operands_of(self)), values)
 
     def _segments(self, what: str, key: str, open_ended: list[bool], count: int) -> tuple[int, ...]:
         """How many of `count` values each declared operand or result has. With two open ends, `key` must say."""
@@ -145,10 +145,10 @@ class DefinedOp(FastOperation):
             return
         if len(self.results) != len(relation.result_metas):
             raise ShapeError(f"it has {len(relation.result_metas)} results, not {len(self.results)}")
-        for index, (result, inferred) in enumerate(zip(self.results, relation.result_metas)):
-            declared = meta_of_type(result.type)
-            if declared is not None and declared is inferred:
+        for result, inferred in zip(self.results, relation.result_metas):
+            if inferred is not None and result.type is inferred.type:
                 continue
+            index, declared = result.index, meta_of_type(result.type)
             if is_absent(result):
                 if result.first_use is not None:
                     raise ShapeError(f"result {index} is absent but used")

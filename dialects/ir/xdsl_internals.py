@@ -1,4 +1,4 @@
-"""The one module that touches xDSL's private fields, or bypasses its constructors.
+"""The one module that touches xDSL's private fields, or bypasses the constructors of its ops.
 
 Most of it does what a public call does, faster; the rest has no public form. A test holds each against xDSL.
 """
@@ -9,11 +9,13 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr, UnknownLoc
+from xdsl.dialects.builtin import FileLineColLoc, StringAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue, SSAValues, Use
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.utils.lexer import Span
+
+from ..unchecked import number, unchecked
 
 _OpT = TypeVar("_OpT", bound=Operation)
 _AttributeT = TypeVar("_AttributeT", bound=Attribute)
@@ -46,6 +48,16 @@ class FastOperation(IRDLOperation, metaclass=_Concrete):
     next_op = property(attrgetter("_next_op"))  # pyright: ignore
 
 
+def uses_of(value: SSAValue) -> list[tuple[Operation, int]]:
+    """The reader and the operand's index of each of `value.uses`."""
+    found: list[tuple[Operation, int]] = []
+    use = value.first_use
+    while use is not None:
+        found.append((use._operation, use._index))
+        use = use._next_use
+    return found
+
+
 def create_op(
     cls: type[_OpT],
     operands: Sequence[SSAValue],
@@ -55,15 +67,20 @@ def create_op(
     location: Any = None,
 ) -> _OpT:
     """`cls.create` for an op without regions or successors, in half the time. It skips `__post_init__`."""
-    op = cls.__new__(cls)
+    op = object.__new__(cls)
     uses: list[Use] = []
-    for index, value in enumerate(operands):
-        use = Use(op, index)
-        value.add_use(use)
+    for value in operands:
+        following = value.first_use
+        use = value.first_use = Use(op, len(uses), None, following)
+        if following is not None:
+            following._prev_use = use
         uses.append(use)
+    results: list[OpResult] = []
+    for type in result_types:
+        results.append(_FastResult(type, op, len(results)))
     op._operands = SSAValues(operands)
     op._operand_uses = tuple(uses)
-    op.results = SSAValues([_FastResult(type, op, index) for index, type in enumerate(result_types)])
+    op.results = SSAValues(results)
     op.properties = dict(properties)
     op.attributes = dict(attributes)
     op.location = _NOWHERE if location is None else location
@@ -77,9 +94,21 @@ def insert_after(block: Block, op: Operation, earlier: Operation) -> None:
         block.insert_op_after(op, earlier)
         return
     op.parent = block
-    earlier._insert_next_op(op)
-    if op._next_op is None:
+    following = op._next_op = earlier._next_op
+    op._prev_op = earlier
+    earlier._next_op = op
+    if following is None:
         block._last_op = op
+    else:
+        following._prev_op = op
+
+
+def insert_before(block: Block, op: Operation, later: Operation) -> None:
+    """As `Block.insert_op_before`."""
+    if later._prev_op is None:
+        block.insert_op_before(op, later)
+    else:
+        insert_after(block, op, later._prev_op)
 
 
 def append(block: Block, op: Operation) -> None:
@@ -109,28 +138,17 @@ def set_name(value: SSAValue, name: str) -> None:
     value._name = name
 
 
-def _unchecked(cls: type[_AttributeT], **fields: Any) -> _AttributeT:
-    attribute = object.__new__(cls)
-    vars(attribute).update(fields)
-    return attribute
-
-
-@lru_cache(maxsize=1 << 14)
-def _number(value: int) -> IntAttr:
-    return _unchecked(IntAttr, data=value)
-
-
 _file_name = lru_cache(maxsize=128)(StringAttr)
 
 
 def location(file: str, line: int, column: int) -> FileLineColLoc:
     """Column 0 means that `line` counts ops, as in a JSON file. xDSL's checked constructors are too slow per op."""
-    return _unchecked(FileLineColLoc, filename=_file_name(file), line=_number(line), column=_number(column))
+    return unchecked(FileLineColLoc, filename=_file_name(file), line=number(line), column=number(column))
 
 
 def with_notes(attribute: _AttributeT, **notes: Any) -> _AttributeT:
     """An equal attribute with more fields, which are neither printed nor compared."""
-    return _unchecked(type(attribute), **(vars(attribute) | notes))
+    return unchecked(type(attribute), **(vars(attribute) | notes))
 
 
 def resume_from(parser: Parser, position: int) -> None:

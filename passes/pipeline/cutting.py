@@ -25,6 +25,7 @@ from ...dialects.interface import interface
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.xdsl_internals import append, operands_of
 from ...dialects.types import meta_of
 from ..outlining import enclose
 from ..training.guard import Guard, open_guard
@@ -131,7 +132,8 @@ class _Cutter:
             self._give_zeros(op, unread, job)  # or else ZeRO's stage 3 would gather the weight once more
         copies = self._repeat(job, values_needed(op))
         for inner in op.walk():
-            inner.operands = [copies.get(value, value) for value in inner.operands]
+            if not copies.keys().isdisjoint(operands_of(inner)):
+                inner.operands = [copies.get(value, value) for value in operands_of(inner)]
         self._block.detach_op(op)
         self._append(job, op)
 
@@ -150,7 +152,7 @@ class _Cutter:
             return op in self._repeatable and op.results[0] not in copies
 
         owners = [value.owner for value in values]
-        wanted = [op for op in owners if isinstance(op, Operation) and is_missing(op)]
+        wanted = [op for op in owners if op in self._repeatable and isinstance(op, Operation) and is_missing(op)]
         missing = backward_slice(wanted, is_missing, lambda op: self._flow.producers[op])
         for op in sorted(missing, key=lambda op: self._position[op]):
             self._append(job, op.clone(copies))
@@ -159,13 +161,13 @@ class _Cutter:
     def _append(self, job: JobKey, op: Operation) -> None:
         """Where the op reads only the shape of another job's value, it gets zeros, so that nothing is kept or sent."""
         body = self._bodies[job]
-        for index, value in enumerate(op.operands):
+        for index, value in enumerate(operands_of(op)):
             if not reads_only_static_shape(op, index) or value.owner.parent is body:
                 continue
             is_stored_here = is_source(value.owner) and self._assignment.stage_of(value.owner) == job.stage
             if not is_stored_here:
                 self._give_zeros(op, index, job)
-        body.add_op(op)
+        append(body, op)
 
     def _give_zeros(self, op: Operation, index: int, job: JobKey) -> None:
         tensor = meta_of(op.operands[index])

@@ -5,11 +5,13 @@ An op is *varying* if its results differ between micro-batches. An *accumulation
 optimizer, unless a varying op waits for it, as the loss may wait for a count of tokens.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import data_producers, producers
+from ...dialects.caching import CACHE_SIZE
+from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.dims import flatten
 from ...dialects.dist.ops import COLLECTIVES
@@ -20,6 +22,7 @@ from ...dialects.interface import is_state
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
+from ...dialects.ir.program import ops_of_block
 from ...dialects.types import meta_of_type, product
 
 
@@ -27,7 +30,7 @@ class Dataflow:
     """A snapshot: after an edit of the block, make a new one."""
 
     def __init__(self, block: Block) -> None:
-        self.producers = {op: data_producers(op) for op in block.ops}
+        self.producers = {op: data_producers(op) for op in ops_of_block(block)}
         """For each op, in order, the ops whose data it reads."""
         self.varying: set[Operation] = set()
         self.stateful: set[Operation] = set()
@@ -39,12 +42,12 @@ class Dataflow:
 
         for op, earlier in self.producers.items():
             uses_micro_axis = _uses_micro_axis(op)
-            self.depth[op] = max((self.depth[producer] for producer in earlier), default=0)
+            self.depth[op] = max(map(self.depth.__getitem__, earlier), default=0)
             if is_accumulation(op):
                 self.depth[op] += 1
             elif uses_micro_axis or not self.varying.isdisjoint(earlier):
                 self.varying.add(op)
-            if is_state(op) or isinstance(op, OpaqueOp) or not self.stateful.isdisjoint(earlier):
+            if not self.stateful.isdisjoint(earlier) or is_state(op) or type(op) is OpaqueOp:
                 self.stateful.add(op)
         for op, earlier in reversed(self.producers.items()):
             if op in self.varying or op in self.awaited:
@@ -52,7 +55,7 @@ class Dataflow:
 
     def is_repeatable(self, op: Operation) -> bool:
         """Work on inputs alone, or on state alone, is done by each job that needs it, and never sent."""
-        if is_source(op) or is_accumulation(op) or not op.results or isinstance(op, OpaqueOp):
+        if is_source(op) or is_accumulation(op) or not op.results or type(op) is OpaqueOp:
             return False
         if op in self.varying:
             return op not in self.stateful
@@ -111,12 +114,16 @@ def describe_reader(op: Operation) -> str:
     return describe(op)
 
 
+@lru_cache(maxsize=CACHE_SIZE)
+def _has_micro_group(call: Call) -> bool:
+    return any(isinstance(group, Mesh) and MICRO in group.names for group in call.attributes.values())
+
+
 def _uses_micro_axis(op: Operation) -> bool:
     """Whether it, or an op within it, does. Refuses any collective over that axis but an accumulation in the block."""
     found = False
-    for inner in op.walk():
-        attributes = inner.call.attributes.values() if isinstance(inner, DefinedOp) else ()
-        if any(isinstance(group, Mesh) and MICRO in group.names for group in attributes):
+    for inner in op.walk() if op.regions else [op]:
+        if isinstance(inner, DefinedOp) and _has_micro_group(inner.call):
             if is_op(inner, *COLLECTIVES) and not (inner is op and is_accumulation(op)):
                 raise PirkitError(f"{describe_reader(inner)}: it needs values of several micro-batches at once")
             found = True

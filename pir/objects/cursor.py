@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.traits import IsTerminator
 
 from ...dialects.ir.program import new_program
+from ...dialects.ir.xdsl_internals import insert_before
 from .handles import block_of, module_of
 from .index import Lookups
 
@@ -79,4 +80,4 @@ def place(op: ir.Operation, block: ir.Block, before: ir.Operation | None) -> Non
     if before is None:
         block.add_op(op)
     else:
-        block.insert_op_before(op, before)
+        insert_before(block, op, before)

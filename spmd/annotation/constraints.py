@@ -7,13 +7,15 @@ from typing import cast
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.define.call import Call
-from ...dialects.define.definition import dist
+from ...dialects.define.definition import active_builder, dist
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.interface import Variable
 from ...dialects.ir.builder import ON, Builder, Symbol
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
+from ...dialects.ir.xdsl_internals import replace_operands, uses_of
+from ...dialects.types import Meta, meta_of
 
 
 @lru_cache(maxsize=1 << 12)
@@ -33,10 +35,9 @@ def requested_placement(annotation: DefinedOp, mesh: Mesh) -> Placement:
 
 def annotation_of(value: SSAValue) -> DefinedOp | None:
     """The one `shard_tensor` that says how an input or a state is stored."""
-    readers = [use.operation for use in value.uses]
-    annotations = [op for op in readers if isinstance(op, DefinedOp) and op.DEFINITION is dist.shard_tensor]
-    if not annotations:
-        return None
+    annotations = [op for op, _ in uses_of(value) if isinstance(op, DefinedOp) and op.DEFINITION is dist.shard_tensor]
+    if len(annotations) < 2:
+        return annotations[0] if annotations else None
     placements = {op["placement"] for op in annotations}
     if len(placements) > 1:
         first, second, *_ = sorted(map(str, placements))
@@ -48,12 +49,22 @@ def annotation_of(value: SSAValue) -> DefinedOp | None:
 def insert_after(value: SSAValue, build: Callable[[SSAValue], Symbol]) -> SSAValue:
     """Let all of a value's readers read what `build` makes of it."""
     owner = cast(Operation, value.owner)
-    uses = list(value.uses)
+    readers = dict(uses_of(value))
     with Builder(owner.next_op, like=owner):
         made = build(value).value
-    for use in uses:
-        use.operation.operands[use.index] = made
+    for reader in readers:
+        replace_operands(reader, {value: made})
     return made
+
+
+@lru_cache(maxsize=1 << 12)
+def _annotation(tensor: Meta, placement: Placement) -> Call:
+    return Call.of(dist.shard_tensor, [tensor], {"placement": placement})
+
+
+def _annotate(value: SSAValue, placement: Placement) -> Symbol:
+    call = _annotation(meta_of(value), placement)
+    return Symbol(active_builder.get().add(call, [value], *call.result_types))
 
 
 def constrain(variable: Variable, placement: Placement) -> SSAValue:
@@ -70,4 +81,4 @@ def constrain(variable: Variable, placement: Placement) -> SSAValue:
         earlier.results[0].replace_all_uses_with(variable.value)
         earlier.detach()
         earlier.erase()
-    return insert_after(variable.value, partial(dist.shard_tensor, placement=placement))
+    return insert_after(variable.value, partial(_annotate, placement=placement))

@@ -1,6 +1,7 @@
 """All that propagation and lowering need to know of a program's dynamic sizes. Each works it out anew."""
 
 from collections.abc import Sequence, Set
+from itertools import islice
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -95,5 +96,9 @@ def _dynamic(values: Sequence[SSAValue]) -> list[SSAValue]:
 
 
 def _needs_sizes(block: Block) -> bool:
-    ops = [op for op in ops_in(block) if op.name in _READING_SIZES]
-    return any(_dynamic((*operands_of(op)[:1], *op.results)) for op in ops)
+    values: list[SSAValue] = []
+    for op in ops_in(block):
+        if op.name in _READING_SIZES:
+            values += islice(operands_of(op), 1)
+            values += op.results
+    return bool(_dynamic(values))

@@ -8,6 +8,7 @@ by its body, which is propagated and lowered in turn.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
@@ -24,12 +25,12 @@ from ...dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
 from ...dialects.ir.program import ops_of_block
-from ...dialects.ir.xdsl_internals import operands_of
-from ...dialects.types import meta_of, meta_of_type
+from ...dialects.ir.xdsl_internals import operands_of, uses_of
+from ...dialects.types import meta_of, meta_of_type, metas_of
 from ..annotation.constraints import requested_placement
 from ..dynamic.splits import DynamicSplits
 from ..partitioners import Partitioner, Shard, Split
-from ..propagation.placements import Placements, data_needs, replicated
+from ..propagation.placements import Placements, replicated
 from ..propagation.rule import rule_for
 from ..propagation.solver import propagate_body
 from .attention_dropout import attend_with_dropout, has_whole_heads
@@ -38,7 +39,9 @@ from .fallbacks import FallbackLog
 from .recipes import Recipe, Recipes
 from .resharding import Resharder
 
-Needs = dict[SSAValue, Placement | None]
+Positions = dict[Operation, int]
+"""The ops that are being lowered, of a block or of a body, with their numbers in order."""
+_type_of = attrgetter("type")
 _INTERFACE_OPS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
 
 
@@ -69,7 +72,7 @@ class Lowering:
         self._define(block.args, arguments, local.args)
 
         ops = [op for op in ops_of_block(block) if op not in self.dead]
-        first_needs = self.first_needs(ops, placements)
+        order = _positions(ops)
         outer = self.builder.at
         self.builder.at = local
         with self.resharder.scope():
@@ -80,34 +83,42 @@ class Lowering:
                 try:
                     if len(placement.operands) != len(operands_of(op)) or len(placement.results) != len(op.results):
                         raise ShapeError("its dist_attr does not fit its operands and results")
-                    self.lower_op(op, placements, first_needs)
+                    self.lower_op(op, placements, order)
                 except ShapeError as error:
                     raise PirkitError(f"{describe(op)}: {error}") from None
         self.builder.at = outer
         return local
 
-    def first_needs(self, ops: Sequence[Operation], placements: Placements) -> Needs:
-        """Where each value's first reader needs it."""
-        needs: Needs = {}
-        for op in reversed(ops):
-            needs.update(data_needs(op, placements[op]))
-        return needs
+    def first_need(self, value: SSAValue, order: Positions, placements: Placements) -> Placement | None:
+        """Where the first op that reads a value's data needs it."""
+        first = self._first_data_use(value, order)
+        return first and placements[first[0]].operands[first[1]]
 
-    def lower_op(self, op: Operation, placements: Placements, first_needs: Needs) -> None:
+    def _first_data_use(self, value: SSAValue, order: Positions) -> tuple[Operation, int] | None:
+        reads: list[tuple[int, int, Operation]] = []
+        for reader, index in uses_of(value):
+            if reader in order and not (isinstance(reader, DefinedOp) and index in reader.call.shape_only):
+                reads.append((order[reader], -index, reader))
+        if not reads:
+            return None
+        _, last_index, reader = min(reads)
+        return reader, -last_index
+
+    def lower_op(self, op: Operation, placements: Placements, order: Positions) -> None:
         """For an op of the program, not of a body."""
         if isinstance(op, DefinedOp):
             self._lower_defined(op, placements[op], op.attributes)
         else:
             self._lower_without_rule(op, placements)
-        self._reduce_early(op, placements[op], first_needs)
+        self._reduce_early(op, placements, order)
 
-    def _reduce_early(self, op: Operation, placement: OpPlacement, first_needs: Needs) -> None:
+    def _reduce_early(self, op: Operation, placements: Placements, order: Positions) -> None:
         """Reduce a partial result at once, unless that also gathers it: a gradient is then not held whole for long."""
-        for result, made in zip(op.results, placement.results):
+        for result, made in zip(op.results, placements[op].results):
             if made is None or not made.partial:
                 continue
-            need = first_needs.get(result)
-            if need and not need.partial and set(made.settled.axes) <= set(need.axes):
+            need = self.first_need(result, order, placements)
+            if need and _only_reduces(made, need):
                 self.resharder.copy_at(result, need)
 
     def _lower_defined(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
@@ -151,12 +162,12 @@ class Lowering:
         else:
             operands = [self.resharder.copy_at(value, at)]
             types = []
-            call = call.with_metas((meta_of(operands[0]),))
+            call = call.with_metas(metas_of(operands))
         self._check_interface_op(call, at)
-        attributes = op.attributes
+        made = self._insert_like(op, call, operands, types, op.attributes)
         if not at.is_replicated:
-            attributes = {**attributes, SHARDED: _sharded_attribute(tensor.shape, at)}
-        self._define(op.results, placement.results, self._insert_like(op, call, operands, types, attributes))
+            made.attributes[SHARDED] = _sharded_attribute(tensor.shape, at)
+        self._define(op.results, placement.results, made.results)
 
     def _check_interface_op(self, call: Call, at: Placement) -> None:
         if call.op is pd.fetch:
@@ -190,23 +201,23 @@ class Lowering:
         if partitioner is not None:
             results = self._partition(partitioner, op, placement, operands, types)
         else:
-            call = call.with_metas(tuple(map(meta_of, operands)))
-            results = self._insert_like(op, call, operands, types, attributes)
+            call = call.with_metas(metas_of(operands))
+            results = self._insert_like(op, call, operands, types, attributes).results
         self._define(op.results, placement.results, results)
 
     def _local_operands(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> list[SSAValue]:
         operands: list[SSAValue] = []
-        for index, (value, need) in enumerate(zip(operands_of(op), placement.operands)):
-            if index in recipe.shape_only:
+        for value, need in zip(operands_of(op), placement.operands):
+            if len(operands) in recipe.shape_only:
                 operands.append(self.resharder.shape_at(value, need))
             else:
-                operands.append(self.resharder.copy_at(value, need))
+                operands.append(self.copies[value].get(need) or self.resharder.copy_at(value, need))
         for group in recipe.assumed_equal:
             dist.expect_equal_sizes([operands[index] for index, _ in group], dims=[dim for _, dim in group])
         return operands
 
     def _local_result_types(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> Sequence[Attribute]:
-        global_types = [value.type for value in op.results]
+        global_types = tuple(map(_type_of, op.results))
         key = tuple(map(id, global_types))
         if key not in recipe.local_types:
             # The entry holds the global types too, so that their ids stay taken.
@@ -260,10 +271,10 @@ class Lowering:
             self.copies[argument] = self.copies[operand]
             if self.dynamic.leads:
                 self.dynamic.shapes.alias(argument, operand)
-        first_needs = self.first_needs(ops, placements)
+        order = _positions(ops)
         for inner_op in ops:
             self._lower_defined(inner_op, placements[inner_op], self.builder.attributes)
-            self._reduce_early(inner_op, placements[inner_op], first_needs)
+            self._reduce_early(inner_op, placements, order)
         for inner, outer, at in read:
             if at in self.copies[inner]:
                 self.copies[outer] = dict(self.copies[inner])
@@ -302,11 +313,12 @@ class Lowering:
         operands: Sequence[SSAValue],
         types: Sequence[Attribute],
         attributes: Mapping[str, Attribute],
-    ) -> Sequence[SSAValue]:
-        made = op.from_call(call, operands, types, op.result_sizes, attributes, self.builder.location)
+    ) -> DefinedOp:
+        result_sizes = op.result_sizes if call.op.has_list_result else ()
+        made = op.from_call(call, operands, types, result_sizes, attributes, self.builder.location)
         made.attributes.pop(DIST_ATTR, None)
         self.builder.insert(made)
-        return made.results
+        return made
 
     def _define(
         self, values: Sequence[SSAValue], placements: Sequence[Placement | None], shards: Sequence[SSAValue | None]
@@ -322,6 +334,15 @@ class Lowering:
     def _note_fallback(self, op: Operation, index: int, dim: int, placement: OpPlacement) -> None:
         have = self.resharder.made_at(operands_of(op)[index])
         self.fallbacks.note(op, index, dim, have, placement.operands[index])
+
+
+def _positions(ops: Sequence[Operation]) -> Positions:
+    return dict(zip(ops, range(len(ops))))
+
+
+@lru_cache(maxsize=1 << 12)
+def _only_reduces(made: Placement, need: Placement) -> bool:
+    return not need.partial and set(made.settled.axes) <= set(need.axes)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from ...dialects.define.call import Call
 from ...dialects.define.definition import pd
 from ...dialects.dist.placement import Mesh, Placement
-from ...dialects.ir.builder import Builder, value_of
+from ...dialects.ir.builder import Builder, Symbol, value_of
 from ...dialects.types import Meta, meta, meta_of, meta_of_type
 from ..dynamic.splits import DynamicSplits
 from ..moves import Move
@@ -37,6 +37,7 @@ class Resharder:
         self.current_op: Operation
         """The op of the program that is being lowered."""
         self.local_meta = cache(self._local_meta)
+        self._call_of = cache(self._collective)
         self._fallbacks = fallbacks
         self._explain = explain
         self._added: list[tuple[Copies, Placement]] = []
@@ -44,6 +45,11 @@ class Resharder:
     def _local_meta(self, tensor: Meta, placement: Placement) -> Meta:
         placement.check(self.mesh, tensor.ndim)
         return meta(placement.local_shape(tensor.shape, self.mesh), tensor.dtype)
+
+    def _collective(self, move: Move) -> Call:
+        """Without the type of its operand."""
+        assert move.op is not None
+        return Call.flat(move.op, (1,), (), {"over": self.mesh.along(move.axes), **dict(move.attributes)})
 
     def local_type(self, value: SSAValue, placement: Placement | None) -> Attribute:
         tensor = meta_of_type(value.type)
@@ -64,7 +70,7 @@ class Resharder:
         tensor = meta_of(value)
         target.check(self.mesh, tensor.ndim)
         held = [at for at in copies if at is not None]
-        source = min(held, key=lambda at: resharding_cost(self.mesh, tensor, at, target))
+        source = held[0] if len(held) == 1 else min(held, key=lambda at: resharding_cost(self.mesh, tensor, at, target))
         current = copies[source]
         for move in route(self.mesh, source, target).moves:
             if move.result not in copies:
@@ -95,8 +101,8 @@ class Resharder:
         if merged:
             moved = self.sizes.move_blocks(move, copy, local, *merged)
         else:
-            attributes = {"over": self.mesh.along(move.axes), **dict(move.attributes)}
-            (moved,) = self.builder.apply(move.op, [copy], attributes, [local.type])
+            call = self._call_of(move).with_metas((meta_of(copy),))
+            moved = Symbol(self.builder.add(call, [copy], local.type))
         if self._explain:
             reason = Reason(value, source, target, self.current_op, self._fallbacks.was_just_noted(value))
             set_reasons(self.builder.ops[-1], [reason])

@@ -1,6 +1,6 @@
 """Lower a program whose ops run on sub-meshes: each operand first goes to the ranks that read it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -15,7 +15,7 @@ from ...dialects.types import meta_of
 from ..propagation.placements import Placements, data_needs
 from ..propagation.sub_meshes import SubMeshes
 from ..routes import resharding_cost, route
-from .local_ops import Lowering, Needs
+from .local_ops import Lowering, Positions
 from .resharding import Copies
 
 _shared_attribute = lru_cache(maxsize=1 << 10)(SubMeshAttr)
@@ -29,16 +29,14 @@ class SubMeshLowering(Lowering):
         self._sub_meshes = sub_meshes
         self._copies_by_sub_mesh: dict[SSAValue, dict[SubMesh, Copies]] = {}
 
-    def first_needs(self, ops: Sequence[Operation], placements: Placements) -> Needs:
+    def first_need(self, value: SSAValue, order: Positions, placements: Placements) -> Placement | None:
         """A value for another sub-mesh is not reduced early: its route decides on which side that is cheaper."""
-        needs: Needs = {}
-        for op in reversed(ops):
-            for value, need in data_needs(op, placements[op]):
-                is_beside_reader = self._sub_mesh_of(value.owner) == self._sub_mesh_of(op)
-                needs[value] = need if is_beside_reader else None
-        return needs
+        first = self._first_data_use(value, order)
+        if first is None or self._sub_mesh_of(value.owner) != self._sub_mesh_of(first[0]):
+            return None
+        return super().first_need(value, order, placements)
 
-    def lower_op(self, op: Operation, placements: Placements, first_needs: Needs) -> None:
+    def lower_op(self, op: Operation, placements: Placements, order: Positions) -> None:
         here = self._sub_mesh_of(op)
         placement = placements[op]
         used = {axis for at in (*placement.operands, *placement.results) if at for axis in at.axes}
@@ -47,7 +45,7 @@ class SubMeshLowering(Lowering):
             self._bring_outer_reads(op, here)
         self._bring_operands(op, placement, here)
         with self._running_on(here):
-            super().lower_op(op, placements, first_needs)
+            super().lower_op(op, placements, order)
 
     def _sub_mesh_of(self, op: object) -> SubMesh:
         return self._sub_meshes.get(op, EVERYWHERE)

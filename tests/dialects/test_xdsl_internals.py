@@ -1,11 +1,21 @@
 """Each shortcut past xDSL's interface, against xDSL's own way. These fail when xDSL changes its private fields."""
 
 import pytest
-from pirkit.dialects import pd
+from pirkit.dialects import Builder, pd, unchecked
 from pirkit.dialects.ir import xdsl_internals as internals
 from xdsl.context import Context
 from xdsl.dialects import test
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr, f32, i32
+from xdsl.dialects.builtin import (
+    DenseArrayBase,
+    FileLineColLoc,
+    FloatAttr,
+    IntAttr,
+    StringAttr,
+    TensorType,
+    f32,
+    i32,
+    i64,
+)
 from xdsl.ir import Block, OpResult, Region
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
@@ -71,6 +81,47 @@ def test_inserted_ops_are_linked_as_xdsl_links_them():
         internals.append(block, a)
     with pytest.raises(ValueError, match="contained in"):
         internals.append(block, test.TestOp(regions=[Region(block)]))
+
+
+def test_an_op_is_inserted_before_another():
+    a, b, c = (internals.create_op(pd.add.cls, [], [], {}, {}) for _ in range(3))
+    block = Block([c])
+    internals.insert_before(block, a, c)
+    internals.insert_before(block, b, c)
+    assert list(block.ops) == [a, b, c] == list(reversed(block.ops))[::-1]
+
+
+def test_uses_are_listed_as_xdsl_lists_them():
+    x, y = arguments(2)
+    ops = [test.TestOp([x, y, x]), internals.create_op(pd.add.cls, [y, x], [], {}, {}), test.TestOp([x])]
+    assert internals.uses_of(x) == uses(x) and len(uses(x)) == 4
+    ops[0].erase()
+    assert internals.uses_of(x) == uses(x) == [(ops[2], 0), (ops[1], 1)]
+
+
+def test_a_copy_follows_its_own_operands_and_properties():
+    x, y = Block(arg_types=[TensorType(f32, [2, 3]), TensorType(f32, [4, 5])]).args
+    with Builder():
+        op = pd.scale(x, scale=2.0).value.owner
+    op.results[0].name_hint = "scaled"
+    copies = {x: y}
+    copy = op.clone(copies)
+    assert copy.call.metas[0].shape == (4, 5) and copies[op.results[0]] is copy.results[0]
+    assert copy.results[0].name_hint == "scaled" and copy.results[0].type == x.type
+    copy.properties["scale"] = FloatAttr(3.0, f32)
+    assert (op["scale"], copy["scale"]) == (2, 3)
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [3, 1 << 20]])
+def test_unchecked_attributes_equal_checked_ones(sizes):
+    pairs = [
+        (unchecked.tensor_type(f32, sizes), TensorType(f32, sizes)),
+        (unchecked.integer_array(32, [*sizes, -1]), DenseArrayBase.from_list(i32, [*sizes, -1])),
+        (unchecked.integer_array(64, sizes), DenseArrayBase.from_list(i64, sizes)),
+        (unchecked.unchecked(StringAttr, data=str(sizes)), StringAttr(str(sizes))),
+    ]
+    for ours, theirs in pairs:
+        assert vars(ours) == vars(theirs) and hash(ours) == hash(theirs) and str(ours) == str(theirs)
 
 
 def test_a_type_is_set_in_place():
