@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from xdsl.ir import Block, Operation
 
+from ..dialects.ir.program import ops_of_block
 from .dataflow import producers
 
 Node = TypeVar("Node", bound=Hashable)
@@ -63,7 +64,7 @@ class Order:
 
     def __init__(self, block: Block) -> None:
         self.block = block
-        self.position: dict[Operation, Position] = {op: (index,) for index, op in enumerate(block.ops)}
+        self.position: dict[Operation, Position] = {op: (index,) for index, op in enumerate(ops_of_block(block))}
         self._stamp = 0
 
     def just_after(self, position: Position) -> Position:

@@ -16,6 +16,7 @@ from ..dialects.ir.builder import Builder
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import describe
 from ..dialects.ir.program import ops_in
+from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import meta_of, meta_of_type, product
 from .dataflow import backward_slice
 from .dead_code import erase_unused
@@ -84,7 +85,7 @@ def fold_constants(function: func.FuncOp, among: Container[Operation] | None = N
     values: list[SSAValue] = []
     for op in reversed(list(ops_in(function.body.block))):
         is_chosen = among is None or op in among
-        if not is_chosen or not op.operands or not any(value in weights for value in op.results):
+        if not is_chosen or not operands_of(op) or not any(value in weights for value in op.results):
             continue
         read = [value for value in op.results if any(use.operation not in folded for use in value.uses)]
         if not any(_is_blown_up(value, op) for value in read):

@@ -1,4 +1,4 @@
-"""An all-reduce of 1 MB between two ranks through `pirkit.distributed`, as a ratio to bare mpi4py's."""
+"""An all-reduce between two ranks through `pirkit.distributed`, as a ratio to bare mpi4py's."""
 
 import os
 import sys
@@ -7,7 +7,8 @@ import time
 import numpy as np
 import pirkit.distributed as dist
 
-SIZES, RANKS, ROUNDS, TARGET = {"1 KB": 1 << 10, "1 MB": 1 << 20, "16 MB": 16 << 20}, 2, 40, 1.2
+SIZES, RANKS, ROUNDS = {"1 KB": 1 << 10, "1 MB": 1 << 20, "16 MB": 16 << 20}, 2, 40
+TARGETS = {"1 KB": 3, "1 MB": 1.2}
 
 
 def measure(size):
@@ -38,9 +39,9 @@ def work():
 def main():
     times = dist.spawn(work, nprocs=RANKS).results[0]
     for name, (bare, ours) in times.items():
-        target = f" (target: at most {TARGET})" * (name == "1 MB")
+        target = f" (target: at most {TARGETS[name]})" if name in TARGETS else ""
         print(f"{name:>5}  mpi4py {bare * 1e6:7.0f} us, pirkit {ours * 1e6:7.0f} us, {ours / bare:.2f} times{target}")
-    return int(times["1 MB"][1] > TARGET * times["1 MB"][0])
+    return int(times["1 MB"][1] > TARGETS["1 MB"] * times["1 MB"][0])
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ def interned(make: Callable[..., _T]) -> Callable[..., _T]:
 class ByText(str):
     """A value as a cache key. Its text tells -0.0 from 0.0 and finds a NaN again, which `==` does not."""
 
+    __slots__ = ("value",)
     value: Any
 
 

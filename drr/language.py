@@ -291,7 +291,7 @@ class Pattern:
     benefit: int = 1
     doc: str | None = None
 
-    @property
+    @cached_property
     def root(self) -> Value:
         return next(iter(self.replacements))
 

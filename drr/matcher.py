@@ -180,8 +180,11 @@ class Matcher:
             return False
         self.bound[wanted] = actual
         if actual is not None:
-            is_constrained = wanted.spec is not None or isinstance(wanted, Input)
-            return not is_constrained or all(self.type_fits(wanted, value, reader) for value in tensors_in(actual))
+            if wanted.spec is None and not isinstance(wanted, Input):
+                return True
+            if isinstance(actual, tuple):
+                return all(self.type_fits(wanted, value, reader) for value in actual)
+            return self.type_fits(wanted, actual, reader)
         if isinstance(wanted, Input) and wanted.optional:
             return True
         self.fail(reader, lambda: f"its operand {wanted!r:.60} is absent")

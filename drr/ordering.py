@@ -1,13 +1,14 @@
 """Give each new op its own place, move the readers that must follow it, and notice cycles."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeGuard
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from ..analysis.dataflow import enclosing_op
 from ..analysis.order import Order, Position
 from ..dialects.ir.operation import DefinedOp
-from ..dialects.ir.xdsl_internals import insert_after, operands_of
+from ..dialects.ir.xdsl_internals import insert_after, operands_of, uses_of
 from .errors import Refusal
 
 
@@ -34,11 +35,11 @@ class Arrangement:
         self._place(new, replaced)
         for old, value in replaced.items():
             owner = value.owner
-            if isinstance(owner, Operation) and self._is_here(owner):
+            if self._is_here(owner):
                 self.takes_over.setdefault(owner, []).append(old)
                 self._push_readers(owner, old)
 
-    def _is_here(self, op: Operation) -> bool:
+    def _is_here(self, op: Operation | Block) -> TypeGuard[Operation]:
         return op in self.new or op.parent is self.order.block
 
     def at(self, op: Operation) -> Position:
@@ -70,7 +71,7 @@ class Arrangement:
         for op in new:
             anchor = anchors[op]
             owners = [value.owner for value in operands_of(op)]
-            producers = [owner for owner in owners if isinstance(owner, Operation) and self._is_here(owner)]
+            producers = [owner for owner in owners if self._is_here(owner)]
             earliest = last_at.get(anchor, anchor)
             after = max((earliest, *producers), key=self.at)
             self._put(op, after)
@@ -78,8 +79,8 @@ class Arrangement:
                 last_at[anchor] = op
 
     def _readers(self, value: SSAValue) -> Iterator[Operation]:
-        for use in value.uses:
-            reader = use.operation if use.operation in self.new else enclosing_op(use.operation, self.order.block)
+        for user, _ in uses_of(value):
+            reader = user if user in self.new else enclosing_op(user, self.order.block)
             if reader is not None and reader not in self.removed:
                 yield reader
 
@@ -87,6 +88,8 @@ class Arrangement:
         """Pearce and Kelly's step: only what is out of order is visited."""
         limit = self.at(op)
         waiting = [reader for reader in self._readers(old) if self.at(reader) <= limit]
+        if not waiting:
+            return
         early = set(waiting)
         while waiting:
             current = waiting.pop()

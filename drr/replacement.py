@@ -14,7 +14,7 @@ from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import ON, Builder, value_of
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import place
-from ..dialects.ir.xdsl_internals import replace_operands
+from ..dialects.ir.xdsl_internals import drop_operands, replace_operands, uses_of
 from ..dialects.types import meta_of
 from .backward import Backward, build_backward, find_backward
 from .errors import Refusal
@@ -131,12 +131,12 @@ class Replacement:
         """Hand the old values' readers the new ones, and take the old ops out. Gives those readers."""
         block = self.order.block
         gone = set(removed)
-        readers = [use.operation for old in replaced for use in old.uses if use.operation not in gone]
+        readers = [reader for old in replaced for reader, _ in uses_of(old) if reader not in gone]
         for reader in dict.fromkeys(readers):
             replace_operands(reader, replaced)
         for op in removed:  # only each other reads them by now
             block.detach_op(op)
-            op.operands = ()
+            drop_operands(op)
         erase_unused([op for op in self.matched if op.parent is block])
         return readers
 
@@ -157,7 +157,7 @@ def _discard_unused(builder: Builder, replaced: dict[SSAValue, SSAValue]) -> Non
     """The new ops are in no block yet, so no sweep of dead code would find them."""
     needed = set(replaced.values())
     for op in reversed(list(builder.ops)):
-        if is_unused(op) and needed.isdisjoint(op.results):
+        if needed.isdisjoint(op.results) and is_unused(op):
             builder.ops.remove(op)
             op.erase()
 
@@ -174,9 +174,9 @@ def _expect_replaceable(removed: Sequence[Operation], replaced: dict[SSAValue, S
         for result in op.results:
             if result in replaced:
                 continue
-            for use in result.uses:
-                if use.operation not in gone:
-                    raise _also_read(op, use.operation)
+            for reader, _ in uses_of(result):
+                if reader not in gone:
+                    raise _also_read(op, reader)
 
 
 def _also_read(op: Operation, reader: Operation) -> Refusal:

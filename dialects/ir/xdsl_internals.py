@@ -128,6 +128,13 @@ def replace_operands(op: Operation, replacements: Mapping[SSAValue, SSAValue]) -
     op._operands = SSAValues([replacements.get(value, value) for value in op._operands])
 
 
+def drop_operands(op: Operation) -> None:
+    """As `op.operands = ()`."""
+    for value, use in zip(op._operands, op._operand_uses):
+        value.remove_use(use)
+    op._operands, op._operand_uses = SSAValues(), ()
+
+
 def set_type(value: SSAValue, type: Attribute) -> None:
     """In place, where `Rewriter.replace_value_with_new_type` makes another value."""
     value._type = type

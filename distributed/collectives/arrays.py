@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,19 @@ import numpy as np
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import combine
 from ...dialects.types import is_float, show_shape, wide
-from ...runtime.engines.mpi.collectives import Group, all_reduce_in_place, serve
+from ...runtime.engines.mpi.collectives import Group, all_reduce_in_place, combine_into, serve
 from ..errors import CommunicationError
-from .channel import Channel
+from .channel import COLLECTIVE, Call, Channel
 from .tasks import Task
 
 _name_of = lru_cache(str)
+_NOTE_BYTES = 2048
+"""A tensor to reduce travels in the notes up to this size, which MPI sends without waiting for the receiver."""
+_ARRAYS = (np.ndarray, np.generic)
 
 
 def readable(caller: str, tensor: Any) -> np.ndarray:
-    if not isinstance(tensor, np.ndarray | np.generic) or tensor.dtype.hasobject:
+    if not isinstance(tensor, _ARRAYS) or tensor.dtype.hasobject:
         found = "an array of objects" if isinstance(tensor, np.ndarray) else type(tensor).__name__
         raise CommunicationError(f"{caller}: a tensor must be a NumPy array of numbers, not {found}")
     return np.asarray(tensor)
@@ -84,20 +87,29 @@ def _expect_reducible(caller: str, tensor: np.ndarray, kind: str) -> None:
         raise CommunicationError(f"{caller}: cannot take the {kind} of {tensor.dtype} tensors")
 
 
-def _reduce(tensor: np.ndarray, group: Group, kind: str) -> None:
+def _all_reduce(channel: Channel, call: Call, x: np.ndarray, kind: str) -> None:
+    if x.nbytes <= _NOTE_BYTES:
+        notes = channel.meet(call, x.tobytes(), channel.peers, COLLECTIVE)
+        combine_into(x, [np.ndarray(x.shape, x.dtype, bytearray(note)) for note in notes], kind)
+    else:
+        notes = channel.meet(call, x.shape, channel.peers, COLLECTIVE)
+        all_reduce_in_place(x, channel.group(call, notes), kind)
+
+
+def _reduce(channel: Channel, call: Call, tensor: np.ndarray, kind: str) -> None:
     if kind == "avg":
         total = tensor.astype(wide(tensor.dtype), copy=False)
-        all_reduce_in_place(total, group, "sum")
-        tensor[...] = total / group.over.size
+        _all_reduce(channel, call, total, "sum")
+        tensor[...] = total / len(channel.ranks)
     else:
-        all_reduce_in_place(tensor, group, kind)
+        _all_reduce(channel, call, tensor, kind)
 
 
 def all_reduce(channel: Channel, tensor: Any, kind: str, sync: bool) -> Task:
     x = writable("all_reduce", tensor)
     _expect_reducible("all_reduce", x, kind)
     call = (f"all_reduce({kind})", _name_of(x.dtype), x.shape)
-    return channel.run(call, x.shape, lambda group: _reduce(x, group, kind), sync)
+    return channel.start(call, partial(_reduce, channel, call, x, kind), sync)
 
 
 def reduce(channel: Channel, tensor: Any, dst: int, kind: str, sync: bool) -> Task:
@@ -105,7 +117,7 @@ def reduce(channel: Channel, tensor: Any, dst: int, kind: str, sync: bool) -> Ta
     x = writable("reduce", tensor) if is_root else readable("reduce", tensor).copy()
     _expect_reducible("reduce", x, kind)
     call = (f"reduce({kind}, dst={dst})", _name_of(x.dtype), x.shape)
-    return channel.run(call, x.shape, lambda group: _reduce(x, group, kind), sync)
+    return channel.start(call, partial(_reduce, channel, call, x, kind), sync)
 
 
 def broadcast(channel: Channel, tensor: Any, src: int, sync: bool) -> Task:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,40 +63,49 @@ class Channel:
         """Once the members agree on the call, `move` gets the group with each one's note as its `shapes`."""
 
         def work() -> None:
-            notes = self.meet(call, note, self.peers, COLLECTIVE)
-            move(mpi_collectives.Group(self.comm, self.over, notes, lambda is_done: self.wait(is_done, call)))
+            move(self.group(call, self.meet(call, note, self.peers, COLLECTIVE)))
 
+        return self.start(call, work, sync)
+
+    def start(self, call: Call, work: Callable[[], None], sync: bool) -> Task:
+        """Do the work after that of all earlier calls."""
         if not sync:
             return self.worker.start(self.describe(call), work)
         self.worker.drain()
         work()
         return _DONE
 
+    def group(self, call: Call, notes: Sequence[Any]) -> mpi_collectives.Group:
+        return mpi_collectives.Group(self.comm, self.over, notes, lambda is_done: self.wait(is_done, call))
+
     def meet(self, call: Call, note: Any, peers: list[int], kind: int) -> list[Any]:
+        """Every member's note, once those of `peers` have come and name the same call."""
         self.expect_in_step(call)
-        comm, own, missing = self.comm, (call, note), peers.copy()
+        own, missing = (call, note), peers.copy()
         heard = [own] * len(self.ranks)
         for peer in peers:
             self.post(own, peer, kind)
-
-        def have_met() -> bool:
-            for peer in missing.copy():
-                if message := comm.improbe(peer, kind):
-                    if (theirs := message.recv()) is not None:
-                        heard[peer] = theirs
-                        missing.remove(peer)
-                        continue
-                    self.left.add((peer, kind))
-                if self.left and (peer, kind) in self.left:
-                    raise self.abandoned(call, peer)
-            return not missing
-
-        self.wait(have_met, call, missing)
-        for peer in peers:
-            if heard[peer][0] != call:
-                other = f"rank {self.ranks[peer]} calls {show_call(heard[peer][0])}"
+        self.wait(partial(self._hear, call, kind, missing, heard), call, missing)
+        notes: list[Any] = []
+        for theirs, note in heard:
+            if theirs != call:
+                other = f"rank {self.ranks[len(notes)]} calls {show_call(theirs)}"
                 raise CommunicationError(f"{self.describe(call)}: {other}")
-        return [note for _, note in heard]
+            notes.append(note)
+        return notes
+
+    def _hear(self, call: Call, kind: int, missing: list[int], heard: list[tuple[Call, Any]]) -> bool:
+        """Take the notes that have come. Gives whether all have."""
+        for peer in missing.copy():
+            if message := self.comm.improbe(peer, kind):
+                if (theirs := message.recv()) is not None:
+                    heard[peer] = theirs
+                    missing.remove(peer)
+                    continue
+                self.left.add((peer, kind))
+            if self.left and (peer, kind) in self.left:
+                raise self.abandoned(call, peer)
+        return not missing
 
     def expect_in_step(self, call: Call) -> None:
         """What comes late for a call that timed out would be taken for the next call's."""

@@ -63,8 +63,9 @@ def test_replacing_operands_keeps_the_uses_right():
     internals.replace_operands(op, {x: z})
     assert list(op.operands) == [z, y, z]
     assert not x.uses and sorted(index for _, index in uses(z)) == [0, 2]
+    internals.drop_operands(op)
+    assert not y.uses and not z.uses and not op.operands
     op.erase()
-    assert not y.uses and not z.uses
 
 
 def test_inserted_ops_are_linked_as_xdsl_links_them():

@@ -60,16 +60,16 @@ class Group(NamedTuple):
         return self.exchange(self.parts(x, dim), shapes)
 
 
-def _combine_into(own: np.ndarray, terms: Sequence[np.ndarray], kind: str) -> None:
-    """As `combine`, without new memory. `own` is one of the terms, and the first is overwritten."""
-    if kind not in _UFUNCS or own.dtype.kind not in "biufc" or own.dtype.char == "e":
+@np.errstate(all="ignore")
+def combine_into(own: np.ndarray, terms: Sequence[np.ndarray], kind: str) -> None:
+    """As `combine`, without new memory. `own` may be one of the terms, and the first is overwritten."""
+    if len(terms) == 1 or kind not in _UFUNCS or own.dtype.kind not in "biufc" or own.dtype.char == "e":
         own[...] = combine(terms, kind)
         return
     for term in terms[1:]:
         _UFUNCS[kind](terms[0], term, out=own if term is terms[-1] else terms[0])
 
 
-@np.errstate(all="ignore")
 def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
     """Each member reduces one part and hands it round. The parts travel from and to where they lie."""
     comm, buffer = group.comm, x if x.flags.c_contiguous else np.array(x, order="C")
@@ -78,7 +78,7 @@ def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
     own = parts[rank]
     terms = [own if i == rank else np.empty_like(own) for i in range(count)]
     group.swap(parts, terms)
-    _combine_into(own, terms, kind)
+    combine_into(own, terms, kind)
     group.swap([own] * count, parts)
     if buffer is not x:
         x[...] = buffer
