@@ -18,6 +18,7 @@ from ..dialects.interface import Variable, interface, is_state
 from ..dialects.ir.control_flow import WhileOp, YieldOp
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.program import ops_in
+from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_float, meta_of_type, product
 from .dataflow import data_read
 from .training_step import TrainingStep, is_grad_op, is_update, params_and_grads, source_of
@@ -192,14 +193,16 @@ def _yielded_for(result: OpResult) -> list[SSAValue]:
 def _state_read_by_backward(block: Block) -> set[str]:
     """The state that the gradients depend on. A tied copy is among it, and a master copy is not."""
     grad_ops = (op for op in ops_in(block) if not op.regions and is_grad_op(op))
-    waiting = [value for op in grad_ops for value in op.operands]
+    waiting = [value for op in grad_ops for value in operands_of(op)]
     seen: set[SSAValue] = set()
     found: set[str] = set()
     while waiting:
         value = waiting.pop()
         if value not in seen and isinstance(value, OpResult):
             seen.add(value)
-            waiting += [*value.op.operands, *_yielded_for(value)]
+            waiting += operands_of(value.op)
+            if value.op.regions:
+                waiting += _yielded_for(value)
             if isinstance(value.op, DefinedOp) and is_state(value.op):
                 found.add(value.op["name"])
     return found

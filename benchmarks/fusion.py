@@ -59,5 +59,5 @@ def compare(ops, target, runs):
 
 
 if __name__ == "__main__":
-    compare(10_000, 0.25, runs=3)
+    compare(10_000, 0.2, runs=3)
     compare(50_000, 0.02, runs=1)

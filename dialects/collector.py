@@ -14,6 +14,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            # Left to itself, the collector would walk all that is new once for each of its two young generations.
+            if gc.get_count()[0] > gc.get_threshold()[0] > 0:
+                gc.collect(1)
             gc.enable()
 
 

@@ -17,6 +17,7 @@ from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect
 from xdsl.utils.exceptions import VerifyException
 
+from ..ir.xdsl_internals import FastOperation
 from ..define.kinds import INT64, TEXT, python_value
 from ..errors import ShapeError
 from ..ir.control_flow import yielded
@@ -35,7 +36,7 @@ SCHEDULED = "FBW"
 
 
 @irdl.irdl_op_definition
-class JobOp(irdl.IRDLOperation):
+class JobOp(FastOperation):
     """`dist.job F(stage = 0, chunk = 0) { ... }`"""
 
     name = "dist.job"

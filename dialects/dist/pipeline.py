@@ -60,7 +60,9 @@ class Pipeline:
 
 
 def is_accumulation(op: object) -> bool:
-    return isinstance(op, DefinedOp) and is_op(op, dist.all_reduce, dist.all_gather) and op["over"].names == (MICRO,)
+    if not isinstance(op, DefinedOp) or op.DEFINITION not in (dist.all_reduce, dist.all_gather):
+        return False
+    return op["over"].names == (MICRO,)
 
 
 def is_per_micro_batch(op: object) -> bool:

@@ -12,6 +12,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from ..types import DYNAMIC, meta_of_type, product
 from .syntax import parse_dictionary, parse_results, parse_value, show_dictionary, show_results
+from .xdsl_internals import FastOperation
 
 
 def _parse_operands(parser: Parser) -> list[SSAValue]:
@@ -19,7 +20,7 @@ def _parse_operands(parser: Parser) -> list[SSAValue]:
 
 
 @irdl.irdl_op_definition
-class YieldOp(irdl.IRDLOperation):
+class YieldOp(FastOperation):
     """Hands a region's values to its op. In a loop, the first is the next condition."""
 
     name = "pd_op.yield"
@@ -59,7 +60,7 @@ def _expect_condition(values: Sequence[SSAValue]) -> None:
         raise VerifyException(f"the condition must be one boolean, not {values[0].type if values else 'missing'}")
 
 
-class _RegionOp(irdl.IRDLOperation):
+class _RegionOp(FastOperation):
     def print(self, printer: Printer) -> None:
         printer.print_operands(self.operands)
         for index, region in enumerate(self.regions):

@@ -10,6 +10,7 @@ from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
 from ..literals import parse_name, quote, text_of
+from .xdsl_internals import FastOperation
 
 
 class _Json(Data[str]):
@@ -37,7 +38,7 @@ class OpaqueAttr(_Json):
 
 
 @irdl.irdl_op_definition
-class OpaqueOp(irdl.IRDLOperation):
+class OpaqueOp(FastOperation):
     """An unknown op. It may have any effect, and needs its operands whole.
 
     `operand_layout` and `result_layout` restore Paddle's lists: `t` is a tensor, `-` is absent, and a number is a

@@ -9,6 +9,7 @@ from ...analysis.dataflow import producers, values_needed, values_read
 from ...analysis.training_step import is_grad_op
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.xdsl_internals import operands_of
 from .dataflow import Dataflow
 
 Chunks = dict[Operation, int]
@@ -72,8 +73,10 @@ class _Placer:
             incoming = [self._gradient_on[producer] for producer in producers(op) if producer in self._gradient_on]
             self.chunks[op] = min([self.chunks[guarded], *incoming])
         chunk = self.chunks.setdefault(op, self._saved_on.get(op, 0))
-        for inner in op.walk():
-            inner.operands = [self._as_held_by(chunk, value) for value in inner.operands]
+        for inner in op.walk() if op.regions else [op]:
+            held = tuple([self._as_held_by(chunk, value) for value in operands_of(inner)])
+            if held != operands_of(inner):
+                inner.operands = held
         for producer in producers(op):
             # Other recomputed work runs with its first reader, which is the one in the latest chunk.
             if producer in self._saved_on and producer not in self._forward:

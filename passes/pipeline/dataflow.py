@@ -47,7 +47,7 @@ class Dataflow:
                 self.depth[op] += 1
             elif uses_micro_axis or not self.varying.isdisjoint(earlier):
                 self.varying.add(op)
-            if not self.stateful.isdisjoint(earlier) or is_state(op) or type(op) is OpaqueOp:
+            if not self.stateful.isdisjoint(earlier) or is_state(op) or isinstance(op, OpaqueOp):
                 self.stateful.add(op)
         for op, earlier in reversed(self.producers.items()):
             if op in self.varying or op in self.awaited:
@@ -55,7 +55,7 @@ class Dataflow:
 
     def is_repeatable(self, op: Operation) -> bool:
         """Work on inputs alone, or on state alone, is done by each job that needs it, and never sent."""
-        if is_source(op) or is_accumulation(op) or not op.results or type(op) is OpaqueOp:
+        if is_source(op) or is_accumulation(op) or not op.results or isinstance(op, OpaqueOp):
             return False
         if op in self.varying:
             return op not in self.stateful

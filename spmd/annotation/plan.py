@@ -39,7 +39,8 @@ class _Entry(NamedTuple):
 def matching(glob: str, names: Iterable[str]) -> list[str]:
     """A name matches itself, even if it holds a glob's special characters."""
     pattern = re.compile(fnmatch.translate(glob))
-    return [name for name in names if name == glob or pattern.match(name)]
+    start = re.split(r"[*?[]", glob, maxsplit=1)[0]
+    return [name for name in names if name.startswith(start) and (name == glob or pattern.match(name))]
 
 
 def _hint(glob: str, names: Iterable[str]) -> str:

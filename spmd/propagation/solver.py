@@ -130,13 +130,13 @@ def solve(function: func.FuncOp) -> Placements:
     problem = _Problem(function)
     policy = Policy()
     best = problem.run(policy)
-    if others := problem.other_policies(best):
-        runs = {policy: best} | {other: problem.run(other) for other in others}
-        policy = min(runs, key=lambda tried: runs[tried].cost())
-        best = runs[policy]
+    for other in problem.other_policies(best):
+        run = problem.run(other)
+        if run.placements != best.placements and run.cost < best.cost:
+            policy, best = other, run
     if _discounts_change_a_choice(best):
         discounted = problem.run(policy._replace(discounts_expanded=True))
-        best = min(best, discounted, key=Propagation.cost)
+        best = min(best, discounted, key=lambda run: run.cost)
     return best.placements
 
 

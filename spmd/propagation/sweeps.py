@@ -6,7 +6,7 @@ Such a value only ever gains splits, and the sweeps alternate until none does.
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -61,8 +61,9 @@ class Propagation:
             if not self._has_changed:
                 break
 
+    @cached_property
     def cost(self) -> float:
-        """The bytes that resharding sends, with each copy made once, from the nearest one."""
+        """The bytes that resharding sends after `run`, with each copy made once, from the nearest one."""
         total = 0.0
         copies: dict[SSAValue, list[Placement]] = {}
         made_at = self.value_placements.get
