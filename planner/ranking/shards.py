@@ -29,6 +29,7 @@ class AxisShards:
         self._model = model
         self._dimensions = dimensions
         self._tiers = tiers
+        self._has_statistics = any(found.has_statistics for tier in tiers for found in tier)
         self.dim_of = cache(self._dim_of)
         self.of = cache(self._of)
 
@@ -66,7 +67,7 @@ class AxisShards:
             if factor in dict(pending) and value.first_use and value not in model.weight_gradients:
                 total = final_sum(value)
                 collectives.append(("all_reduce" if self.dim_of(total) is None else "reduce_scatter", total))
-        if rule.relation.factors[factor].cooperative:
+        if rule.relation.factors[factor].cooperative and self._has_statistics:
             collectives.append((STATISTICS, op.results[0]))
         if isinstance(op, DefinedOp) and is_attention(op.call) and rule.relation.operands[0][SEQUENCE] == factor:
             traded = (

@@ -132,7 +132,8 @@ class Dimensions:
         made = math.prod(map(abs, model.shape(op.results[0]))) if is_forward else 0
         for factor, found in class_of.items():
             found.divides = math.gcd(found.divides, rule.relation.factors[factor].divides)
-            found.has_statistics |= rule.relation.factors[factor].cooperative
+            if is_forward and rule.relation.factors[factor].cooperative:
+                found.has_statistics |= any(found in self.of(result) for result in op.results)
         for found in set(class_of.values()):
             found.flops += flops
             found.elements += made
