@@ -88,8 +88,8 @@ def _stablehlo(request: Request) -> _Files:
     expect_jax("--emit stablehlo")
     from ..formats.stablehlo.writer import write_stablehlo
 
-    shapes = {name: x.shape for name, x in (request.inputs or {}).items()}
-    return _Files({request.path: write_stablehlo(request.program, shapes, request.target).encode()}, [])
+    text = write_stablehlo(request.program, request.inputs or {}, request.target)
+    return _Files({request.path: text.encode()}, [])
 
 
 def _check_in_xla(checker: Checker, export: _Files, path: Path) -> str:

@@ -1,6 +1,6 @@
 """An array that NumPy code takes for its own, while JAX records what is done to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -16,8 +16,29 @@ _METHODS = """all any argmax argmin argsort clip conj cumprod cumsum diagonal ma
 squeeze std sum swapaxes take trace var"""
 _SCATTERS = {"add": "add", "multiply": "multiply", "maximum": "max", "minimum": "min"}
 
-decide: ContextVar[Callable[[Any], bool]] = ContextVar("decide")
-"""Answers an `if` on a value that is known only at run time."""
+Check = tuple[Any, str]
+"""Whether the operands are bad, and what to say then."""
+
+
+class Undecided(BaseException):
+    """A kernel branches on a value that is known only at run time, and its path has no answer left."""
+
+
+class Path:
+    """One way through a kernel: what its branches on data are told, and the checks that it leaves for run time."""
+
+    def __init__(self, answers: Sequence[bool]) -> None:
+        self._answers = iter(answers)
+        self.checks: list[Check] = []
+
+    def answer(self, condition: Any) -> bool:
+        answer = next(self._answers, None)
+        if answer is None:
+            raise Undecided(condition)
+        return answer
+
+
+current_path: ContextVar[Path] = ContextVar("current_path")
 
 
 class Untraceable(Exception):
@@ -79,6 +100,18 @@ def _is_mask(key: Any) -> bool:
     return isinstance(key, jax.Array) and key.dtype == bool
 
 
+def _check_bounds(shape: Sequence[int], key: Any) -> None:
+    """NumPy refuses an index that is out of range. XLA would move it into range, or skip it."""
+    parts = [part for part in (key if isinstance(key, tuple) else (key,)) if part is not None]
+    widths = [part.ndim if getattr(part, "dtype", None) == np.dtype(bool) else int(part is not ...) for part in parts]
+    axis = 0
+    for part, width in zip(parts, widths):
+        if isinstance(part, jax.Array) and not _is_mask(part):
+            is_outside = ((part < -shape[axis]) | (part >= shape[axis])).any()
+            current_path.get().checks.append((is_outside, f"an index is outside a dimension of size {shape[axis]}"))
+        axis += len(shape) - sum(widths) if part is ... else width
+
+
 class _Selection:
     """`x[mask]`, whose size depends on data. It serves only to name an element in an error."""
 
@@ -98,6 +131,8 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
 
     A `number` is what `item()` gives: like Python's numbers, it takes the dtype of the array that it meets.
     """
+
+    __slots__ = ("_base", "_look", "_seen", "_value", "is_number")  # to set `real` or `shape` must fail, not do nothing
 
     def __init__(self, value: Any, is_number: bool = False) -> None:
         self._value, self.is_number = value, is_number
@@ -124,6 +159,7 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
         if _is_mask(key) and how == "set" and not values.ndim:
             new = jnp.where(key.reshape(key.shape + (1,) * (self.ndim - key.ndim)), values, whole)
         else:
+            _check_bounds(self.shape, key)
             new = getattr(whole.at[key], how)(values)
         if self._base is None:
             self._value = new
@@ -140,6 +176,7 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
         if any(map(_is_mask, parts)):
             return _Selection()
         if any(isinstance(part, jax.Array | np.ndarray | list) for part in parts):
+            _check_bounds(self.shape, key)
             return computed(lambda x, key: x[key], lambda x, key: jnp.asarray(x)[key], self, key)
         return self._view(lambda x: x[key])
 
@@ -179,8 +216,10 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
             return getattr(self.value, name)
         if name == "flags":
             return SimpleNamespace(writeable=True)
-        if name in ("T", "real", "imag"):
-            return self._view(lambda x: getattr(x, name))
+        if name == "T":
+            return self.transpose()
+        if name in ("real", "imag"):
+            return Staged(getattr(self.value, name))
         if name in _METHODS.split():
             return lambda *args, **options: getattr(np, name)(self, *args, **options)
         raise AttributeError(f"a traced array has no {name}")
@@ -199,7 +238,7 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
         return Staged(self.value.astype(dtype))
 
     def copy(self) -> "Staged":
-        return Staged(self.value)
+        return Staged(self.value.copy() if is_known(self.value) else self.value)
 
     def item(self) -> Any:
         if is_known(self.value):
@@ -225,7 +264,9 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
         return float(self.__array__().item())
 
     def __bool__(self) -> bool:
-        return bool(self.value) if is_known(self.value) else decide.get()(self.value.reshape(()).astype(bool))
+        return (
+            bool(self.value) if is_known(self.value) else current_path.get().answer(self.value.reshape(()).astype(bool))
+        )
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -16,24 +16,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...dialects import pd_op
+from ...dialects.define import definition
+from ...dialects.define.bodies import Body
 from ...dialects.define.call import Call
-from ...dialects.define.definition import OPS, map_tensors
+from ...dialects.define.definition import OPS
 from ...dialects.define.dims import flatten
 from ...dialects.define.kinds import ListKind
 from ...dialects.errors import PirkitError
-from ...dialects.types import is_half, meta, meta_of_type
-from .arrays import Staged, Untraceable, computed, decide, plain, staged
+from ...dialects.types import Meta, is_half, meta, meta_of_type
+from .arrays import Check, Path, Staged, Undecided, Untraceable, computed, current_path, is_known, plain, staged
 from .primitives import HELPERS, IN_16_BITS, PRIMITIVES
 
-Check = tuple[Any, str]
-"""Whether the operands are bad, and what to say then."""
 _MOST_BRANCHES = 8
 _tracing = threading.RLock()
 
 
 def _is_ours() -> bool:
     """Another thread may run kernels on plain arrays meanwhile."""
-    return decide.get(None) is not None
+    return current_path.get(None) is not None
 
 
 def _converted(x: Any, dtype: Any = None, **options: Any) -> Any:
@@ -66,18 +67,15 @@ def _stand_in(helper: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def tracing_kernels() -> Iterator[None]:
     """The files that define ops see `_NumPy` as `np`, and the lowerings of `HELPERS`."""
-    files = {getattr(op.kernel, "__module__", None) for op in OPS.values()}
-    family_prefix = OPS["pd_op.add"].kernel.__module__.partition(".pd_op.")[0]
-    files |= {name for name in sys.modules if name.startswith(f"{family_prefix}.pd_op.")}
-    scopes = {id(scope): scope for scope in (vars(sys.modules[name]) for name in files if name in sys.modules)}
-    scopes[id(map_tensors.__globals__)] = map_tensors.__globals__
-    scopes |= {id(op.kernel.__globals__): op.kernel.__globals__ for op in OPS.values() if _is_function(op.kernel)}
+    kernels = [op.kernel for op in OPS.values() if isinstance(op.kernel, FunctionType)]  # this imports every family
+    families = [vars(module) for name, module in list(sys.modules.items()) if name.startswith(pd_op.__name__)]
+    scopes = {id(scope): scope for scope in [*families, vars(definition), *(kernel.__globals__ for kernel in kernels)]}
     with _tracing:
         replaced = [
             (scope, name, value)
             for scope in scopes.values()
             for name, value in scope.items()
-            if value is np or (_is_function(value) and value in HELPERS)
+            if value is np or (isinstance(value, FunctionType) and value in HELPERS)
         ]
         try:
             for scope, name, value in replaced:
@@ -89,38 +87,25 @@ def tracing_kernels() -> Iterator[None]:
                 scope[name] = value
 
 
-def _is_function(value: object) -> bool:
-    return isinstance(value, FunctionType)
-
-
 def _every_path(run: Callable[[], Any], checks: list[Check], taken: Sequence[bool] = (), reached: Any = True) -> Any:
     """The results of `run`, given its first answers. None if it then always raises."""
-    answers, conditions = iter(taken), list[Any]()
-
-    class Undecided(BaseException):
-        pass
-
-    def answer(condition: Any) -> bool:
-        conditions.append(condition)
-        if len(conditions) > len(taken):
-            raise Undecided
-        return next(answers)
-
-    token = decide.set(answer)
+    path = Path(taken)
+    token = current_path.set(path)
     try:
-        return plain(run())
-    except Undecided:
-        pass
+        results = plain(run())
+        checks += [(reached & is_bad, text) for is_bad, text in path.checks]
+        return results
+    except Undecided as branch:
+        (condition,) = branch.args
     except (PirkitError, ValueError) as error:
         if not taken or not _is_from_kernel(error):
             raise
         checks.append((reached, " ".join(str(error).split())))
         return None
     finally:
-        decide.reset(token)
+        current_path.reset(token)
     if len(taken) == _MOST_BRANCHES:
         raise Untraceable("its kernel loops until the data say so")
-    condition = conditions[-1]
     yes = _every_path(run, checks, [*taken, True], reached & condition)
     no = _every_path(run, checks, [*taken, False], reached & ~condition)
     if yes is None or no is None:
@@ -149,10 +134,7 @@ def _by_kernel(call: Call, operands: Sequence[Any], attributes: Mapping[str, Any
 
     def run() -> list[Any]:
         given = {name: _fed(value) for name, value in attributes.items()}
-        if op in PRIMITIVES:
-            results = PRIMITIVES[op](*call.nest(staged(list(operands))), **given)
-        else:
-            results = op.kernel(*call.nest(staged(list(operands))), **given)
+        results = PRIMITIVES.get(op, op.kernel)(*call.nest(staged(list(operands))), **given)
         return list(flatten([results] if len(op.results) == 1 else results or ()))
 
     results = _every_path(run, checks)
@@ -167,9 +149,7 @@ def _fed(value: Any) -> Any:
     return Staged(value).item() if isinstance(value, jax.Array) else value
 
 
-def _by_body(call: Call, operands: Sequence[Any], checks: list[Check]) -> list[Any]:
-    body = call.body
-    assert body is not None
+def _by_body(body: Body, operands: Sequence[Any], checks: list[Check]) -> list[Any]:
     values = dict[Any, Any](zip(body.block.args, operands))
     for op in body.ops:
         dtypes = [tensor and tensor.dtype for tensor in (meta_of_type(value.type) for value in op.results)]
@@ -179,50 +159,46 @@ def _by_body(call: Call, operands: Sequence[Any], checks: list[Check]) -> list[A
 
 def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any], dict[str, Any]]:
     """The call for these shapes, its operands, and its attributes. Those that data supply are tracers."""
-    known, fed, open_ = {}, [], {}
-    supplied = call.fed(operands)
-    for spec in call.op.fed:
-        tensors = supplied.get(spec.name, [])
-        numbers = tuple(number for x in tensors for number in (x.reshape(-1) if _is_traced(x) else x.ravel().tolist()))
-        is_open = any(map(_is_traced, tensors))
-        fed.append([meta(x.shape, x.dtype) for x in tensors] if is_open else [])
-        if tensors:
-            (open_ if is_open else known)[spec.name] = numbers if isinstance(spec.kind, ListKind) else numbers[0]
+    known, open_, still_fed = dict[str, Any](), dict[str, Any](), {spec.name: list[Meta]() for spec in call.op.fed}
+    for name, tensors in call.fed(operands).items():
+        numbers = tuple(number for x in tensors for number in (x.ravel().tolist() if is_known(x) else x.ravel()))
+        value = numbers if isinstance(call.op.attribute[name].kind, ListKind) else numbers[0]
+        if is_known(value):
+            known[name] = value
+        else:
+            open_[name] = value
+            still_fed[name] = [meta(x.shape, x.dtype) for x in tensors]
     operands = list(operands[: call.operand_count])
     metas = call.nest([meta(x.shape, x.dtype) for x in operands])
-    call = Call.of(call.op, metas, {**call.attributes, **known}, fed)
+    call = Call.of(call.op, metas, {**call.attributes, **known}, list(still_fed.values()))
     return call, operands, {**call.attributes, **open_}
-
-
-def _is_traced(x: Any) -> bool:
-    return isinstance(x, jax.Array)
 
 
 def traced(call: Call, operands: Sequence[Any], dtypes: Sequence[Any], checks: list[Check]) -> list[Any]:
     """The flat results, in `dtypes`: NumPy arrays where they are known, or else tracers. `checks` is added to."""
     call, operands, attributes = _with_constants(call, operands)
-    has_body = call.op not in PRIMITIVES and call.body is not None
-    is_composite = call.op.is_fused or call.op.kernel is call.op.body_function
-    found: list[Check] = []
-    if has_body and is_composite:
-        results = _by_body(call, operands, found)
+    body = None if call.op in PRIMITIVES else call.body
+    if body is not None and (call.op.is_fused or call.op.kernel is call.op.body_function):
+        results = _by_body(body, operands, checks)
     else:
+        earlier = len(checks)
         try:
-            results = _by_kernel(call, operands, attributes, found)
+            results = _by_kernel(call, operands, attributes, checks)
         except Exception as error:  # whatever NumPy or JAX make of a tracer that they cannot take
-            if not has_body or any(op.call is call for op in call.body.ops):  # pyright: ignore[reportOptionalMemberAccess]
-                raise Untraceable(_reason(call, attributes, error)) from error
-            results = _by_body(call, operands, found := [])
-    checks += found
+            if body is None or any(op.DEFINITION is call.op for op in body.ops):
+                raise Untraceable(_reason(attributes, error)) from error
+            del checks[earlier:]
+            results = _by_body(body, operands, checks)
     return [None if x is None or dtype is None else _as_array(x).astype(dtype) for x, dtype in zip(results, dtypes)]
 
 
 def _as_array(x: Any) -> Any:
-    return x if _is_traced(x) else np.asarray(x)
+    return np.asarray(x) if is_known(x) else x
 
 
-def _reason(call: Call, attributes: Mapping[str, Any], error: Exception) -> str:
-    if open_ := [name for name, value in attributes.items() if any(map(_is_traced, jax.tree.leaves(value)))]:
+def _reason(attributes: Mapping[str, Any], error: Exception) -> str:
+    open_ = [name for name, value in attributes.items() if not is_known(value)]
+    if open_:
         return f"its {' and '.join(open_)} must be known when it is compiled, but depends on data"
     if isinstance(error, Untraceable):
         return str(error)

@@ -16,7 +16,7 @@ from ...dialects.define.definition import Op, pd
 from ...dialects.pd_op.math import special
 from ...dialects.pd_op.nn import embedding
 from ...dialects.pd_op.vision import convolution
-from ...dialects.pd_op.vision.windows import Windows
+from ...dialects.pd_op.vision.windows import Taps, Windows, spread_along
 from .arrays import Staged, is_known, plain
 
 HELPERS: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -53,6 +53,15 @@ def _(x: Any, out_grad: Any, windows: Windows, groups: int) -> Any:
     return jax.linear_transpose(lambda filter: _convolve(x, filter, windows, groups), like)(out_grad)[0]
 
 
+@_lowers(spread_along)
+def _(incoming: Any, taps: Taps, axis: int, size: int) -> Any:
+    sources, weights = taps
+    read = np.nonzero(weights)
+    terms = jnp.moveaxis(incoming, axis, -1)[..., read[0]] * weights[read].astype(incoming.dtype)
+    total = jnp.zeros((*terms.shape[:-1], size), terms.dtype).at[..., sources[read]].add(terms)
+    return jnp.moveaxis(total, -1, axis)
+
+
 @_lowers(embedding._rows_at)
 def _(weight: Any, ids: Any, valid: Any) -> Any:
     if not len(weight):
@@ -68,6 +77,8 @@ def _(weight: Any, ids: Any, valid: Any, out_grad: Any) -> Any:
 HELPERS[special.erf] = lax.erf
 HELPERS[special.erfc] = lax.erfc
 PRIMITIVES[pd.erf] = lambda x: lax.erf(jnp.asarray(x.value, x.dtype if x.dtype.kind == "f" else np.float32))
+PRIMITIVES[pd.complex] = lambda real, imag: lax.complex(*jnp.broadcast_arrays(real.value, imag.value))
+PRIMITIVES[pd.as_complex] = lambda x: PRIMITIVES[pd.complex](x[..., 0], x[..., 1])
 
 
 @_lowers(pd.check_finite_and_unscale)

@@ -12,24 +12,29 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from xdsl.dialects import func
+from xdsl.ir import Operation
 
+from ...analysis.dataflow import backward_slice
 from ...analysis.shapes.facts import Fact
 from ...analysis.shapes.shards import Shape
 from ...dialects.dist.jobs import is_pipelined
 from ...dialects.dist.placement import Axes, Mesh
 from ...dialects.dist.program import is_local, mesh_of
-from ...dialects.errors import PirkitError
 from ...dialects.interface import Variable, interface
 from ...dialects.ir.places import describe
-from ...dialects.types import meta, show_shape
+from ...dialects.types import meta, product, show_shape
 from ..weights.stored import shape_of
 from .kernels import tracing_kernels
 from .pipeline import Ticks
-from .values import Scope, Value, largest, shared_slots
-from .walk import Values, run_ops
+from .values import Scope, Value, fact_of, largest, shared_slots
+from .walk import CannotCompile, Values, run_ops
 
 Shapes = Mapping[str, Mapping[int, Shape]]
 """For each tensor, the shape of its shard on each rank that holds it."""
+Examples = Mapping[str, Mapping[int, np.ndarray]]
+"""For each input, its shard on each rank that holds it."""
+_MOST_SIZES = 4
+"""An input of up to so many integers may be a size, or a loop's count."""
 
 
 @contextmanager
@@ -100,7 +105,7 @@ class Signature:
         state, writes = self.variables.state, self.variables.writes
         for variable in state.values():
             if not variable.meta.is_static:
-                raise PirkitError(f"{describe(variable.op)}: it cannot go to XLA: state must have a static shape")
+                raise CannotCompile(variable.op, "state must have a static shape")
         shapes = {name: shard_shapes(self.mesh, variable, variable.meta.shape) for name, variable in state.items()}
         self.state = _buffers(self.mesh, {name: x for name, x in state.items() if name in writes}, shapes)
         self.frozen = _buffers(self.mesh, {name: x for name, x in state.items() if name not in writes}, shapes)
@@ -109,11 +114,11 @@ class Signature:
 class Step:
     """`main(state, frozen, inputs, position) -> {state, created, fetches, fault}`, traced for inputs of some shapes.
 
-    `devices` is a mesh of JAX, real or abstract.
+    `devices` is a mesh of JAX, real or abstract. The step serves only the values in `sizes`, and checks that.
     """
 
-    def __init__(self, signature: Signature, inputs: Shapes, devices: Any) -> None:
-        self.signature, self.mesh = signature, signature.mesh
+    def __init__(self, signature: Signature, inputs: Shapes, devices: Any, sizes: Examples) -> None:
+        self.signature, self.mesh, self.sizes = signature, signature.mesh, sizes
         self.inputs = _buffers(self.mesh, signature.variables.inputs, inputs)
         self.faults: list[str] = []
         self.results: dict[str, dict[str, Buffer]] = {"state": signature.state}
@@ -161,6 +166,11 @@ class Step:
                 array = arrays[buffer.name].reshape(buffer.padded)
                 for name, shapes in buffer.shards.items():
                     given[name] = Value({rank: Fact(meta(x, buffer.dtype)) for rank, x in shapes.items()}, array)
+        for name, shards in self.sizes.items():
+            fixed = Value({rank: fact_of(shard) for rank, shard in shards.items()})
+            differs = (scope.array(given[name]) != scope.array(fixed)).any() & scope.among(shards)
+            scope.check(differs, f"{describe(variables.inputs[name].op)}: {name!r} is not what the step was made for")
+            given[name] = fixed
         values: Values = {x.value: given[name] for name, x in (variables.inputs | variables.state).items()}
         if is_pipelined(function):
             held = Ticks(scope, function).run(values)
@@ -194,9 +204,29 @@ class Step:
             new = _shapes(parts)
             if changed := [rank for rank in new if old.get(rank) != new[rank]]:
                 sizes = f"rank {changed[0]} writes {show_shape(new[changed[0]])}, which is not what it read"
-                raise PirkitError(f"{describe(variable.op)}: it cannot go to XLA: {sizes}")
+                raise CannotCompile(variable.op, sizes)
             found[name] = parts + [given[name].on(old.keys() - new.keys())] * (len(new) < len(old))
         return found
+
+
+def trace_step(signature: Signature, inputs: Shapes, devices: Any, examples: Examples) -> Step:
+    """If an op needs to know a size that an input gives, as for `range(n)`, the step is made for the example's."""
+    sizes: dict[str, Mapping[int, np.ndarray]] = {}
+    while True:
+        try:
+            return Step(signature, inputs, devices, sizes)
+        except CannotCompile as error:
+            needed = [name for name in _sizes_read(signature, error.op) if name in examples and name not in sizes]
+            if not needed:
+                raise
+            sizes |= {name: {rank: x.copy() for rank, x in examples[name].items()} for name in needed}
+
+
+def _sizes_read(signature: Signature, op: Operation) -> list[str]:
+    outermost = signature.function.body.block.find_ancestor_op_in_block(op) or op
+    sources = backward_slice([outermost])
+    inputs = [variable for variable in signature.variables.inputs.values() if variable.op in sources]
+    return [x.name for x in inputs if x.meta.dtype.kind == "i" and 0 < product(x.meta.shape) <= _MOST_SIZES]
 
 
 def _shapes(parts: Sequence[Value]) -> dict[int, Shape]:

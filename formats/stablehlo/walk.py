@@ -26,10 +26,10 @@ from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
 from ...dialects.types import meta_of_type, show_shape
-from .arrays import Staged, Untraceable, is_known
+from .arrays import Check, Staged, Untraceable, is_known
 from .barriers import after
 from .collectives import over_group
-from .kernels import Check, traced
+from .kernels import traced
 from .values import Scope, Value, fact_of
 
 Values = MutableMapping[SSAValue, Value]
@@ -38,6 +38,10 @@ _MOST_UNROLLED = 128
 
 class CannotCompile(PirkitError):
     """An op has no form in StableHLO."""
+
+    def __init__(self, op: Operation, reason: object) -> None:
+        super().__init__(f"{describe(op)}: it cannot go to XLA: {reason}")
+        self.op = op
 
 
 @contextmanager
@@ -48,7 +52,7 @@ def _at(op: Operation) -> Iterator[None]:
         with jax.named_scope(path) if path else nullcontext(), jax.named_scope(op.name):
             yield
     except (Untraceable, ShapeError) as error:
-        raise CannotCompile(f"{describe(op)}: it cannot go to XLA: {error}") from error
+        raise CannotCompile(op, error) from error
 
 
 def run_block(scope: Scope, block: Block, values: Values, arguments: Sequence[Value] = ()) -> list[Value]:
@@ -75,7 +79,7 @@ def run_ops(scope: Scope, ops: Sequence[Operation], values: Values) -> None:
         class_of = {rank: number for number, ranks in enumerate(classes) for rank in ranks}
         end = next((end for end in range(index, len(ops)) if _crosses(scope, ops[end], class_of)), len(ops))
         if end == index:
-            raise CannotCompile(f"{describe(op)}: it cannot go to XLA: only some ranks of a group would run it")
+            raise CannotCompile(op, "only some ranks of a group would run it")
         values.update(scope.switch(classes, partial(_run_apart, ops[index:end], values)))
         index = end
 

@@ -1,20 +1,26 @@
 """XLA against Paddle's saved results and against the simulator: models, meshes, passes and bad input."""
 
+import re
 import subprocess
 import sys
+from functools import reduce
 
 import numpy as np
 import pytest
-from pirkit.dialects import PirkitError, pd
-from pirkit.formats import load_weights, save
+from pirkit.dialects import PirkitError, Placement, pd
+from pirkit.dialects.define.definition import dist
+from pirkit.dialects.interface import interface
+from pirkit.dialects.ir.program import main_function
+from pirkit.formats import load, load_weights, save
 from pirkit.runtime import Trainer, run
 from pirkit.runtime.engines.processes import LOOPBACK
 from samples import ints
 from small_steps import pipeline, sgd_step
-from support import ENV, FOLDERS, Model, apply, assert_same, build, floats, megatron
+from support import ENV, FOLDERS, ROOT, Model, apply, assert_same, build, command, count, floats, megatron
 
 pytest.importorskip("jax")
 sweep = pytest.mark.sweep
+LOOPS = sorted((ROOT / "tests/formats/loops").glob("*.json"))
 
 WEIGHTS = {"table": floats(7, 4), "up": floats(4, 6), "down": floats(6, 4) / 3, "head": floats(4, 5)}
 SHARD = {"ids": ["dp", "_"], "up": ["_", "mp"], "down": ["mp", "_"], "table": ["mp", "_"], "head": ["_", "mp"]}
@@ -54,6 +60,26 @@ def test_uneven_shards_of_a_dynamic_batch_draw_the_simulators_dropout():
     program = apply(step(dropout=0.4, any_batch=True), plan={"mesh": {"dp": 2, "mp": 2}, "shard": SHARD})
     losses = assert_as_simulated(program, batch(3), WEIGHTS, steps=2, seed=2**63 + 1).outputs["loss"]
     assert losses[0] != run(program, batch(3), WEIGHTS).outputs["loss"]
+
+
+@sweep
+@pytest.mark.parametrize(("sizes", "shape"), [((2, 2), (4, 8)), ((2, 2), (3, 5)), ((2, 3), (5, 2))])
+def test_every_move_between_placements(sizes, shape):
+    placements = [(("a",), ("b",)), (("b",), ("a",)), (("b", "a"), ()), ((), ("b", "a")), ((), ()), (("a", "b"), ())]
+
+    def moves(x):
+        reduced = [getattr(pd, kind)(x, axis=[0]) for kind in ("sum", "max", "prod")]
+        results = [dist.reshard(y, placement=Placement((("a", "b"),))) for y in reduced]
+        results.append(pd.any(pd.cast(pd.relu(x), dtype="bool"), axis=[0]))
+        for dims in placements[1:]:
+            x = dist.reshard(x, placement=Placement(dims))
+            results.append(x)
+        return results
+
+    inputs = {"x": floats(*shape)}
+    program = apply(build(moves, **inputs), plan={"mesh": dict(zip("ab", sizes)), "shard": {"x": ["a", "b"]}})
+    assert count(program, "dist.all_to_all") and (count(program, "dist.permute") or sizes != (2, 2))
+    assert_as_simulated(program, inputs)
 
 
 ZERO = {"auto_parallel_sharding": {"stage": 3, "axis": "dp"}}
@@ -113,10 +139,89 @@ def test_a_trainer_keeps_its_state_and_compiles_for_each_batch():
     assert_same(given, WEIGHTS, 0)
 
 
-def test_an_index_out_of_range_is_an_error():
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda ids, table: pd.embedding(ids, table), "pd_op.embedding: id is outside the table of 7 rows"),
+        (lambda ids, table: pd.gather(table, ids), "pd_op.gather: an index is outside a dimension of size 7"),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(function, message):
     inputs = {"ids": np.array([1, 7]), "table": floats(7, 4)}
-    with pytest.raises(PirkitError, match="pd_op.embedding: id is outside the table of 7 rows"):
-        run(build(lambda ids, table: pd.embedding(ids, table), **inputs), inputs, engine="xla")
+    with pytest.raises(PirkitError, match=message):
+        run(build(function, **inputs), inputs, engine="xla")
+
+
+def test_recompute_is_not_undone():
+    weights, inputs = {f"w{index}": floats(8, 8, seed=index) / 3 for index in range(4)}, {"x": floats(4096, 8)}
+
+    def deep(x, **weights):
+        for weight in weights.values():
+            x = pd.tanh(pd.tanh(pd.tanh(x @ weight) @ weight) @ weight)
+        return pd.mean(x)
+
+    kept = sgd_step(deep, inputs, weights)
+    recomputing = apply(kept, plan={"passes": {"auto_parallel_recompute": {"segments": list(weights)}}})
+    peaks = [assert_as_simulated(program, inputs, weights).ranks[0]["peak_bytes"] for program in (kept, recomputing)]
+    assert peaks[1] < 0.8 * peaks[0]
+
+
+@sweep
+def test_fsdp_does_not_keep_whole_parameters():
+    weights, inputs = {f"w{index}": floats(256, 256, seed=index) / 16 for index in range(12)}, {"x": floats(4, 256)}
+    whole = sgd_step(lambda x, **own: pd.mean(reduce(lambda x, w: pd.tanh(x @ w), own.values(), x)), inputs, weights)
+    program = apply(whole, plan={"mesh": {"dp": 4}, "shard": {"x": ["dp", "_"]}, "passes": ZERO})
+    peak = assert_as_simulated(program, inputs, weights).ranks[0]["peak_bytes"]
+    assert peak < 0.8 * sum(x.nbytes for x in weights.values())
+
+
+@pytest.mark.parametrize("name", [pytest.param(x.stem, marks=[sweep] * (x.stem != "grows")) for x in LOOPS])
+def test_a_loop_is_compiled_for_each_count_that_an_input_gives(name):
+    program = load(ROOT / f"tests/formats/loops/{name}.json")
+    with Trainer(program, engine="xla") as trainer:
+        for turns in (3, 1):
+            inputs = {"x": floats(2, 3), "turns": np.array(turns)}
+            assert_same(trainer.step(inputs), run(program, inputs).outputs, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*splits nothing")
+def test_the_module_names_its_arguments_layers_and_groups(tmp_path):
+    from jax.interpreters import mlir
+
+    model = Model("mlp_sgd")
+    save(apply(model.load(), plan={"mesh": {"dp": 2, "mp": 2}, "shard": {"x": ["dp", "_"]}}), tmp_path / "step.mlir")
+    assert command("pirkit-opt", tmp_path / "step.mlir", "--emit", "stablehlo", "-o", tmp_path / "x").returncode == 0
+    text = (tmp_path / "x").read_text()
+    with mlir.make_ir_context():
+        assert mlir.ir.Module.parse(text).operation.verify()
+    for expected in ("inputs['x']", "result['fetches']['loss']", "state['head.weight']", "/Linear", "[[0, 2], [1, 3]]"):
+        assert expected in text
+    written = len(interface(main_function(model.load())).writes)
+    assert text.count("jax.buffer_donor") + text.count("tf.aliasing_output") == written
+    assert "custom_call" not in text and ".py" not in text
+
+
+def test_what_cannot_go_is_named_before_anything_is_written(tmp_path, monkeypatch):
+    def refusal(program):
+        save(program, tmp_path / "p.mlir")
+        done = command("pirkit-opt", tmp_path / "p.mlir", "--emit", "stablehlo", "-o", tmp_path / "x")
+        assert done.returncode and not (tmp_path / "x").exists()
+        return done.stderr
+
+    message = refusal(build(lambda x: pd.nonzero(x), x=floats(3)))
+    assert re.search(r"p.mlir:\d+:\d+: pd_op.nonzero: it cannot go to XLA: the shape .* depends on data", message)
+    assert "give an example with --inputs" in refusal(step(any_batch=True))
+    monkeypatch.setitem(sys.modules, "jax", None)
+    assert "pirkit[xla]" in refusal(step())
+    with pytest.raises(PirkitError, match=r"pirkit\[xla\]"):
+        run(step(), batch(4), WEIGHTS, engine="xla")
+
+
+@sweep
+def test_check_runs_what_is_written_through_xla(tmp_path):
+    folder = Model("mlp").folder
+    options = ["--inputs", folder / "inputs.npz", "--check", "--emit", "stablehlo", "-o", tmp_path / "x"]
+    assert "XLA gives the same results" in command("pirkit-opt", folder, *options).stderr
 
 
 @sweep
@@ -127,7 +232,7 @@ def test_two_processes_under_mpiexec(tmp_path, ranks):
     np.savez(tmp_path / "inputs.npz", **batch(4))
     np.savez(tmp_path / "state.npz", **WEIGHTS)
     options = "--inputs inputs.npz --params state.npz --steps 2 --engine xla -o out.npz"
-    command = [
+    line = [
         "mpiexec.gforker",
         "-n",
         "2",
@@ -136,9 +241,7 @@ def test_two_processes_under_mpiexec(tmp_path, ranks):
         "from pirkit.tools.entry import run; run()",
         "step.mlir",
     ]
-    done = subprocess.run(
-        [*command, *options.split()], cwd=tmp_path, env=ENV | LOOPBACK, capture_output=True, timeout=300
-    )
+    done = subprocess.run([*line, *options.split()], cwd=tmp_path, env=ENV | LOOPBACK, capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr
     got, want = np.load(tmp_path / "out.npz"), run(program, batch(4), WEIGHTS, steps=2).outputs
     assert_same({name: got[name] for name in want}, want, 1e-4)

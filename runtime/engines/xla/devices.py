@@ -14,6 +14,7 @@ from jaxlib import _jax
 from ....dialects.errors import PirkitError
 from ...launcher import launched_size
 from ..mpi.engine import launched_world
+from ..processes import MAX_PROCESSES
 
 _LOOPBACK = "127.0.0.1"
 
@@ -30,6 +31,8 @@ class Devices:
         if self._world is not None and not jax.distributed.is_initialized():
             _join(self._world, each)
         elif self._world is None and jax.default_backend() == "cpu" and jax.device_count() < count:
+            if count > MAX_PROCESSES:
+                raise PirkitError(f"{label}: cannot run {count} ranks on this CPU; the limit is {MAX_PROCESSES}")
             jax.extend.backend.clear_backends()  # their number is fixed when the backend starts
             jax.config.update("jax_num_cpu_devices", count)
         self.all = [device for index in range(processes) for device in jax.local_devices(index)[:each]]

@@ -10,7 +10,7 @@ from xdsl.dialects import func
 
 from ....dialects.errors import PirkitError
 from ....dialects.ir.places import place
-from ....formats.stablehlo.step import Buffer, Signature, Step, jax_settings
+from ....formats.stablehlo.step import Buffer, Signature, Step, jax_settings, trace_step
 from ....formats.stablehlo.values import resized
 from ...rank import RankResult, Tensors
 from ..ranks import Ranks, Shards
@@ -32,7 +32,7 @@ class XlaRanks(Ranks):
         self._devices = Devices(self._mesh.size, self._label)
         self.is_first = self._devices.is_first
         self._grid = jax.sharding.Mesh(np.array(self._devices.all).reshape(self._mesh.sizes), self._mesh.names)
-        self._compiled: dict[str, tuple[Step, Any]] = {}
+        self._compiled: dict[str, list[tuple[Step, Any]]] = {}
         """By the shapes of the inputs."""
         self._buffers = self._signature.state | self._signature.frozen
         self._arrays: dict[str, jax.Array] = {}
@@ -70,20 +70,24 @@ class XlaRanks(Ranks):
                     shards = [{**old, **new} for old, new in zip(self._get({key: buffer}, self._arrays), state)]
                 self._arrays[key] = self._put(buffer, shards)
 
-    def compiled_for(self, inputs: Sequence[Tensors]) -> tuple[Step, Any]:
-        shapes = {
-            name: {rank: own[name].shape for rank, own in enumerate(inputs) if name in own}
-            for name in self._signature.variables.inputs
-        }
-        if repr(shapes) not in self._compiled:
-            step = Step(self._signature, shapes, self._grid)
-            with jax_settings():
-                self._compiled[repr(shapes)] = step, step.traced.lower().compile(_COMPILER_OPTIONS)
-        return self._compiled[repr(shapes)]
+    def _compiled_for(self, inputs: Sequence[Tensors]) -> tuple[Step, Any]:
+        names = self._signature.variables.inputs
+        shards = {name: {rank: own[name] for rank, own in enumerate(inputs) if name in own} for name in names}
+        shapes = {name: {rank: shard.shape for rank, shard in own.items()} for name, own in shards.items()}
+        made = self._compiled.setdefault(repr(shapes), [])
+        for step, executable in made:
+            if all(
+                np.array_equal(x, shards[name][rank]) for name, own in step.sizes.items() for rank, x in own.items()
+            ):
+                return step, executable
+        step = trace_step(self._signature, shapes, self._grid, shards)
+        with jax_settings():
+            made.append((step, step.traced.lower().compile(_COMPILER_OPTIONS)))
+        return made[-1]
 
     def run(self, inputs: Sequence[Tensors], seed: int, steps: range) -> list[RankResult]:
         try:
-            step, executable = self.compiled_for(inputs)
+            step, executable = self._compiled_for(inputs)
             with jax_settings():
                 fed = {key: self._put(buffer, inputs) for key, buffer in step.inputs.items()}
                 self.is_sound = False  # the state is donated, so a step that fails takes it along
@@ -108,11 +112,12 @@ class XlaRanks(Ranks):
         return self._get(step.results["fetches"], results["fetches"])
 
     def _stats(self, executable: Any) -> dict[str, Any]:
-        """XLA plans the same memory for every rank."""
+        """XLA plans the same memory for every rank, and keeps no record of collectives."""
         held = sum(np.prod(buffer.padded, dtype=int) * buffer.dtype.itemsize for buffer in self._buffers.values())
         plan = executable.memory_analysis()
         results = plan.output_size_in_bytes - plan.alias_size_in_bytes
-        return {"state_bytes": int(held), "peak_bytes": plan.argument_size_in_bytes + results + plan.temp_size_in_bytes}
+        peak = plan.argument_size_in_bytes + results + plan.temp_size_in_bytes
+        return {"state_bytes": int(held), "peak_bytes": peak, "collectives": None}
 
     def read(self, names: Sequence[str]) -> list[Tensors]:
         wanted = set(names)
