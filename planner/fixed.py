@@ -35,6 +35,7 @@ class Fixed:
         """As the plan spells it."""
         self.zero: int | None = getattr(self._pass("auto_parallel_sharding"), "stage", None)
         self.micro_batches: int | None = self._scheduler_options.get("num_micro_batches")
+        self.stages: int | None = self._scheduler_options.get("pp_degree")
         self.chunks = len(plan.pipeline.get("stages", ()))
         """On all stages together; 0 leaves them open."""
         if plan.mesh.size > 1 and len(plan.mesh.names) > len(Axis):
@@ -75,7 +76,7 @@ class Fixed:
         known: dict[Axis, str] = {}
         usual = ((_USUAL[name], name) for name in mesh.names if name in _USUAL)
         for axis, name in (*self._uses(model, dimensions), *usual):
-            if name in mesh.names and name not in known.values():
+            if name not in known.values():
                 known.setdefault(axis, name)
         unknown = [name for name in mesh.names if name not in known.values() and mesh.ways([name]) > 1]
         for axes in itertools.permutations([axis for axis in Axis if axis not in known], len(unknown)):

@@ -14,7 +14,7 @@ from ..structure.blocks import Block
 from ..structure.recompute import Recompute
 from .candidate import Axis, Candidate, Estimate, Sharding, Split
 from .profiles import Profile, Profiler, Traffic
-from .stages import Jobs, balanced_cuts, bubble, in_flight, layout_of, play
+from .stages import Jobs, balanced_cuts, bubble, chunks_of_stages, in_flight, layout_of, play
 
 _BUCKET_BYTES = 100e6
 """About what `auto_parallel_data_parallel_optimization` sends at once."""
@@ -34,11 +34,6 @@ class _Totals(NamedTuple):
     profile: Any
     forward_messages: np.ndarray
     backward_messages: np.ndarray
-
-
-@lru_cache(maxsize=256)
-def _chunks_of_stages(layout: Layout) -> np.ndarray:
-    return np.eye(layout.stages)[[layout.stage_of(chunk) for chunk in range(layout.chunks)]].T
 
 
 class Estimator:
@@ -107,7 +102,7 @@ class Estimator:
 
     def _add_up(self, sharding: Sharding, mesh: Mesh, recompute: Recompute, layout: Layout, by_chunk: bool) -> _Totals:
         table, _ = self._profiles(sharding, recompute)
-        group = np.eye(layout.chunks) if by_chunk else _chunks_of_stages(layout)
+        group = np.eye(layout.chunks) if by_chunk else chunks_of_stages(layout)
         counts = group @ self._counts(recompute, layout)
         totals = counts @ table
         totals[:, _LARGEST] = ((counts > 0)[:, :, None] * table[:, _LARGEST]).max(axis=1)

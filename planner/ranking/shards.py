@@ -69,7 +69,7 @@ class AxisShards:
                 collectives.append(("all_reduce" if self.dim_of(total) is None else "reduce_scatter", total))
         if rule.relation.factors[factor].cooperative and self._has_statistics:
             collectives.append((STATISTICS, op.results[0]))
-        if isinstance(op, DefinedOp) and is_attention(op.call) and rule.relation.operands[0][SEQUENCE] == factor:
+        if isinstance(op, DefinedOp) and is_attention(op.DEFINITION) and rule.relation.operands[0][SEQUENCE] == factor:
             traded = (
                 [*op.operands[:3], op.results[0]] if op.DEFINITION.forward is None else [op["out"], *op.results[:3]]
             )

@@ -17,7 +17,7 @@ from .candidate import Axis, Schedule, Sharding, Split
 MOST_WAYS = 64
 """Of tensor and context parallelism together."""
 MOST_MICRO_BATCHES = 2048
-_CHUNKS = (2, 3, 4, 6)
+_CHUNKS = (2, 3, 4, 6, 12)
 _SIZE_STEP = 1.6
 """Micro-batches whose sizes are closer than this behave alike."""
 
@@ -48,6 +48,8 @@ class Space:
         axis_of = {name: axis for axis, name in names.items()}
         self._sizes = {axis_of[name]: size for name, size in zip(mesh.names, mesh.sizes) if name in axis_of}
         """In the fixed order."""
+        if fixed.stages:
+            self._sizes.setdefault(Axis.STAGES, fixed.stages)
         self._has_fixed_inputs = bool(fixed.placements(model.variables.inputs))
         self.meshes = cache(self._meshes)
 
@@ -155,6 +157,6 @@ class Space:
         else:
             chunks = [fixed.chunks // stages] if fixed.chunks > stages else _CHUNKS
             found = [Schedule("1F1B"), Schedule("ZBH1"), *(Schedule("VPP", n) for n in chunks)]
-            found += [Schedule("ZBVPP", n) for n in chunks if n % 2 == 0]
+            found += [Schedule("ZBVPP", n) for n in chunks if n in (2, 4)]
         possible = (each for each in found if each.chunks * stages <= len(self._blocks))
         return [each for each in possible if fixed.chunks in (0, each.chunks * stages)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,17 @@ from ...passes.pipeline.scheduler import PipelinePass
 from ...passes.registry import find_pass, new_pass
 from .candidate import Schedule
 
+_REACH = 4
+
 
 def layout_of(stages: int, schedule: Schedule | None) -> Layout:
     return Layout(stages, schedule.chunks, schedule.name == "ZBVPP") if schedule else Layout(stages)
+
+
+@lru_cache(maxsize=256)
+def chunks_of_stages(layout: Layout) -> np.ndarray:
+    """A row for each stage, with a 1 for each of its chunks."""
+    return np.eye(layout.stages)[[layout.stage_of(chunk) for chunk in range(layout.chunks)]].T
 
 
 def balanced_cuts(seconds: Sequence[float], layout: Layout) -> list[int]:
@@ -27,21 +35,21 @@ def balanced_cuts(seconds: Sequence[float], layout: Layout) -> list[int]:
         nearest = int(np.abs(before - before[-1] * chunk / chunks).argmin())
         cuts.append(min(max(nearest, cuts[-1] + 1), count - (chunks - chunk)))
     cuts.append(count)
-    stage_of = [layout.stage_of(chunk) for chunk in range(chunks)]
+    if layout.stages == 1 or not before[-1]:
+        return cuts
 
-    def unevenness(cuts: list[int]) -> float:
-        loads = np.diff(before[cuts]) / before[-1]
-        return float((np.bincount(stage_of, loads) ** 4).sum() + (loads**4).sum())
-
-    # Hand a block from one chunk to a near one, through those between, while that helps.
-    while layout.stages > 1 and before[-1]:
-        spans = [(low, high) for low in range(1, chunks) for high in range(low + 1, min(low + 4, chunks) + 1)]
-        moves = ([cut + step * (a <= at < b) for at, cut in enumerate(cuts)] for a, b in spans for step in (-1, 1))
-        best = min((move for move in moves if all(a < b for a, b in pairwise(move))), key=unevenness, default=cuts)
-        if unevenness(best) >= unevenness(cuts) * (1 - 1e-6):
-            break
-        cuts = best
-    return cuts
+    # Hand a block from one chunk to a near one, through those between, while that helps. The first move is none.
+    places = np.arange(chunks + 1)
+    spans = [(low, high) for low in range(1, chunks) for high in range(low + 1, min(low + _REACH, chunks) + 1)]
+    moves = np.array([step * ((low <= places) & (places < high)) for low, high in [(0, 0), *spans] for step in (-1, 1)])
+    while True:
+        options = cuts + moves
+        options = options[(np.diff(options) > 0).all(axis=1)]
+        loads = np.diff(before[options]) / before[-1]
+        unevenness = ((loads @ chunks_of_stages(layout).T) ** 4).sum(axis=1) + (loads**4).sum(axis=1)
+        if unevenness.min() >= unevenness[0] * (1 - 1e-6):
+            return cuts
+        cuts = options[unevenness.argmin()].tolist()
 
 
 def bubble(schedule: Schedule, forward: np.ndarray, backward: np.ndarray, weights: np.ndarray, runs: int) -> float:

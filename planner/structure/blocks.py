@@ -30,7 +30,7 @@ class Block:
 def find_blocks(model: Model) -> list[Block]:
     """In the order of the forward pass. Each has a weight, unless the model has none."""
     ops = model.forward.ops
-    position = {op: index for index, op in enumerate(ops)}
+    position: dict[object, int] = {op: index for index, op in enumerate(ops)}
     uses = {weight.name: [position[v.owner] for v in weight.outputs if v.owner in position] for weight in model.weights}
     layers = _layers(model, uses)
     crossing = live_at_cuts(ops, lambda value: model.bytes(value) * (value.owner in model.on_inputs))

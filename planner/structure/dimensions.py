@@ -141,7 +141,7 @@ class Dimensions:
             if pending and result.first_use and result not in model.weight_gradients:
                 for factor in (factor for factor, _ in pending if factor in class_of):
                     class_of[factor].sent[final_sum(result)] = model.bytes(result)
-        if isinstance(op, DefinedOp) and is_attention(op.call):
+        if isinstance(op, DefinedOp) and is_attention(op.DEFINITION):
             self.of(op.operands[0])[SEQUENCE].mixes = True
         elif flops and is_forward and op in model.on_inputs:
             weights = [index for index, value in enumerate(op.operands) if value.owner not in model.on_inputs]

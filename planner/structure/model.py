@@ -114,7 +114,7 @@ class Model:
         found: dict[Operation, Rule] = {}
         for op in self.roles:
             if isinstance(op, DefinedOp) and op.DEFINITION not in PLACED_WITHOUT_RULE:
-                over_sequence = sequence_rule(op.call) if is_attention(op.call) else None
+                over_sequence = sequence_rule(op.call) if is_attention(op.DEFINITION) else None
                 if rule := dynamic.rules.get(op) or over_sequence or rule_for(op.call):
                     found[op] = rule
         return found
@@ -135,10 +135,11 @@ class Model:
         return found
 
     def _before_reduction(self, gradients: list[SSAValue]) -> set[SSAValue]:
+        carrying = (pd.add_n, pd.add, pd.cast, pd.scale, pd.transpose, pd.reshape, pd.reshape_grad, pd.assign)
         found = set(gradients)
         for value in gradients:
             op = value.owner
-            if is_op(op, pd.add_n, pd.add, pd.cast, pd.scale, pd.transpose, pd.reshape, pd.reshape_grad, pd.assign):
+            if isinstance(op, Operation) and is_op(op, *carrying):
                 terms = [term for term in op.operands if self.step.is_gradient(term) and term not in found]
                 found.update(terms)
                 gradients += terms
