@@ -19,7 +19,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-BENCHMARKS := partition stack fusion files growth report traffic training recipe recompute interpreter building collectives parameter_server datasets verification planner
+BENCHMARKS := partition stack fusion files growth report prediction traffic training recipe recompute interpreter building collectives parameter_server datasets verification planner
 
 bench: .venv/bench.stamp
 	@$(COMPILE)

@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 from ...dialects.dist.jobs import SCHEDULED, JobOp
 from ...dialects.dist.pipeline import is_per_micro_batch
 from ...dialects.ir.program import ops_in
+from ..shapes.routing import balanced_shares
 from ..shapes.shards import Shape
 from ..stages import Stages
 from ..training_step import RECOMPUTED, is_update
@@ -49,7 +50,6 @@ class Prediction:
     """The share of the step that the products would take at the devices' peak, but for the recomputed ones."""
     ranks: list[RankPrediction]
     """For each of `ProgramCost.representatives`."""
-    timeline: Timeline | None
 
     @property
     def device_bytes(self) -> int:
@@ -64,7 +64,6 @@ class Prediction:
 class _Step(NamedTuple):
     seconds: float
     spent: list[Seconds]
-    timeline: Timeline | None = None
 
 
 def predict(program: func.FuncOp | ProgramCost, cluster: Cluster, inputs: Mapping[str, Shape] = {}) -> Prediction:
@@ -77,6 +76,8 @@ class Workload:
     """What a program asks of each rank's device. It holds for any cluster."""
 
     def __init__(self, costs: ProgramCost) -> None:
+        if shares := balanced_shares(costs.block):
+            costs = ProgramCost(costs.function, costs.inputs, shares)
         self.costs = costs
         self.ranks = [costs.of(coordinates, DeviceWalk) for coordinates in costs.representatives()]
         self._merged = merged_updates(costs.block)
@@ -106,7 +107,7 @@ class Workload:
         tokens = tokens_per_step(costs.variables.inputs.values(), costs.inputs)
         at_peak = sum(map(self._useful_flops, self.ranks)) / len(self.ranks) / (cluster.tflops * 1e12)
         tokens_per_second = tokens / seconds if tokens is not None and seconds else None
-        return Prediction(cluster, seconds, tokens_per_second, seconds and at_peak / seconds, ranks, steps[0].timeline)
+        return Prediction(cluster, seconds, tokens_per_second, seconds and at_peak / seconds, ranks)
 
     def _runs(self, op: Operation) -> int:
         """How often an op of the function's own block runs in a step."""
@@ -141,7 +142,7 @@ class Workload:
                 durations[op] = max(durations[op], clock.now)
             spent.append(_weighted((self._runs(op), clock.spent) for op, clock in clocks.items()))
         timeline = play(self.costs.stages.pipeline, durations)
-        return _Step(self._pipeline_seconds(self.costs.stages, timeline, durations), spent, timeline)
+        return _Step(self._pipeline_seconds(self.costs.stages, timeline, durations), spent)
 
     def _pipeline_seconds(self, stages: Stages, timeline: Timeline, durations: Mapping[Operation, float]) -> float:
         """The schedule begins once all stages are prepared. An op outside it waits for its stage and its operands."""

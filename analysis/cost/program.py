@@ -52,9 +52,13 @@ class RankCost:
 class ProgramCost:
     """`inputs` holds the whole shapes of dynamic inputs. A program that is not lowered counts as one rank's."""
 
-    def __init__(self, function: func.FuncOp, inputs: Mapping[str, Shape] = {}) -> None:
+    def __init__(
+        self, function: func.FuncOp, inputs: Mapping[str, Shape] = {}, shares: Mapping[Operation, float] = {}
+    ) -> None:
+        """`shares` are as for `RankShapes`."""
         self.function = function
         self.inputs = inputs
+        self.shares = shares
         self.block = function.body.block
         self.variables = interface(function)
         self.mesh = mesh_of(function) if is_local(function) else Mesh()
@@ -65,7 +69,7 @@ class ProgramCost:
         axes = mesh_of(function)
         if self.pipeline:
             axes = Mesh((*axes.names, MICRO), (*axes.sizes, self.pipeline.micro_batches))
-        self.shapes = RankShapes(self.block, axes, inputs, on_misfit=self._refuse_input_sizes)
+        self.shapes = RankShapes(self.block, axes, inputs, shares=shares, on_misfit=self._refuse_input_sizes)
 
         self._state_on: dict[int | None, list[Variable]] = {}
         """By stage. What all stages hold is under None."""
@@ -76,7 +80,7 @@ class ProgramCost:
     def _refuse_input_sizes(self, op: Operation, error: ShapeError) -> None:
         """In a branch or a loop, these sizes may never reach the op."""
         always_runs = op.parent is self.block or isinstance(op.parent_op(), JobOp)
-        if self.inputs and always_runs:
+        if self.inputs and always_runs and not self.shares:
             raise PirkitError(f"{describe(op)}: the sizes of the inputs do not fit: {error}") from None
 
     def representatives(self) -> Iterator[dict[str, int]]:

@@ -3,6 +3,7 @@
 All ranks are followed together, because a collective's result depends on the shapes that the others hand in.
 """
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,7 @@ class RankShapes:
 
     inputs        the whole shapes of inputs whose types are dynamic
     with_offsets  also know each rank's position and where its shards start, which makes every rank a class of its own
+    shares        for some `nonzero` ops, the share of the elements that they are taken to find
     on_misfit     is told of an op that these shapes do not fit; unless it raises, the op's declared types stand
     """
 
@@ -45,12 +47,14 @@ class RankShapes:
         inputs: Mapping[str, Shape] = {},
         *,
         with_offsets: bool = False,
+        shares: Mapping[Operation, float] = {},
         on_misfit: Callable[[Operation, ShapeError], None] = lambda op, error: None,
     ) -> None:
         self.mesh = mesh
         self.classes = RankClasses(mesh)
         self._inputs = inputs
         self._with_offsets = with_offsets
+        self._shares = shares
         self._on_misfit = on_misfit
         self._facts: dict[SSAValue, Spread] = {}
         # Layers repeat, so most questions do.
@@ -120,6 +124,8 @@ class RankShapes:
 
     def _facts_of_results(self, op: DefinedOp) -> Sequence[Spread]:
         declared = tuple([meta_of_type(value.type) for value in op.results])
+        if op in self._shares:
+            return [self.classes.each(partial(_found, self._shares[op]), self._facts[op.operands[0]])]
         if not is_op(op, pd.data, pd.parameter):
             return self._results(op.call, declared, *[self._facts[value] for value in op.operands])
         tensor = declared[0]
@@ -191,6 +197,11 @@ class RankShapes:
         sizes_by_dim = (self.classes.each(operator.itemgetter(dim), shapes) for dim in range(declared.ndim))
         shape = list(map(self.classes.grid, sizes_by_dim))
         return self._tensor(received_shape(call, groups, shape), declared)
+
+
+def _found(share: float, mask: Fact) -> Fact:
+    count = DYNAMIC if DYNAMIC in mask.shape else round(share * math.prod(mask.shape))
+    return Fact(meta([count, len(mask.shape)], "int64"))
 
 
 def _across_micro_batches(call: Call, declared: Meta | None, operand: Fact) -> Fact:

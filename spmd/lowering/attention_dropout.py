@@ -13,7 +13,7 @@ from ..partitioners import Shard, Split
 
 def has_whole_heads(call: Call, placement: OpPlacement) -> bool:
     """Whether it is flash attention or its gradient, with no sequence and no head's width split."""
-    if (call.op.forward or call.op) is not pd.flash_attn:
+    if (call.op.forward or call.op).name != "pd_op.flash_attn":
         return False
     return all(at is not None and not at.dims[1] and not at.dims[3] for at in placement.operands[:3])
 

@@ -103,3 +103,20 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, old, new, message):
     (tmp_path / "cluster.toml").write_text(TEXT.replace(old, new))
     with pytest.raises(PirkitError, match=f"cluster.toml: .*{message}"):
         load_cluster(tmp_path / "cluster.toml")
+
+
+@pytest.mark.parametrize("spelling", ["one_hot", "any"])
+def test_each_expert_is_taken_to_get_as_many_tokens(spelling):
+    """Each of 64 tokens chooses two of eight experts, so an expert multiplies 16 rows."""
+    with pir.program_guard(pir.Program()) as program:
+        x = pir.data("x", [64, 32], "bfloat16")
+        chosen = ops.topk(pir.data("scores", [64, 8], "float32"), k=2)[1]
+        is_first = ops.equal(chosen, ops.full([], 0, "int64"))
+        mask = ops.one_hot(chosen, num_classes=8)[:, :, 0] if spelling == "one_hot" else ops.any(is_first, axis=[1])
+        rows = ops.gather(x, ops.nonzero(mask)[:, 0])
+        pir.fetch(rows @ ops.parameter("expert", [32, 32], "bfloat16"), "out")
+    found = compile_program(program, cluster=TABLE).report
+    flops = found["totals"]["utilisation"] * found["totals"]["step_seconds"] * 312e12
+    assert flops == pytest.approx(2 * 16 * 32 * 32)
+    assert found["unknown"] and not found["prediction"]["unknown"]
+    assert "as many tokens for each expert" in found.html()

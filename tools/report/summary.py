@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.pipeline import CURVE_POINTS, thinned
-from ...analysis.cost.prediction import predict
+from ...analysis.cost.prediction import Workload
 from ...analysis.cost.program import ProgramCost, RankCost
 from ...analysis.cost.sizes import bytes_of
 from ...analysis.cost.timeline import balanced_durations, play
@@ -78,6 +78,10 @@ def _unknowns(function: func.FuncOp, costs: Sequence[RankCost], open_inputs: Seq
         yield f"What these ops compute and send is not known, and only their results are counted: {_listed(names)}."
     if count := sum(is_op(op, *RING_OPS) for op in ops):
         yield f"This is one rank's program. Its {count} collectives name no mesh axis, so their bytes are not counted."
+
+
+def _open_inputs(costs: ProgramCost, given: Mapping[str, Shape] | None) -> list[str]:
+    return [name for name, variable in costs.variables.inputs.items() if not variable.meta.is_static and given is None]
 
 
 def _notes(function: func.FuncOp, lineage: Lineage | None) -> Iterator[str]:
@@ -178,13 +182,10 @@ def _costs(costs: ProgramCost, recorder: Recorder, inputs: Mapping[str, Shape] |
     busiest: dict[object, Any] = {}
     for entry in traffic:
         busiest.setdefault((*entry["axes"], entry["kind"]), entry)
-    open_inputs = [
-        name for name, variable in costs.variables.inputs.items() if not variable.meta.is_static and inputs is None
-    ]
     return {
         "mesh": dict(zip(*mesh_of(function))),
         "ops": sum(1 for _ in ops_in(function.body.block)) - 1,
-        "unknown": list(_unknowns(function, each, open_inputs)),
+        "unknown": list(_unknowns(function, each, _open_inputs(costs, inputs))),
         "notes": list(_notes(function, lineage)),
         "totals": {
             **{key: max(rank[key] for rank in ranks) for key in ("sent", "state_bytes", "peak_bytes", "flops")},
@@ -199,6 +200,20 @@ def _costs(costs: ProgramCost, recorder: Recorder, inputs: Mapping[str, Shape] |
             for variable in (costs.variables.inputs | costs.variables.state).values()
         ],
         "values": lineage.values if lineage else [],
+    }
+
+
+def _add_prediction(
+    data: dict[str, Any], costs: ProgramCost, cluster: Cluster, inputs: Mapping[str, Shape] | None
+) -> None:
+    workload = Workload(costs)
+    prediction = workload.on(cluster)
+    is_routed = bool(workload.costs.shares)
+    unknown = list(_unknowns(costs.function, workload.ranks, _open_inputs(costs, inputs))) if is_routed else None
+    data["totals"] |= totals_of(prediction)
+    data["prediction"] = details_of(prediction, costs.mesh) | {
+        "balanced_routing": is_routed,
+        "unknown": data["unknown"] if unknown is None else unknown,
     }
 
 
@@ -234,12 +249,10 @@ def summarise(
         sizes = None if inputs is None else _dynamic_shapes(interface(function).inputs, inputs, source)
         costs = ProgramCost(function, sizes or {})
         data |= _costs(costs, recorder, sizes)
-        if cluster:
-            prediction = predict(costs, cluster)
-            data["totals"] |= totals_of(prediction)
-            data["prediction"] = details_of(prediction, costs.mesh)
         if PS in function.attributes:
             _add_servers(data, function, recorder.module)
+        if cluster:
+            _add_prediction(data, costs, cluster, inputs)
     elif cluster:
         raise PirkitError(f"{cluster.file}: a prediction is for one program of one function")
     else:

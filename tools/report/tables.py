@@ -74,7 +74,7 @@ def axis_chips(axes: Iterable[str], mesh: Mapping[str, int], with_sizes: bool = 
     return joined(tag(f"span.chip.{_colour(a, mesh)}", a, f" = {mesh[a]:,}" if with_sizes else None) for a in axes)
 
 
-def _bar(share: float, style: str = "c") -> Html:
+def bar(share: float, style: str = "c") -> Html:
     return tag("div.bar", tag(f"i.{style}", style=f"width:{share:.1%}"))
 
 
@@ -90,7 +90,7 @@ def traffic_table(traffic: Sequence[Row], mesh: Mapping[str, int]) -> Html:
     most = max(entry["sent"] for entry in traffic) or 1
     rows = [
         [axis_chips(e["axes"], mesh), e["kind"], f"{e['messages']:,}", size(e["sent"])]
-        + [_bar(e["sent"] / most, _colour(next(iter(e["axes"]), ""), mesh))]
+        + [bar(e["sent"] / most, _colour(next(iter(e["axes"]), ""), mesh))]
         for e in traffic
     ]
     return table(["Axis", "Kind", ">Messages", ">Sent", ""], rows, 6)
@@ -99,7 +99,7 @@ def traffic_table(traffic: Sequence[Row], mesh: Mapping[str, int]) -> Html:
 def parts_table(parts: Mapping[str, float], whole: float, show: Callable[[float], str]) -> Html:
     shares = {name: amount / whole for name, amount in parts.items() if amount > whole * 1e-9}
     largest_first = sorted(shares.items(), key=lambda item: -item[1])
-    rows = [[name, show(parts[name]), f"{share:.1%}", _bar(min(share, 1))] for name, share in largest_first]
+    rows = [[name, show(parts[name]), f"{share:.1%}", bar(min(share, 1))] for name, share in largest_first]
     return table(["Part", ">Predicted", ">Share", ""], rows, 8)
 
 
@@ -108,8 +108,8 @@ def ranks_table(ranks: Sequence[Row], mesh: Mapping[str, int]) -> Html:
     most_bytes, most_flops = (max(rank[key] for rank in ranks) or 1 for key in ("peak_bytes", "flops"))
     rows = [
         [", ".join(f"{axis} = {rank['coordinates'][axis]}" for axis in axes), rank["rank"], size(rank["sent"])]
-        + [size(rank["state_bytes"]), size(rank["peak_bytes"]), _bar(rank["peak_bytes"] / most_bytes)]
-        + [flops(rank["flops"]), _bar(rank["flops"] / most_flops)]
+        + [size(rank["state_bytes"]), size(rank["peak_bytes"]), bar(rank["peak_bytes"] / most_bytes)]
+        + [flops(rank["flops"]), bar(rank["flops"] / most_flops)]
         for rank in ranks
     ]
     return table(["Position", ">Rank", ">Sent", ">State", ">Peak", "", ">FLOPs", ""], rows, 16)
@@ -215,7 +215,7 @@ def passes_table(passes: Sequence[Row]) -> Html:
         return step["notes"] == [_IDLE] and not step["near_misses"]
 
     def cells(name: Any, seconds: float, did: Any) -> list[Any]:
-        return [tag("span.whole", name), f"{seconds * 1000:,.1f} ms", _bar(seconds / total), did]
+        return [tag("span.whole", name), f"{seconds * 1000:,.1f} ms", bar(seconds / total), did]
 
     def work(step: Row) -> list[Any]:
         applied = ", ".join(f"{what}: {count:,}" for what, count in step["applied"].items())
