@@ -21,7 +21,9 @@ def test_every_op_has_a_sample_or_a_reason():
     assert all(name in OPS and reason for name, reason in exemptions().items())
 
 
+@pytest.mark.parametrize("turn", [1, pytest.param(0, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", sorted(SAMPLES))
-def test_any_split_gives_the_whole_results(name):
+def test_any_split_gives_the_whole_results(name, turn):
+    """An op's samples take the two halves of the trials by turns."""
     for index, sample in enumerate(SAMPLES[name]):
-        check_sample(name, sample, seed=index)
+        check_sample(name, sample, seed=index, half=(index + turn) % 2)

@@ -178,12 +178,15 @@ def _check_silence(name, sample, draw):
         assert not any(rank["collectives"] for rank in run(built.program, built.inputs).ranks), placement
 
 
-def check_sample(name, sample, seed=0):
-    draw, whole = random.Random(f"{name}/{seed}"), sample_program(name, sample)
+def check_sample(name, sample, seed, half):
+    """`half`, 0 or 1, chooses among the trials."""
+    draw, whole = random.Random(f"{name}/{seed}/{half}"), sample_program(name, sample)
     want = run(whole.program, whole.inputs).outputs
-    _trial(name, sample, draw, want, propagated_placement, is_partial=draw.random() < 0.5)
-    _trial(name, sample, draw, want, permitted_placement)
-    _trial(name, sample, draw, want, permitted_placement, is_partial=True)
-    _trial(name, sample, draw, want, permitted_placement, is_dynamic=True)
-    _trial(name, sample, draw, want, answered_placement)
-    _check_silence(name, sample, draw)
+    if half == 0:
+        _trial(name, sample, draw, want, permitted_placement, is_partial=True)
+        _trial(name, sample, draw, want, permitted_placement, is_dynamic=True)
+        _check_silence(name, sample, draw)
+    else:
+        _trial(name, sample, draw, want, propagated_placement, is_partial=draw.random() < 0.5)
+        _trial(name, sample, draw, want, permitted_placement)
+        _trial(name, sample, draw, want, answered_placement)
