@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -49,7 +50,7 @@ class Reference:
             self.meanings = Meanings(equal_sizes)
             self.program = Program(self.meanings, function)
             self.inputs = self.program.inputs()
-            variables = stored_state(self.program.interface.state) | self.program.interface.state
+            variables = self.program.variables
             folded = {name for name, variable in variables.items() if variable.derivation}
             self.stored = {name: self.program.any_value(x) for name, x in variables.items() if name not in folded}
             self.state = self.program.first_state(self.stored, is_merging=False)
@@ -60,12 +61,15 @@ class Reference:
                 equal_sizes[found.size] = found.equal
         self.meanings.sizes.may_learn = self.meanings.sizes.is_watching = False
 
+    def program_of(self, function: func.FuncOp) -> Program:
+        return Program(self.meanings, function, {name: x.meta for name, x in self.program.variables.items()})
+
     def compare(self, program: Program, steps: int, replaced: Mapping[SSAValue, Term] = {}) -> Comparison:
         """The program takes this many steps for one of the reference's."""
         first = program.first_state(self.stored, is_merging=steps > 1)
         step = program.step(self.inputs, first, replaced)
         differences = list(self._fetches(step, self.step))
-        effects = list(self._effects(step))
+        effects = list(_effects(step, self.step))
         if steps > 1 and not differences:
             step, differences = self._merged(program, first, step, steps, replaced)
         if steps == 1 or not differences:
@@ -84,15 +88,6 @@ class Reference:
             source, term = wanted.fetches[name]
             yield from self._differing(f"fetch {name!r}", got, term, source)
 
-    def _effects(self, step: Step) -> Iterator[Difference]:
-        own, wanted = step.walk.effects, self.step.walk.effects
-        for index in range(max(len(own), len(wanted))):
-            op, got = (own if index < len(own) else wanted)[index]
-            if not isinstance(got, Held) or index >= min(len(own), len(wanted)) or got != wanted[index][1]:
-                fault = Fault("nobody knows what it does, and the programs differ in when or on what they run it")
-                yield Difference("an unknown op", op, got if isinstance(got, Lost) else Lost(op, fault), None)
-                return
-
     def _state(self, program: Program, step: Step) -> Iterator[Difference]:
         """Derived state must be again what it is derived from, or the next step would read a stale copy."""
         old, new = self.program.interface, program.interface
@@ -100,6 +95,8 @@ class Reference:
         for name, write in old.writes.items():
             if name in step.state:
                 yield from self._differing(f"state {name!r}", step.state[name], self.step.state[name].term, write)
+            elif isinstance(lost := self.step.state[name].term, Lost):
+                yield Difference(f"state {name!r}", write.op, lost, lost)
             elif not self._has_copy(program, name):
                 yield _unmatched(write, program.function)
         for name, got in step.state.items():
@@ -117,7 +114,8 @@ class Reference:
                 yield Difference(f"state {name!r}", got.variable.op, got.term, None)
 
     def _has_copy(self, program: Program, name: str) -> bool:
-        return any(x.is_added and x.op["initial_from"] == name for x in program.interface.state.values())
+        copies = (x for x in program.interface.state.values() if x.is_added and x.op["initial_from"] == name)
+        return any(program.derived(copy, self.stored) for copy in copies)
 
     def _merged(
         self, program: Program, first: State, step: Step, steps: int, replaced: Mapping[SSAValue, Term]
@@ -138,6 +136,8 @@ class Reference:
             else:
                 wanted |= {name: own.times(done) for name, (own, _) in shares.items() if isinstance(own, Term)}
             differences = [] if done == 1 else list(self._fetches(step, other))
+            if done > 1:
+                differences += _effects(step, other)
             for name, got in step.state.items():
                 if name in wanted or (isinstance(got.term, Lost) and name in fresh):
                     when = f"state {name!r}, after {done} of {steps} merged steps,"
@@ -150,6 +150,16 @@ class Reference:
                 state[name] = terms.add(own.times(done + 1), others.times(-1))
             step = program.step(other_inputs, state, replaced)
         raise AssertionError
+
+
+def _effects(step: Step, other: Step) -> Iterator[Difference]:
+    """The first unknown op that does not run alike in both."""
+    for own, wanted in zip_longest(step.walk.effects, other.walk.effects):
+        op, got = own or wanted
+        if not (own and wanted and isinstance(got, Held) and got == wanted[1]):
+            fault = Fault("nobody knows what it does, and the programs differ in when or on what they run it")
+            yield Difference("an unknown op", op, got if isinstance(got, Lost) else Lost(op, fault), None)
+            return
 
 
 def _unmatched(write: Variable, other: func.FuncOp) -> Difference:

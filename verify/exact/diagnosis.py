@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import FileLineColLoc
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from ...dialects.define.kinds import python_value
+from ...dialects.ir.control_flow import IfOp, WhileOp, yielded
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe, place
 from .algebra.nodes import Node
@@ -156,7 +157,9 @@ class _Side:
     def read_by(self, op: Operation) -> list[SSAValue]:
         if isinstance(op, DefinedOp):
             return [value for index, value in enumerate(op.operands) if index not in op.call.shape_only]
-        inner = [value for region in op.regions for value in region.block.last_op.operands]  # pyright: ignore[reportOptionalMemberAccess]
+        if not isinstance(op, IfOp | WhileOp):
+            return list(op.operands)
+        inner = [value for region in op.regions for value in yielded(region)]
         return [*op.operands, *inner]
 
     def frontier(self, ends: Iterable[SSAValue | None]) -> list[DefinedOp]:

@@ -8,12 +8,18 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from ...analysis.training_step import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
+from ...dialects.define.call import Call
+from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import holders
-from ...dialects.interface import Variable, interface
-from ...dialects.types import DYNAMIC, is_float
+from ...dialects.dist.placement import MICRO
+from ...dialects.dist.submeshes import sub_mesh_of
+from ...dialects.interface import Variable, interface, stored_state
+from ...dialects.types import DYNAMIC, Meta
 from .algebra.numbers import exact
 from .algebra.terms import Term
 from .meanings.evaluation import Meanings
+from .meanings.movement import stored_as
+from .ranks.collectives import expect_reducible
 from .ranks.values import Fault, Held, Lost, Value
 from .walk import Walk, ranks_of
 
@@ -36,10 +42,13 @@ class Step:
 
 
 class Program:
-    def __init__(self, meanings: Meanings, function: func.FuncOp) -> None:
+    def __init__(self, meanings: Meanings, function: func.FuncOp, stored: Mapping[str, Meta] = {}) -> None:
+        """`stored` is the state of which it may hold only a copy."""
         self.meanings, self.terms, self.function = meanings, meanings.terms, function
         self.interface = interface(function)
         self.ranks = ranks_of(meanings, function)
+        self.variables = stored_state(self.interface.state) | self.interface.state
+        self._declared = {**stored, **{name: x.meta for name, x in self.variables.items()}}
 
     def inputs(self, batch: int = 0) -> dict[str, Term]:
         sizes = self.meanings.sizes
@@ -58,9 +67,15 @@ class Program:
         derivation, within = variable.derivation, (*within, variable.name)
         if derivation is None:
             name = variable.op["initial_from"]
-            return state.get(name) or self._source(self.interface.state.get(name), state, within)
+            source = state.get(name) or self._source(self.interface.state.get(name), state, within)
+            return source and self._copied(source, self._declared.get(name), variable.meta)
         values = {x.value: self._read(x, state, within) for x in variable.sources}
         return self.meanings.of_ops(derivation.steps, values, [derivation.result])[0] if all(values.values()) else None
+
+    def _copied(self, source: Term, tensor: Meta | None, copy: Meta) -> Term | None:
+        if tensor is None or tensor.shape != copy.shape:
+            return None
+        return self.meanings.apply(Call.of(pd.cast, [tensor], {"dtype": copy.dtype.name}), [source])[0]
 
     def _read(self, source: Variable, state: State, within: tuple[str, ...]) -> Term | None:
         return (not source.derivation and state.get(source.name)) or self._source(source, state, within)
@@ -71,8 +86,9 @@ class Program:
     def _initial(self, variable: Variable) -> Term | None:
         if not variable.is_added or not variable.op["initial"]:
             return None
-        value = exact(variable.op["initial"][0])
-        return self.terms.constant(value if is_float(variable.meta.dtype) else int(value), variable.meta.shape)
+        dtype = variable.meta.dtype
+        value = stored_as(exact(variable.op["initial"][0], is_double=dtype == "float64"), dtype)
+        return None if value is None else self.terms.constant(value, variable.meta.shape)
 
     def first_state(self, original: State, is_merging: bool) -> dict[str, Term]:
         """Added state may be anything if it changes. Only a count of merged steps and their sums start afresh."""
@@ -98,8 +114,19 @@ class Program:
                 step.state[name] = Result(write, Lost(write.op, fault))
         return step
 
+    def _expect_followed(self, variable: Variable) -> None:
+        placement = variable.placement
+        elsewhere = {MICRO, *sub_mesh_of(variable.op).axes}
+        if any(axis in elsewhere or axis not in self.ranks.ways for axis in placement.axes):
+            raise Fault(
+                "it is split or partial over stages, over a sub-mesh's axis, or in a function that is not local"
+            )
+        for _, kind in placement.partial:
+            expect_reducible(kind, variable.meta)
+
     def _held(self, variable: Variable, term: Term) -> Value:
         try:
+            self._expect_followed(variable)
             return self.ranks.settled(self.ranks.placed(term, variable.placement.dims, variable.placement.partial))
         except Fault as fault:
             return Lost(variable.op, fault)
@@ -110,6 +137,7 @@ class Program:
         if isinstance(found, Lost):
             return Result(variable, found)
         try:
+            self._expect_followed(variable)
             if not isinstance(found, Held):
                 raise Fault("{0} depends on the rank's position")
             if len(found.local) != len(placement.dims):
@@ -118,8 +146,10 @@ class Program:
             shape = [ranks.whole(local, own) for local, own in zip(found.local, axes)]
             like = ranks.placed(self.terms.constant(0, shape), axes, placement.partial)
             term = ranks.fitted(found, like._replace(local=found.local)).term
-            if is_stored and like.local != found.local:
-                raise Fault("the shards of {0} are not cut as the next step reads them")
+            for size, wanted, own in zip(variable.meta.shape, like.local, found.local):
+                # Only a fetch of a dynamic size is joined from shards of any lengths.
+                if own != wanted and (is_stored or size != DYNAMIC):
+                    raise Fault("the shards of {0} are not cut as it declares")
             return Result(variable, term)
         except Fault as fault:
             return Result(variable, Lost(variable.op, fault))

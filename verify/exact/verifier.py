@@ -19,7 +19,6 @@ from ...formats.programs import AnyProgram, module_of, open_program
 from ..merging import written_on_every_step
 from .comparison import Reference, interface_difference
 from .diagnosis import diagnose
-from .steps import Program
 
 MOST_MERGED_STEPS = 256
 _MOST_SAMPLED_ELEMENTS = 1 << 25
@@ -79,7 +78,7 @@ class Verifier:
             return Verdict("not decided", f"{place(module)}: {reason}")
 
         reference = self._reference = self._reference or Reference(main_function(self._before))
-        program = Program(reference.meanings, main_function(module))
+        program = reference.program_of(main_function(module))
         comparison = reference.compare(program, steps)
         if not comparison.differences:
             merged = f", after {steps} merged steps" if steps > 1 else ""

@@ -27,16 +27,32 @@ from .ranks.mesh import Ranks
 from .ranks.values import Fault, Held, Lost, Value
 
 _VARIABLES = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.expect_equal_sizes}
+_REARRANGING = (pd.split, pd.split_with_num, pd.slice, pd.unbind, pd.reshape, pd.transpose)
 _MOST_ROUNDS = 6
 
 
 def ranks_of(meanings: Meanings, function: func.FuncOp) -> Ranks:
-    """Before lowering, a mesh is only a wish."""
+    """Before lowering, a mesh is only a wish. The stages of a pipeline run different ops, so they hold no shards."""
     mesh = mesh_of(function)
     ways = dict(zip(mesh.names, mesh.sizes)) if is_local(function) else {}
     if is_pipelined(function):
+        ways.pop(settings_of(function)["axis"], None)
         ways[MICRO] = python_value(function.attributes[MICRO_BATCHES])
     return Ranks(meanings.terms, ways)
+
+
+def _is_unknown(op: Operation) -> bool:
+    if isinstance(op, DefinedOp):
+        return bool(op.DEFINITION.effect) and op.DEFINITION not in _VARIABLES
+    return not isinstance(op, IfOp | WhileOp | GroupOp | YieldOp)
+
+
+def _is_rearranged(op: DefinedOp, operands: Sequence[Value]) -> bool:
+    """People gather shards along another dimension or in another order, and then put them in their places."""
+    if op.DEFINITION is not dist.all_gather or not isinstance(x := operands[0], Held):
+        return False
+    is_split = all(any(name in axes for axes in x.axes) for name in op["over"].names)
+    return is_split and all(is_op(use.operation, *_REARRANGING) for use in op.results[0].uses)
 
 
 class Walk:
@@ -60,7 +76,6 @@ class Walk:
         self.ops = LocalOps(meanings, ranks)
         self._replaced = replaced
         self._buckets = Buckets(self.ops, self.values.__getitem__)
-        self._stage_axis = settings_of(function).get("axis") if is_pipelined(function) else None
         self._job: JobOp | None = None
         self._assumed: dict[Term, bool] = {}
         self._branches: dict[SSAValue, tuple[Term, Value, Value]] = {}
@@ -100,6 +115,7 @@ class Walk:
         operands = operands_of(op)
         if operands and (operands[0] in self._buckets.sent or starts_message(op)):
             with contextlib.suppress(Fault):
+                self._expect_runnable(op)
                 self.values.update(self._buckets.follow(op))
         if self.ranks.note:
             self.notes[op], self.ranks.note = self.ranks.note, ""
@@ -121,27 +137,36 @@ class Walk:
                 self._job = outer
         if isinstance(op, IfOp):
             return self._if(op)
-        return self._while(op) if isinstance(op, WhileOp) else self._unknown(op)
+        if not isinstance(op, WhileOp):
+            return self._unknown(op)
+        try:
+            return self._while(op)
+        except Fault as fault:
+            return self._unfollowed(op, Lost(op, fault))
 
     def _region(self, op: Operation, block: Block) -> list[Value]:
         results = self._block(block)
         assert block.last_op is not None
         for result, inner in zip(op.results, block.last_op.operands):
             self.aliases[result] = inner
+            self._branches.pop(result, None)
             if inner in self._branches:
                 self._branches[result] = self._branches[inner]
         return results
 
     def _defined(self, op: DefinedOp) -> Sequence[Value | Fault | None]:
-        call = op.call
         operands = [self._read(value) for value in operands_of(op)]
         if any(type(x) is Lost for x in operands):
             operands = [self._shape_of(op, index, x) for index, x in enumerate(operands)]
             if lost := [x for x in operands if isinstance(x, Lost)]:
                 return [max(lost, key=lambda x: x.fault.is_certain)] * len(op.results)
-        if op.name.startswith("dist."):
-            self._expect_runnable(op)
-        return self.ops.apply(call, operands, [meta_of_type(result.type) for result in op.results])  # pyright: ignore[reportArgumentType]
+        known = [x for x in operands if not isinstance(x, Lost)]
+        self._expect_runnable(op)
+        try:
+            return self.ops.apply(op.call, known, [meta_of_type(result.type) for result in op.results])
+        except Fault as fault:
+            fault.is_certain &= not _is_rearranged(op, known)
+            raise
 
     def _shape_of(self, op: DefinedOp, index: int, x: Value) -> Value:
         tensor = op.call.metas[index]
@@ -151,9 +176,11 @@ class Walk:
         return x
 
     def _expect_runnable(self, op: DefinedOp) -> None:
+        if not op.name.startswith("dist."):
+            return
         over = op.call.attributes.get("over")
         names = over.names if over else ()
-        if any(name not in self.ranks.ways or name == self._stage_axis for name in names):
+        if any(name not in self.ranks.ways for name in names):
             raise Fault("the verifier cannot follow a collective between stages, or in a function that is not local")
         is_silent = is_op(op, dist.slice, dist.to_partial, dist.span, dist.axis_index)
         if MICRO in names and self._job and (self._job.kind == "O" or not is_silent):
@@ -212,15 +239,21 @@ class Walk:
         finally:
             sizes.may_learn = may_learn
 
+    def _unfollowed(self, op: Operation, lost: Lost) -> list[Lost]:
+        """Nobody can tell how often the unknown ops in its regions run."""
+        if any(map(_is_unknown, op.walk())):
+            self.effects.append((op, lost))
+        return [lost] * len(op.results)
+
     def _if(self, op: IfOp) -> Sequence[Value | Fault | None]:
+        for result in op.results:  # from another walk of a loop's body
+            self._branches.pop(result, None)
         tested = self._whole(op, [self._read(op.condition)], "a condition")
         if isinstance(tested, Lost):
-            return [tested] * len(op.results)
+            return self._unfollowed(op, tested)
         condition = self.terms.reshape(tested[0], ()) if tested[0].is_uniform else self.terms.atom(("one",), tested, ())
         known = bool(condition.scale) if not is_unknown(condition.scale) else self._assumed.get(condition)
         if known is not None:
-            for result in op.results:  # from another walk of a loop's body
-                self._branches.pop(result, None)
             return self._region(op, op.regions[0 if known else 1].block)
         branches: list[list[Value]] = []
         for region, is_taken in zip(op.regions, (True, False)):
@@ -258,7 +291,7 @@ class Walk:
                 carried, last = first[1:], self._iteration(op, first[1:])
                 for _ in range(_MOST_ROUNDS):
                     if lost := next((x for x in (*first, *last) if isinstance(x, Lost)), None):
-                        return [lost] * len(op.results)
+                        return self._unfollowed(op, lost)
                     general = [self._carried(*entry) for entry in enumerate(zip(op.block.args, carried, last[1:]))]
                     if general == carried:
                         return self._loop_results(op, first, general, last)
@@ -300,7 +333,7 @@ class Walk:
     ) -> Sequence[Value]:
         conditions = self._whole(op, [first[0], last[0]], "a condition")
         if isinstance(conditions, Lost):
-            return [conditions] * len(op.results)
+            return self._unfollowed(op, conditions)
         operands = list(conditions)
         for like, *ends in zip(carried, first[1:], last[1:]):
             for x in ends:
@@ -310,6 +343,8 @@ class Walk:
                 except Fault as fault:
                     raise Fault(fault.text.format("a value that it carries")) from None
                 operands.append(self.terms.filled(fitted.term))
+        if any(map(_is_unknown, op.walk())):
+            self.effects.append((op, Held.whole(self.terms.atom(("while",), operands, ()))))
         results: list[Value] = []
         for index, like in enumerate(carried):
             head, name = ("while", len(self.meanings.moment), index), ("carried", len(self.meanings.moment), index)

@@ -17,6 +17,7 @@ _LARGEST_KNOWN = 1 << 135
 """Every float32 is less."""
 _SHORT_DECIMAL = 4
 _LARGEST_SQUARE = 1 << 16
+_LARGEST_HEAD = 1 << 10
 _LEAST_SINGLE = 1e-37
 
 
@@ -63,7 +64,7 @@ def exact(value: float | Number, is_double: bool = False) -> Number:
         return int(value)
     if abs(value) < _LEAST_SINGLE or (is_double and value not in (float(np.float32(value)), float(_decimal(value)))):
         return Fraction(repr(value))
-    return _meant_by(abs(value)) * (1 if value > 0 else -1)
+    return _meant_by(abs(value), is_double) * (1 if value > 0 else -1)
 
 
 def _decimal(value: float) -> str:
@@ -71,13 +72,16 @@ def _decimal(value: float) -> str:
 
 
 @lru_cache(maxsize=1 << 12)
-def _meant_by(value: float) -> Number:
+def _meant_by(value: float, is_double: bool) -> Number:
     """The float32 nearest to 1e-5, to 1/24 or to 1/sqrt(8) is read as that, so that x / 24 equals x * (1/24)."""
     single, decimal = np.float32(value), _decimal(value)
     if len(decimal.partition("e")[0].replace(".", "")) > _SHORT_DECIMAL and value < 1:
         count, square = round(1 / float(single)), round(float(single) ** -2)
         if np.float32(1 / count) == single:
             return Fraction(1, count)
-        if square < _LARGEST_SQUARE and np.float32(square**-0.5) == single:
+        roots = [square**-0.5]
+        if square <= _LARGEST_HEAD and not is_double:
+            roots.append(float(f"{roots[0]:.6g}"))  # as Paddle's text spells the scale of attention
+        if square < _LARGEST_SQUARE and single in map(np.float32, roots):
             return 1 / Fraction(_decimal(square**0.5))
     return simplest(Fraction(decimal))

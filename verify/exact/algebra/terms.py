@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .monomials import Factor, Monomial, canonical
 from .nodes import Node, Nodes, Scaled
@@ -12,6 +12,7 @@ from .numbers import Number, ratio, simplest, to_the, unknown_size
 Shape = tuple[int, ...]
 Head = tuple[Any, ...]
 _MOST_PARTS = 4
+_T = TypeVar("_T")
 
 
 class Term(NamedTuple):
@@ -203,34 +204,34 @@ class Terms:
 
     def take(self, x: Term, axis: int, start: int, length: int) -> Term:
         """A range of one axis."""
-        shape = _replaced(x.shape, axis, length)
+        shape = replaced(x.shape, axis, length)
         if x.stored[axis] == 1 or length == x.shape[axis]:
             return x.stretched(shape)
         if not length:
             return self.constant(0, shape)
-        inner, stored = math.prod(x.stored[axis + 1 :]), _replaced(x.stored, axis, length)
+        inner, stored = math.prod(x.stored[axis + 1 :]), replaced(x.stored, axis, length)
         found = self._part_taken(x.node, x.shape[axis] * inner, start * inner, length * inner)
         found = found or self.nodes.part("take", x.node, x.shape[axis], start, length, inner)
         return self._term(found, x.scale, shape, stored)
 
     def put(self, x: Term, axis: int, start: int, size: int) -> Term:
         """With zeros around it, so that one axis has this size."""
-        shape, length = _replaced(x.shape, axis, size), x.shape[axis]
+        shape, length = replaced(x.shape, axis, size), x.shape[axis]
         if length == size or not x.scale:
             return x.stretched(shape)
-        inner, stored = math.prod(x.stored[axis + 1 :]), _replaced(x.stored, axis, size)
-        scale, node = self._filled(x, _replaced(x.stored, axis, length))
+        inner, stored = math.prod(x.stored[axis + 1 :]), replaced(x.stored, axis, size)
+        scale, node = self._filled(x, replaced(x.stored, axis, length))
         return self._term(self.nodes.part("put", node, size, start, length, inner), scale, shape, stored)
 
     def concat(self, parts: Sequence[Term], axis: int) -> Term:
         size = sum(part.shape[axis] for part in parts)
         if all(part.is_uniform and part.scale == parts[0].scale for part in parts):
-            return parts[0].stretched(_replaced(parts[0].shape, axis, size))
-        stored = broadcast(*(_replaced(part.stored, axis, 1) for part in parts))
+            return parts[0].stretched(replaced(parts[0].shape, axis, size))
+        stored = broadcast(*(replaced(part.stored, axis, 1) for part in parts))
         placed: list[Term] = []
         start = 0
         for part in parts:
-            placed.append(self.put(self.filled(part, _replaced(stored, axis, part.shape[axis])), axis, start, size))
+            placed.append(self.put(self.filled(part, replaced(stored, axis, part.shape[axis])), axis, start, size))
             start += part.shape[axis]
         return self.add(*placed)
 
@@ -323,5 +324,5 @@ def _cuts_of(x: Term) -> tuple[int, tuple[tuple[int, int], ...]] | None:
     return None
 
 
-def _replaced(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def replaced(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:
+    return (*items[:index], item, *items[index + 1 :])

@@ -182,6 +182,8 @@ def _extreme(terms: Terms, x: Term, axis: Sequence[int], keepdim: bool, call: Ca
     if any(map(is_unknown, axis)) or 0 in x.shape or (kind in ("any", "all") and call.metas[0].dtype.kind != "b"):
         return None
     axes = axes_of(axis, len(x.shape))
+    if kind in ("any", "all") and any(x.stored[dim] == 1 and is_unknown(x.shape[dim]) for dim in axes):
+        x = terms.filled(x)  # there may be no repetition at all
     sizes = {dim: size for dim, size in enumerate(x.stored) if size != 1}
     stored = [1 if dim in axes else size for dim, size in enumerate(x.stored)]
     found = x._replace(shape=x.stored)

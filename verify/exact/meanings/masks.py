@@ -30,7 +30,8 @@ def step_of(terms: Terms, x: Term) -> Step | None:
         return Step(None, x.scale, x.scale)
     summands = terms.nodes.summands_of(x.node, "later")
     steps = [monomial for monomial in summands if monomial.factors]
-    if len(steps) != 1:
+    heads = [terms.nodes.all[factor.node].head for step in steps for factor in step.factors]
+    if [head and head[0] for head in heads] != ["later"]:
         return None
     low = x.scale * sum(scale for monomial, scale in summands.items() if not monomial.factors)
     return Step(terms.like(x, terms.nodes.product(steps[0])), low, low + x.scale * summands[steps[0]])

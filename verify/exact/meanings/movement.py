@@ -22,7 +22,7 @@ def result_dtype(call: Call) -> np.dtype:
     return np.dtype(call.attributes.get("dtype") or call.metas[0].dtype)
 
 
-def _stored_as(value: Number, dtype: np.dtype) -> Number | None:
+def stored_as(value: Number, dtype: np.dtype) -> Number | None:
     if is_float(dtype):
         return value
     if is_unknown(value):
@@ -48,7 +48,7 @@ def _cast(x: Term, call: Call) -> Term | None:
 @defining(MOVES, "full")
 def _full(terms: Terms, shape: Sequence[int], value: Number, call: Call) -> Term | None:
     is_in_range = is_float(result_dtype(call)) or abs(value) < 2**63
-    stored = _stored_as(value, result_dtype(call)) if is_in_range else None
+    stored = stored_as(value, result_dtype(call)) if is_in_range else None
     return None if stored is None else terms.constant(stored, shape)
 
 
@@ -62,7 +62,7 @@ def _full_like(terms: Terms, x: Term, value: Number, call: Call) -> Term | None:
 
 @defining(MOVES, "full_with_tensor")
 def _full_with_tensor(terms: Terms, sizes: Sizes, value: Term, shape: Sequence[Number], call: Call) -> Term | None:
-    stored = _stored_as(value.scale, result_dtype(call)) if _cast(value, call) or not is_unknown(value.scale) else None
+    stored = stored_as(value.scale, result_dtype(call)) if _cast(value, call) or not is_unknown(value.scale) else None
     return None if stored is None else terms.constant(stored, [sizes.of_number(size) for size in shape])
 
 
@@ -70,7 +70,7 @@ def _full_with_tensor(terms: Terms, sizes: Sizes, value: Term, shape: Sequence[N
 def _assign_value(terms: Terms, shape: Sequence[int], values: Sequence[Number], call: Call) -> Term | None:
     if not 0 < len(values) <= MOST_ELEMENTS or (any(map(is_unknown, values)) and not is_float(result_dtype(call))):
         return None
-    elements = [terms.constant(_stored_as(value, result_dtype(call)) or 0, [1]) for value in values]
+    elements = [terms.constant(stored_as(value, result_dtype(call)) or 0, [1]) for value in values]
     return terms.reshape(terms.concat(elements, 0), shape)
 
 
@@ -91,14 +91,17 @@ def positions(terms: Terms, count: int) -> Term:
 @defining(MOVES, "arange")
 def _arange(terms: Terms, sizes: Sizes, start: Number, end: Number, step: Number, call: Call) -> Term | None:
     dtype = result_dtype(call)
-    is_whole = start.denominator == step.denominator == 1 and dtype.kind == "i" and dtype.itemsize >= 4
-    if step != 1 and any(map(is_unknown, (start, end, step))) or not is_whole and not is_float(dtype):
+    is_counted = all(not is_float(tensor.dtype) for tensor in call.metas)
+    is_whole = start.denominator == step.denominator == 1 and (is_counted or not is_unknown(start))
+    is_exact = is_float(dtype) or (is_whole and dtype.kind == "i" and dtype.itemsize >= 4)
+    if not is_exact or (step != 1 and any(map(is_unknown, (start, end, step)))):
         return None
     if is_unknown(end - start):
-        is_counted = all(not is_float(tensor.dtype) for tensor in call.metas)
         count = sizes.of_number(end - start) if is_counted else terms.size(("rounded up", end - start))
+    elif call.relation and (result := call.relation.result_metas[0]):
+        count = result.shape[0]
     else:
-        count = call.relation.result_metas[0].shape[0] if call.relation else max(math.ceil(end - start), 0)  # pyright: ignore[reportOptionalMemberAccess]
+        count = max(math.ceil(end - start), 0)
     return terms.add(positions(terms, count).times(step), terms.constant(start))
 
 

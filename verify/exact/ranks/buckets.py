@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from ....dialects.define.definition import dist, pd
+from ....dialects.define.definition import Op, dist, pd
 from ....dialects.dist.placement import Mesh
+from ....dialects.errors import ShapeError
 from ....dialects.ir.operation import DefinedOp, is_op
-from ....dialects.types import DYNAMIC, meta_of
+from ....dialects.types import DYNAMIC, meta, meta_of
 from ..algebra.numbers import is_unknown
+from ..algebra.terms import replaced
 from ..meanings.sizes import meta_with
 from .collectives import all_gather, collective, reduce_scatter
 from .local_ops import LocalOps
@@ -92,19 +94,17 @@ class Buckets:
     def _packed(self, value: SSAValue) -> Piece | None:
         op, found = value.owner, self._value_of(value)
         if isinstance(op, DefinedOp) and self._is_packing(op):
-            moved = self._moved(op, self._packed)
-            if moved and (piece := moved[op.results.index(value)]):  # pyright: ignore[reportArgumentType]
-                return piece
+            for result, piece in zip(op.results, self._moved(op, self._packed)):
+                if result is value and piece:
+                    return piece
         return Piece(found, meta_of(value).shape) if not isinstance(found, Ids) else None
 
     def _is_packing(self, op: DefinedOp) -> bool:
         """A model's own reshapes and transposes give values that can be followed, and are left alone."""
         if is_op(op, pd.reshape):
-            reader = op.results[0].get_user_of_unique_use()
-            return is_op(reader, pd.concat) or (is_op(reader, pd.transpose) and self._is_packing(reader))  # pyright: ignore[reportArgumentType]
+            return _is_read_by(op, pd.concat) or _is_read_by(op, pd.transpose, pd.reshape, pd.concat)
         if is_op(op, pd.transpose):
-            reader = op.results[0].get_user_of_unique_use()
-            return is_op(reader, pd.reshape) and is_op(reader.results[0].get_user_of_unique_use(), pd.concat)  # pyright: ignore[reportOptionalMemberAccess]
+            return _is_read_by(op, pd.reshape, pd.concat)
         return is_op(op, pd.concat, pd.split, pd.slice)
 
     def _sent(self, op: DefinedOp, piece: Piece) -> Piece | None:
@@ -132,7 +132,7 @@ class Buckets:
             return None
         ranks = self._ranks
         made = ranks.settled(reduce_scatter(ranks, source, ranks.real(over.names), dim, kind))
-        return Piece(made, _with_size(piece.shape, dim, room), dim, ((_OWN, room),) if piece.runs else ())
+        return Piece(made, replaced(piece.shape, dim, room), dim, ((_OWN, room),) if piece.runs else ())
 
     def _gathered(self, piece: Piece, source: Held, over: Mesh) -> Piece | None:
         ranks, axes = self._ranks, self._ranks.real(over.names)
@@ -146,7 +146,7 @@ class Buckets:
             return None
         outer = math.prod(piece.shape[:dim])
         swapped = (outer, over.size) if outer > 1 and over.size > 1 else None
-        return Piece(made, _with_size(piece.shape, dim, room * over.size), dim, runs, swapped)
+        return Piece(made, replaced(piece.shape, dim, room * over.size), dim, runs, swapped)
 
     def _of_message(self, op: DefinedOp, message: Message) -> Sequence[Message | Piece | None]:
         if is_op(op, dist.wait, pd.depend):
@@ -159,9 +159,8 @@ class Buckets:
 
     def _piece_by_piece(self, op: DefinedOp, message: Message) -> Sequence[Message | None]:
         """An op that treats each element alike, on messages that are laid out alike and on single numbers."""
-        shape, relation = meta_of(op.operands[0]).shape, op.call.relation
-        batch = self._ops.meanings.function(op.call).batch_factors
-        if relation is None or any(n != 1 and x not in batch for n, x in zip(shape, relation.operands[0])):
+        relation = op.call.relation
+        if relation is None or not self._treats_all_alike(op):
             return ()
         columns: list[Sequence[Value]] = []
         for value, factors in zip(op.operands, relation.operands):
@@ -181,6 +180,16 @@ class Buckets:
             else None
             for index, factors in enumerate(relation.results)
         ]
+
+    def _treats_all_alike(self, op: DefinedOp) -> bool:
+        """A piece has other dimensions than its message, so even one of size 1 must mean nothing to the op."""
+        tensors = zip(op.operands, op.call.metas)
+        wide = [meta([max(n, 2) for n in x.shape], x.dtype) if value in self.sent else x for value, x in tensors]
+        try:
+            function = self._ops.meanings.function(op.call.with_metas(tuple(wide)))
+        except ShapeError:
+            return False
+        return function.relation is not None and function.batch_factors.issuperset(function.relation.operands[0])
 
     def _of_pieces(self, op: DefinedOp, operands: Sequence[Any]) -> Sequence[Any]:
         if lost := next((x for x in operands if isinstance(x, Lost)), None):
@@ -230,7 +239,7 @@ class Buckets:
         if any(start == _OWN for start, _ in runs):
             is_padded = runs[0] == (_OWN, 0) and [start for start, _ in runs[1:]] == [None]
             return Piece(first.source, first.shape, dim, ((_OWN, DYNAMIC),)) if is_padded else None
-        return Piece(first.source, meta_of(op.results[0]).shape, dim, _merged(runs))
+        return Piece(first.source, meta_of(op.results[0]).shape, dim, _merged(runs) or ((None, 0),))
 
     def _front(self, op: DefinedOp, piece: Piece, source: Held) -> Piece | None:
         """An uneven shard, padded to a common length or back to its own."""
@@ -239,7 +248,9 @@ class Buckets:
             return None
         if len(op.operands) == 1:
             room = op["ends"][0]
-            return Piece(source, _with_size(piece.shape, piece.dim, room), piece.dim, ((_OWN, room),))
+            if room < self._ranks.largest(source.local[piece.dim]):
+                return None
+            return Piece(source, replaced(piece.shape, piece.dim, room), piece.dim, ((_OWN, room),))
         end = self._value_of(op.operands[1])
         is_own_size = isinstance(end, Local) and end.term.is_uniform and end.term.scale == source.local[piece.dim]
         return Piece(source, meta_of(op.results[0]).shape) if is_own_size and len(op.operands) == 2 else None
@@ -247,6 +258,16 @@ class Buckets:
 
 def starts_message(op: DefinedOp) -> bool:
     return "over" in op.call.attributes or op.DEFINITION is pd.coalesce_tensor
+
+
+def _is_read_by(op: Operation, *chain: Op) -> bool:
+    """Whether its only reader is the first of these ops, whose only reader is the second, and so on."""
+    for wanted in chain:
+        reader = op.results[0].get_user_of_unique_use()
+        if reader is None or not is_op(reader, wanted):
+            return False
+        op = reader
+    return True
 
 
 def _is_plain(piece: Piece, value: SSAValue) -> bool:
@@ -284,9 +305,5 @@ def _cut(piece: Piece, dim: int, lengths: Sequence[int]) -> Sequence[Piece]:
         for (start, size), at in zip(runs, accumulate((size for _, size in runs), initial=0)):
             begin, end = max(at, low), min(at + size, low + length)
             own += [(None if start is None else start + begin - at, end - begin)] if begin < end else []
-        parts.append(Piece(piece.source, _with_size(piece.shape, dim, length), dim, tuple(own) or ((None, 0),)))
+        parts.append(Piece(piece.source, replaced(piece.shape, dim, length), dim, tuple(own) or ((None, 0),)))
     return parts
-
-
-def _with_size(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
-    return (*shape[:dim], size, *shape[dim + 1 :])

@@ -6,7 +6,8 @@ from typing import Any
 from ....dialects.define.call import Call
 from ....dialects.define.dims import axis_of
 from ....dialects.define.signature import call_by_name
-from ..algebra.numbers import unknown
+from ....dialects.types import Meta
+from ..algebra.numbers import Number, unknown
 from ..algebra.terms import Term
 from .mesh import Ranks
 from .values import Axes, Fault, Held, Local, listed
@@ -100,17 +101,23 @@ def collective(ranks: Ranks, call: Call, x: Held | Local) -> Held | Local:
     axes = ranks.real(call.attributes["over"].names)
     if isinstance(x, Local):
         return _of_sizes(ranks, call, x.term, axes)
-    if call.attributes.get("kind") == "sum" and call.metas[0].dtype.kind == "b":
-        raise Fault("the verifier cannot follow a sum of booleans")
+    expect_reducible(call.attributes.get("kind", ""), call.metas[0])
     arguments = {**call.attributes, "ranks": ranks, "x": x, "axes": axes}
     return ranks.settled(call_by_name(COLLECTIVES[call.op.name], arguments))
+
+
+def expect_reducible(kind: str, tensor: Meta) -> None:
+    """These reductions would change a value that only one rank hands in, or add otherwise than numbers do."""
+    is_boolean = tensor.dtype.kind == "b"
+    if (kind == "sum" and is_boolean) or (kind in ("any", "all") and not is_boolean):
+        raise Fault(f"the verifier cannot follow a reduction of {tensor.dtype} by {kind!r}")
 
 
 def _of_sizes(ranks: Ranks, call: Call, x: Term, axes: Axes) -> Held | Local:
     """The sizes of all shards add up to the whole, or are listed to find where each starts."""
     if x.is_uniform and set(x.shape) <= {1} and ranks.is_size(x.scale):
         if call.op.name == "dist.all_gather":
-            return Local(listed_sizes(ranks, x.scale, axes))  # pyright: ignore[reportArgumentType]
+            return Local(listed_sizes(ranks, x.scale, axes))
         varying = ranks.varying(x.scale.numerator)
         summed = tuple(axis for axis in varying if axis in axes)
         is_last = varying[len(varying) - len(summed) :] == summed and len(set(varying)) == len(varying)
@@ -121,7 +128,7 @@ def _of_sizes(ranks: Ranks, call: Call, x: Term, axes: Axes) -> Held | Local:
     raise Fault("the verifier cannot follow a collective of {0}, which depends on the rank's position")
 
 
-def listed_sizes(ranks: Ranks, local: int, axes: Axes) -> Term:
+def listed_sizes(ranks: Ranks, local: Number, axes: Axes) -> Term:
     return ranks.terms.atom(("sizes", local, axes), [], [ranks.count(axes)])
 
 

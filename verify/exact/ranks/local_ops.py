@@ -7,7 +7,7 @@ from ....dialects.define.call import Call
 from ....dialects.define.definition import pd
 from ....dialects.define.dims import flatten
 from ....dialects.errors import ShapeError
-from ....dialects.types import Meta, meta, meta_of_type
+from ....dialects.types import Meta, is_float, meta, meta_of_type
 from ..algebra.numbers import Number, is_unknown
 from ..algebra.terms import Shape, Term
 from ..meanings.evaluation import Meanings, without_fed
@@ -54,6 +54,7 @@ class LocalOps:
             **{name + suffix: self._index for name in (*routing.READS, *routing.WRITES) for suffix in ("", "_grad")},
             "nonzero": self._nonzero,
             "full_with_tensor": self._full,
+            "scale": self._scale,
             "subtract": self._subtract,
             "where": self._where,
         }
@@ -128,7 +129,8 @@ class LocalOps:
                     values.update(zip(op.results, made))
                     continue
                 except Fault as error:
-                    names = [f"{{{x.index}}}" if x in body.block.args else "a value inside" for x in op.operands]  # pyright: ignore[reportAttributeAccessIssue]
+                    arguments: dict[object, str] = {x: f"{{{x.index}}}" for x in body.block.args}
+                    names = [arguments.get(x, "a value inside") for x in op.operands]
                     fault = Fault(error.text.format(*names), error.is_certain)
             values.update(dict.fromkeys(op.results, fault))
         return [None if value is None else values[value] for value in flatten(body.results)]
@@ -138,7 +140,10 @@ class LocalOps:
         if len(terms) < len(operands):
             index = next(index for index, x in enumerate(operands) if not isinstance(x, Held))
             raise Fault(f"the verifier cannot follow this use of {{{index}}}, which depends on the rank's position")
-        return [x and self.ranks.from_formula(x) for x in self.meanings.apply(call, terms, declared)]
+        results = self.meanings.apply(call, terms, declared)
+        if any(is_unknown(size) for x in results if x for size in x.shape):
+            raise Fault("the verifier cannot follow a shape that depends on the rank's position")
+        return [x and self.ranks.from_formula(x) for x in results]
 
     def _on_mesh(self, call: Call, operands: Sequence[Known]) -> Results:
         name, ranks = call.op.name, self.ranks
@@ -279,6 +284,18 @@ class LocalOps:
         (is_before,) = self.meanings.apply(comparison, [positions(self.terms, count), position(self.ranks, axes)])
         assert is_before is not None
         return self.terms.sum(self.terms.multiply(listed_sizes(self.ranks, local, axes), is_before), [0]).scale
+
+    def _scale(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
+        """Each rank adds the bias to its part of a sum."""
+        x, bias = operands[0], call.attributes["bias"]
+        if not (isinstance(x, Held) and x.partial and x.kind == "sum" and bias and is_float(call.metas[0].dtype)):
+            return None
+        (scaled,) = self._by_relation(call.with_attributes(bias=0.0), operands, declared)
+        (added,) = self.meanings.apply(call, [self.terms.constant(0, x.term.shape), *self._fed(call, operands)])
+        assert isinstance(scaled, Held) and added is not None
+        count = self.ranks.count(list(x.partial))
+        self.ranks.note = f"{{0}} is {x}, so the bias counts {count} times"
+        return [scaled._replace(term=self.terms.add(scaled.term, added.times(count)))]
 
     def _subtract(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
         x, y = operands

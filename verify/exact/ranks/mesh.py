@@ -34,6 +34,14 @@ class Ranks:
                 self._parts[size] = (whole, axis)
         return size
 
+    def largest(self, local: int) -> int:
+        """Over all ranks."""
+        for part in self._parts_in(local):
+            whole, axis = self._parts[part]
+            most = self.largest(whole) if part in self._routed else -(-self.largest(whole) // self.ways[axis])
+            local = local // part * most
+        return local
+
     def routed(self, size: int, axes: Sequence[str], cause: object) -> int:
         """The local size of rows that lie on the ranks by their data. They are no range of the whole."""
         for axis in axes:

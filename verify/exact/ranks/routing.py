@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ....dialects.define.call import Call
+from ....dialects.types import Meta
 from ..algebra.numbers import Number, unknown
 from ..algebra.terms import Term
 from ..meanings.evaluation import Meanings
@@ -34,13 +35,13 @@ class Routing:
         self._routes: dict[Number, tuple[Cut, Cut]] = {}
         """By the start that is taken from the coordinates: the tokens, and the rows that point at them."""
 
-    def nonzero(self, call: Call, x: Held, declared: Sequence[object]) -> Ids | None:
+    def nonzero(self, call: Call, x: Held, declared: Sequence[Meta | None]) -> Ids | None:
         dims = [dim for dim, axes in enumerate(x.axes) if axes]
         if len(dims) != 1 or x.partial:
             return None
         (dim,) = dims
         self.ranks.expect_in_order(x.local[dim])
-        (found,) = self.meanings.apply(call, [x.term], declared)  # pyright: ignore[reportArgumentType]
+        (found,) = self.meanings.apply(call, [x.term], declared)
         assert found is not None
         tokens = Cut(x.term.shape[dim], x.local[dim], x.axes[dim])
         rows = Cut(found.shape[0], self.ranks.routed(found.shape[0], tokens.axes, (dim, tokens)), tokens.axes)
@@ -54,9 +55,11 @@ class Routing:
         """`results` are those of the op on the whole coordinates. Their starts move with them."""
         starts = [x.start if isinstance(x, Ids) else self.terms.constant(0, x.term.shape) for x in operands]
         is_exact = call.op.short_name != "cast" or call.attributes["dtype"] in ("int32", "int64")
-        if not is_exact or len(operands) != call.operand_count or not all(isinstance(x, Held) for x in results):
+        held = [x for x in results if isinstance(x, Held)]
+        if not is_exact or len(operands) != call.operand_count or len(held) < len(results):
             raise Fault(_UNFOLLOWED)
-        return list(map(with_start, results, self.meanings.apply(call, starts)))  # pyright: ignore
+        moved = filter(None, self.meanings.apply(call, starts))
+        return [with_start(x, start) for x, start in zip(held, moved, strict=True)]
 
     def indexed(
         self, call: Call, operands: Sequence[Held | Ids], apply: Callable[[Sequence[Held]], Sequence[object]]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from ..algebra.terms import Shape, Term
+from ..algebra.terms import Shape, Term, replaced
 
 Axes = tuple[str, ...]
 
@@ -34,8 +34,8 @@ class Held(NamedTuple):
 
     def with_dim(self, dim: int, local: int, axes: Axes, size: int | None = None) -> "Held":
         """Only a dimension that repeats can take another `size`."""
-        term = self.term if size is None else self.term.stretched(_replaced(self.term.shape, dim, size))
-        return Held(term, _replaced(self.local, dim, local), _replaced(self.axes, dim, axes), self.partial, self.kind)
+        term = self.term if size is None else self.term.stretched(replaced(self.term.shape, dim, size))
+        return Held(term, replaced(self.local, dim, local), replaced(self.axes, dim, axes), self.partial, self.kind)
 
     def __str__(self) -> str:
         facts = [f"split over {listed(axes)} along dimension {dim}" for dim, axes in enumerate(self.axes) if axes]
@@ -79,7 +79,3 @@ Value = Held | Local | Ids | Lost
 
 def listed(axes: Axes | list[str]) -> str:
     return ", ".join(axes).replace("{", "{{").replace("}", "}}")
-
-
-def _replaced(items: tuple, index: int, item: object) -> tuple:  # pyright: ignore[reportMissingTypeArgument]
-    return (*items[:index], item, *items[index + 1 :])
