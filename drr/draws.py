@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..dialects.define.kinds import BOOL, DTYPE, TEXT, FloatKind, IntKind, ListKind
@@ -11,7 +11,7 @@ from ..dialects.define.signature import REQUIRED, AttrSpec
 
 _T = TypeVar("_T")
 
-_REPEATED = 0.85
+_REDRAWN_ON_RETRY = 0.4
 _WORDS = (
     ("NCHW", "NHWC"),
     ("NCDHW", "NDHWC"),
@@ -34,22 +34,38 @@ _FRACTIONS = ("p", "rate", "prob", "probability", "momentum", "mu", "beta1", "be
 class Choices:
     """Each choice has a key and options, the simplest first.
 
-    Without `draw`, it repeats those that were `taken`, and is else simplest. With both, it repeats most of them.
+    Without `draw`, it repeats those that were `taken`, and is else simplest. With both, it draws a share of them again,
+    `redrawn`. Those that are `fixed` are never drawn.
     """
 
-    def __init__(self, draw: random.Random | None = None, taken: Mapping[Hashable, int] = {}) -> None:
+    def __init__(
+        self,
+        draw: random.Random | None = None,
+        taken: Mapping[Hashable, int] = {},
+        fixed: Mapping[Hashable, int] = {},
+        redrawn: float = 0.15,
+    ) -> None:
         self.draw = draw
-        self._given = taken
+        self._given = {**taken, **fixed}
+        self._fixed = fixed
+        self._redrawn = redrawn
         self.taken: dict[Hashable, int] = {}
-        self.varied: dict[Hashable, int] = {}
-        """How many options each choice of a spelling or an attribute had."""
+        self.counts: dict[Hashable, int] = {}
+        """How many options each choice had."""
+        self.settings: set[Hashable] = set()
+        """The choices of attributes and of optional inputs, which often change no result."""
 
-    def pick(self, key: Hashable, options: Sequence[_T], weights: Sequence[float] | None = None) -> _T:
-        if self.draw is None or (key in self._given and self.draw.random() < _REPEATED):
+    def pick(
+        self, key: Hashable, options: Sequence[_T], weights: Sequence[float] | None = None, is_retry: bool = False
+    ) -> _T:
+        """`is_retry` says that what was picked for an op did not fit it."""
+        redrawn = _REDRAWN_ON_RETRY if is_retry else self._redrawn
+        if self.draw is None or key in self._fixed or (key in self._given and self.draw.random() >= redrawn):
             index = min(self._given.get(key, 0), len(options) - 1)
         else:
             (index,) = self.draw.choices(range(len(options)), weights)
         self.taken[key] = index
+        self.counts[key] = len(options)
         return options[index]
 
 
@@ -65,6 +81,8 @@ def _candidates(spec: AttrSpec, usual: Sequence[Any], shape: Sequence[int]) -> S
         return [False, True]
     if kind is DTYPE:
         return ["float32", "float64", "float16", "int32", "bool"]
+    if kind is TEXT and spec.name == "equation":
+        return [near for equation in usual for near in _equations_near(equation)]
     if kind is TEXT:
         return [word for words in _WORDS if any(value in words for value in usual) for word in words]
     if isinstance(kind, FloatKind):
@@ -82,7 +100,19 @@ def _numbers(name: str) -> list[float]:
         return [0.5, 1e-3, 1e-8]
     if name.rpartition("_")[2] in _FRACTIONS:
         return [0.0, 1.0, 0.25, 0.75]
-    return [0.0, 1.0, -1.0, 0.5, 2.5, -0.25, 30.0]
+    return [0.0, 1.0, -1.0, 0.5, 2.5, -0.25, 30.0, math.inf]
+
+
+def _equations_near(equation: str) -> Iterator[str]:
+    """With two neighbouring letters swapped, or a letter left out or replaced by the one before it."""
+    for at, letter in enumerate(equation):
+        if not letter.isalpha():
+            continue
+        before, after = equation[:at], equation[at + 1 :]
+        yield before + after
+        if before[-1:].isalpha():
+            yield before[:-1] + letter + before[-1] + after
+            yield before + before[-1] + after
 
 
 def _lists(name: str, usual: Sequence[Any], shape: Sequence[int]) -> list[tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """Programs that are instances of a pattern's source graph, for checking the pattern."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from .shapes import ShapeSpec
 
 _REDRAWS = 8
 _OPEN = 5
-"""The size at run time of what is declared dynamic. No product of the other sizes is a multiple of it."""
+"""Stands for a size that is declared dynamic, and is its usual value at run time. No other size is a multiple."""
 _SIZES = (1, 2, 3, 4, _OPEN, 0)
 _SIZE_WEIGHTS = {
     "usual": (0, 1, 1, 1, 0, 0),
@@ -34,6 +35,9 @@ _SIZE_WEIGHTS = {
 }
 _ANY_SHAPE = tuple(map(ShapeSpec.parse, ("rows columns", "columns", "", "rows 1", "1 columns", "depth rows columns")))
 _GROUP_SIZE = 3
+_CHANNELS_LAST = ("NHWC", "NDHWC")
+ONE_SIZE = "one size for all"
+"""The choice that makes all sizes equal. Far more shapes then fit each other, and no type gives a wrong rewrite away."""
 
 
 class Feed(NamedTuple):
@@ -43,6 +47,13 @@ class Feed(NamedTuple):
     dtype: str
     is_positive: bool = False
     is_weight: bool = False
+    is_index: bool = False
+
+    def shape_with(self, dynamic_size: int | None) -> tuple[int, ...]:
+        """Its shape if dynamic sizes are not their usual one."""
+        if dynamic_size is None or self.is_weight:
+            return self.shape
+        return tuple(_at_run_time(size, dynamic_size) for size in self.shape)
 
 
 @dataclass(frozen=True)
@@ -51,12 +62,8 @@ class Instance:
     feeds: dict[str, Feed]
     gradients: frozenset[str]
     """The fetches that are gradients."""
-
-    @property
-    def edge(self) -> str | None:
-        """The edge case that its sizes are, if any."""
-        sizes = [size for feed in self.feeds.values() for size in feed.shape]
-        return "empty" if 0 in sizes else "dynamic" if DYNAMIC in _declared(sizes) else None
+    edges: frozenset[str]
+    """The edge cases that its sizes, dtypes and attributes are."""
 
 
 class _Sampler:
@@ -65,24 +72,33 @@ class _Sampler:
     def __init__(self, pattern: Pattern, choices: Choices, dtype: str, sizes: str) -> None:
         self.pattern = pattern
         self.choices = choices
-        self.dtype = dtype
         self.sizes = sizes
         self.member = 0
         """Which match of a group is being built."""
         self.known: dict[Any, Any] = {}
         self.feeds: dict[str, Feed] = {}
         self.tensors: list[Symbol] = []
+        self.edges: set[str] = set()
+        self.is_retry = False
         attributes = (value for op in pattern.source.ops for value in op.attributes.values())
         open_count = sum(isinstance(value, Capture) and not value.is_closed for value in attributes)
         self.daring = min(0.6, 2 / max(open_count, 1))
         """How often an open attribute leaves its samples. If many did so at once, few instances would be rewritten."""
+        self.dtype = choices.pick("dtype", (dtype, _other_float(dtype), "int32"), (1, 0, 0))
+        self.one_size = choices.pick(ONE_SIZE, (None, 2, 3, 4, _OPEN), (1, 0, 0, 0, 0))
+        has_layout = any(isinstance(op.attributes.get("data_format"), Capture) for op in pattern.source.ops)
+        self.is_channels_last = has_layout and choices.pick("channels last", (False, True), (1, 0))
 
     def pick(self, key: Hashable, options: Sequence[Any], weights: Sequence[float] | None = None) -> Any:
-        return self.choices.pick((self.member, key), options, weights)
+        return self.choices.pick((self.member, key), options, weights, self.is_retry)
+
+    def setting(self, key: Hashable, options: Sequence[Any], weights: Sequence[float] | None = None) -> Any:
+        self.choices.settings.add((self.member, key))
+        return self.pick(key, options, weights)
 
     def shape(self, spec: ShapeSpec, owner: Hashable) -> tuple[int, ...]:
         def size(name: Hashable) -> int:
-            return self.pick((owner, name), _SIZES, _SIZE_WEIGHTS[self.sizes])
+            return self.one_size or self.pick((owner, name), _SIZES, _SIZE_WEIGHTS[self.sizes])
 
         def rank() -> int:
             return self.pick("rank", range(4), (0, 1, 1, 0) if self.sizes == "usual" else None)
@@ -91,10 +107,13 @@ class _Sampler:
 
     def feed(self, name: str, feed: Feed) -> Symbol:
         name = name if name not in self.feeds else f"{name}.{len(self.feeds)}"
+        declared = feed.shape if feed.is_weight else _declared(feed.shape)
+        if 0 in declared:
+            self.edges.add("empty")
+        if DYNAMIC in declared:
+            self.edges.add("dynamic")
         self.feeds[name] = feed
-        if feed.is_weight:
-            return pd.parameter(name=name, shape=feed.shape, dtype=feed.dtype)
-        return pd.data(name=name, shape=_declared(feed.shape), dtype=feed.dtype)
+        return (pd.parameter if feed.is_weight else pd.data)(name=name, shape=declared, dtype=feed.dtype)
 
     def get(self, term: Any) -> Any:
         if isinstance(term, list):
@@ -109,11 +128,10 @@ class _Sampler:
     def make(self, term: Value) -> Any:
         if isinstance(term, Either):
             if term.which not in self.known:
-                self.choices.varied[self.member, term.which] = len(term.which.samples)
                 self.known[term.which] = self.pick(term.which, term.which.samples[::-1])
             return self.get(term.options[self.known[term.which]])
         if isinstance(term, Input):
-            if term.optional and self.pick((term, "is absent"), (True, False)):
+            if term.optional and self.setting((term, "is absent"), (True, False)):
                 return None
             if term.is_list:
                 return [self.input(term, item) for item in range(self.pick((term, "length"), (1, 2, 3, 4)))]
@@ -136,19 +154,29 @@ class _Sampler:
             others = 0 if self.sizes == "usual" else 1 / (len(self.pattern.inputs) + 1)
             weights = [1, *[others] * (len(specs) - 1)]
         shape = self.shape(self.pick((term, item, "shape"), specs, weights), (term, item))
-        if term.examples and (self.sizes != "usual" or self.choices.draw is None):
+        if term.examples and self.one_size:
+            shape = tuple(self.one_size if size > 1 else size for size in shape)
+        if term.examples:
             shape = self.altered(shape, (term, item))
-        self.tensors.append(
-            self.feed(term.name, Feed(shape, term.dtype or self.dtype, term.positive, bool(term.weight)))
-        )
+        if self.is_channels_last and len(shape) > 3 and not self.is_filter(term):
+            shape = (shape[0], *shape[2:], shape[1])
+        dtype = term.dtype or self.pick((term, "dtype"), (self.dtype, _other_float(self.dtype)), (1, 0))
+        if not term.dtype and dtype == "int32":
+            self.edges.add("integer")
+        feed = Feed(shape, dtype, term.positive, bool(term.weight), is_index=bool(term.dtype))
+        self.tensors.append(self.feed(term.name, feed))
         return self.tensors[-1]
+
+    def is_filter(self, term: Input) -> bool:
+        roles = (zip(op.definition.operands, op.operands) for op in self.pattern.source.ops)
+        return any(spec.name == "filter" and operand is term for pairs in roles for spec, operand in pairs)
 
     def altered(self, shape: tuple[int, ...], owner: Hashable) -> tuple[int, ...]:
         """Now and then, a shape near the one that the pattern's author thought of."""
         others = [shape[1:], (1, *shape), (2, *shape), shape[::-1]]
         others += [(*shape[:axis], size, *shape[axis + 1 :]) for axis in range(len(shape)) for size in (1, 3)]
-        usual = len(others) * len(self.pattern.inputs) / 2
-        return self.pick((owner, "is altered"), [shape, *others], [usual, *[1] * len(others)])
+        weights = [len(others) * len(self.pattern.inputs) / 2, *[self.sizes != "usual"] * len(others)]
+        return self.pick((owner, "is altered"), [shape, *others], weights)
 
     def build(self, op: SourceOp, wanted: Result) -> tuple[Any, ...]:
         """Attributes and sizes that this op is the first to draw are drawn again until they fit its operands."""
@@ -159,6 +187,7 @@ class _Sampler:
                 return self.build_once(op, operands, wanted)
             except ShapeError:
                 self.known = dict(before)
+                self.is_retry = True
         return self.build_once(op, operands, wanted)
 
     def build_once(self, op: SourceOp, operands: list[Any], wanted: Result) -> tuple[Any, ...]:
@@ -173,7 +202,10 @@ class _Sampler:
             elif key not in self.known:
                 self.known[key] = self.attribute(key, term, op.definition.attribute[name], shape, wanted)
             attributes[name] = self.known[key]
+        self.is_retry = False
         made = op.definition(*operands, **attributes)
+        if any(attributes[name] == math.inf for name, term in op.attributes.items() if isinstance(term, Capture)):
+            self.edges.add("infinite")
         return made if isinstance(made, tuple) else (made,)
 
     def attribute(self, key: Hashable, term: Capture, spec: AttrSpec, shape: Sequence[int], wanted: Result) -> Any:
@@ -189,9 +221,10 @@ class _Sampler:
         others = [] if term.is_closed else open_values(spec, usual, shape)
         if not usual and not others:
             raise ShapeError(f"attribute {spec.name} needs samples: write attribute(...)")
+        if self.is_channels_last and (layouts := [value for value in (*usual, *others) if value in _CHANNELS_LAST]):
+            return layouts[0]
         weights = [(1 - self.daring) / len(usual) for _ in usual] + [self.daring / len(others) for _ in others]
-        self.choices.varied[self.member, key] = len(usual) + len(others)
-        return self.pick(key, [*usual, *others], weights)
+        return self.setting(key, [*usual, *others], weights)
 
     def outputs(self) -> list[Symbol]:
         """A replaced value that only one spelling has is fetched only if that spelling was drawn."""
@@ -199,7 +232,10 @@ class _Sampler:
             self.get(root)
         real = (old for old, new in self.pattern.replacements.items() if not isinstance(new, Outline))
         present = (old for old in real if origin_of(old) in self.known)
-        return [tensor for tensor in flatten(map(self.get, present)) if tensor is not None]
+        outputs = [tensor for tensor in flatten(map(self.get, present)) if tensor is not None]
+        # The engine refuses a rewrite that loses a result, but only if something reads it.
+        reads_all = len(outputs) < 2 or self.choices.pick("all results are read", (True, False), (3, 1))
+        return outputs if reads_all else outputs[:1]
 
     def further_members(self, key: Sequence[Any]) -> list[Symbol]:
         shared = set(terms_in(key))
@@ -228,6 +264,15 @@ def _declared(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(DYNAMIC if size and size % _OPEN == 0 else size for size in shape)
 
 
+def _at_run_time(size: int, actual: int) -> int:
+    """With each dynamic factor of the size as `actual`."""
+    return actual * _at_run_time(size // _OPEN, actual) if size and size % _OPEN == 0 else size
+
+
+def _other_float(dtype: str) -> str:
+    return "float16" if dtype == "float32" else "float32"
+
+
 def sample_instance(pattern: Pattern, choices: Choices, dtype: str, sizes: str, with_backward: bool) -> Instance:
     """Raises ShapeError if the spellings, sizes and attributes that were chosen do not fit together."""
     block = Block()
@@ -243,4 +288,5 @@ def sample_instance(pattern: Pattern, choices: Choices, dtype: str, sizes: str, 
         names = [f"out{index}" for index in range(len(outputs) + len(gradients))]
         for index, output in enumerate([*outputs, *gradients]):
             pd.fetch(output, name=names[index], col=index)
-    return Instance(new_program(block), sampler.feeds, frozenset(names if spells_gradients else names[len(outputs) :]))
+    gradient_names = names if spells_gradients else names[len(outputs) :]
+    return Instance(new_program(block), sampler.feeds, frozenset(gradient_names), frozenset(sampler.edges))

@@ -34,7 +34,7 @@ from .shapes import ShapeSpec
 
 # Attributes that change no result, so a pattern need not mention them.
 _INERT = {"place", "infer_flags", "sparse", "min_row_size_to_use_multithread"}
-EDGE_CASES = ("zero", "tied", "tiny", "large", "infinite", "empty", "dynamic")
+EDGE_CASES = ("zero", "tied", "tiny", "large", "infinite", "empty", "dynamic", "integer")
 
 
 def tensor(

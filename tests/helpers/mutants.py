@@ -1,6 +1,6 @@
 """Wrong patterns, each made by one small change to a right one."""
 
-import zlib
+import hashlib
 from contextlib import contextmanager
 
 from pirkit.dialects.define.definition import OPS, Op
@@ -69,8 +69,8 @@ def mutants(pattern):
                 yield f"{op.definition.short_name} may have any {key}", changed(op, "attributes", opened)
 
 
-def sampled_mutants(pattern, count):
+def sampled_mutants(pattern, count, seed):
     """The same ones from run to run, and mostly still after the pattern has been edited."""
     found = dict(mutants(pattern))
-    chosen = sorted(found, key=lambda words: zlib.crc32(f"{pattern.name}: {words}".encode()))[:count]
+    chosen = sorted(found, key=lambda words: hashlib.sha1(f"{seed} {pattern.name}: {words}".encode()).digest())[:count]
     return {words: found[words] for words in chosen}

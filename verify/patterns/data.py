@@ -20,6 +20,7 @@ _TINY = (1e-2, 1e-3, 1e-5, 1e-10, 1e-25)
 _AROUND = (1.0, 1.0, 0.99, 1.01, 0.5, 2.0, -1.0)
 """Multiples of a constant that an op holds."""
 _MOST_CONSTANTS = 3
+_MOST_INTEGER = 9
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,22 @@ class Case:
     draw: Callable[[np.random.Generator, Shape], np.ndarray]
     size: float = 1.0
     """Of its numbers."""
+    dynamic_size: int | None = None
 
     def inputs(self, feeds: Mapping[str, Feed], rng: np.random.Generator) -> Tensors:
         """All inputs are of this kind, or one is, or some are. The others are ordinary."""
         names = [name for name, feed in feeds.items() if not (feed.is_weight and self.edge == "infinite")]
         count = rng.choice([len(names), len(names), 1, int(rng.integers(len(names) + 1)) or 1])
         chosen = set(rng.permutation(names)[:count])
-        return {name: _drawn(self if name in chosen else ORDINARY, feed, rng) for name, feed in feeds.items()}
+        sized = {name: feed._replace(shape=feed.shape_with(self.dynamic_size)) for name, feed in feeds.items()}
+        return {name: _drawn(self if name in chosen else ORDINARY, feed, rng) for name, feed in sized.items()}
 
 
 def _drawn(case: Case, feed: Feed, rng: np.random.Generator) -> np.ndarray:
     dtype = to_dtype(feed.dtype)
     if not is_float(dtype):
-        return np.asarray(rng.integers(feed.is_positive, 2, feed.shape)).astype(dtype)
+        low, high = (0, 1) if feed.is_index or dtype.kind != "i" else (-_MOST_INTEGER, _MOST_INTEGER)
+        return np.asarray(rng.integers(1 if feed.is_positive else low, high + 1, feed.shape)).astype(dtype)
     with np.errstate(all="ignore"):
         values = np.asarray(case.draw(rng, feed.shape))
         if feed.is_positive:
@@ -61,6 +65,8 @@ def _among(rng: np.random.Generator, shape: Shape, values: Sequence[float], shar
 
 
 ORDINARY = Case("ordinary data", None, _normal)
+OTHER_SIZES = tuple(Case(f"dynamic sizes of {size}", "dynamic", _normal, dynamic_size=size) for size in (1, 2))
+"""One that broadcasts, and one that has halves."""
 _FIXED = (
     Case("zeros", "zero", partial(_among, values=[0.0], share=0.5)),
     Case("zeros", "zero", partial(_among, values=[0.0])),

@@ -2,8 +2,7 @@
 
 import itertools
 import random
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,20 +12,22 @@ from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.types import is_float
 from ...dialects.verification import verify
 from ...drr.draws import Choices
-from ...drr.instances import sample_instance
+from ...drr.instances import Instance, sample_instance
 from ...drr.language import Pattern
 from ...drr.rewriter import apply_patterns
 from ...formats.mlir.text import print_mlir
-from .data import ORDINARY, Case, Tensors, cases
+from .data import ORDINARY, OTHER_SIZES, Case, Tensors, cases
 from .trial import Trial
+from .variants import Variants
 
 _ATTEMPTS_PER_INSTANCE = 40
+_ATTEMPTS_PER_VARIANT = 4
+_MOST_VARIANTS = 200
 _SIZES = ("usual", "usual", "single", "dynamic", "empty", "usual", "dynamic", "single", "usual")
 """The kinds of sizes that instances take in turn. Their number is odd, so that each comes with a backward pass too."""
 _FRESH_TRIES = 12
 _PATIENCE = 25
 """After so many instances of one kind of sizes were not rewritten, a usual one takes its place."""
-_VARIANTS_PER_INSTANCE = 4
 _DRAWS_PER_STEP = 4
 _MOST_STEPS = 150
 
@@ -65,10 +66,7 @@ class _Search:
 
     def trial(self, choices: Choices, sizes: str, with_backward: bool) -> tuple[Trial, bool]:
         """An instance with its rewrite, and whether that took a backward half."""
-        try:
-            instance = sample_instance(self.pattern, choices, self.dtype, sizes, with_backward)
-        except ShapeError as error:
-            raise _NotRewritten(str(error)) from None
+        instance = self.instance(choices, sizes, with_backward)
         rewritten = instance.program.clone()
         outcome = apply_patterns(rewritten, [self.pattern], explain=True, fold=False)
         if not outcome.applied:
@@ -95,34 +93,39 @@ class _Search:
         return failure and _Counterexample(choices.taken, trial, case, inputs, *failure)
 
     def check(self, choices: Choices, trial: Trial, kinds_of_data: Iterable[Case]) -> None:
-        for case in kinds_of_data:
+        other_sizes = OTHER_SIZES if "dynamic" in trial.instance.edges else ()
+        for case in (*other_sizes, *kinds_of_data):
             if found := self.attempt(choices, trial, case):
                 raise Disproved(_message(self.pattern, self.shrunk(found)))
 
-    def check_variants(self, checked: Sequence[Choices], draw: random.Random) -> None:
-        """Chance leaves spellings and values of attributes untried. Put each into an instance that fits."""
-        bases: dict[Hashable, list[Choices]] = {}
-        untried: dict[Hashable, set[int]] = {}
-        turns: Counter[Hashable] = Counter()
+    def instance(self, choices: Choices, sizes: str = "usual", with_backward: bool = False) -> Instance:
+        try:
+            instance = sample_instance(self.pattern, choices, self.dtype, sizes, with_backward)
+        except ShapeError as error:
+            raise _NotRewritten(str(error)) from None
+        if not instance.edges.isdisjoint(self.excused):
+            raise _NotRewritten("it is an edge case in which the pattern differs")
+        return instance
 
-        def note(choices: Choices) -> None:
-            for key, count in choices.varied.items():
-                bases.setdefault(key, []).append(choices)
-                untried.setdefault(key, set(range(count))).discard(choices.taken[key])
-
-        for choices in checked:
-            note(choices)
-        for _ in range(len(checked) * _VARIANTS_PER_INSTANCE):
-            key = min((key for key in untried if untried[key]), key=turns.__getitem__, default=None)
-            if key is None:
+    def check_variants(self, variants: Variants, count: int) -> None:
+        for key, choices in itertools.islice(variants, count * _ATTEMPTS_PER_VARIANT):
+            if not count:
                 return
-            index = draw.choice(sorted(untried[key]))
-            untried[key].remove(index)
-            turns[key] += 1
-            choices = Choices(taken={**draw.choice(bases[key]).taken, key: index})
             with suppress(_NotRewritten):
-                self.check(choices, self.trial(choices, "usual", with_backward=False)[0], [ORDINARY])
-                note(choices)
+                trial, _ = self.trial(choices, "usual", with_backward=False)
+                self.check(choices, trial, [ORDINARY])
+                count -= 1
+                variants.add_base(choices)
+                if key not in choices.settings or self.matters(key, choices, trial):
+                    variants.settle(key, choices)
+
+    def matters(self, key: Hashable, choices: Choices, trial: Trial) -> bool:
+        """Whether the source gives other results with another option. If not, a rewrite that ignores it is right."""
+        other = Choices(taken={**choices.taken, key: 0 if choices.taken[key] else 1})
+        try:
+            return not trial.has_results_of(self.instance(other), self.rng)
+        except PirkitError:
+            return True
 
     def shrunk(self, found: _Counterexample) -> _Counterexample:
         """First the program, by a simpler option for one choice at a time, and then its data."""
@@ -179,7 +182,7 @@ def _shown(array: np.ndarray) -> str:
 def _message(pattern: Pattern, found: _Counterexample) -> str:
     trial, name = found.trial, found.result
     program = print_mlir(trial.instance.program).rstrip()
-    edge = found.case.edge or trial.instance.edge
+    edge = found.case.edge or min(trial.instance.edges, default=None)
     lines = [f"pattern {pattern.name} changes {name} on {found.case.words}: {found.difference}", program]
     lines += [f"{feed} = {_shown(array)}" for feed, array in found.inputs.items()]
     with suppress(PirkitError):
@@ -222,5 +225,6 @@ def prove(pattern: Pattern, *, instances: int = 20, seed: int = 0, dtype: str = 
             break
     if not checked:
         raise Disproved(f"pattern {pattern.name} is not checked: none of its instances was rewritten ({obstacle})")
-    search.check_variants(checked, draw)
+    # Choices act in pairs, so their variants grow with the square.
+    search.check_variants(Variants(checked, draw), min(len(checked) ** 2 // 3, _MOST_VARIANTS))
     return Proof(len(checked), with_backward)

@@ -15,7 +15,7 @@ from ...dialects.types import finfo, is_float
 from ...drr.instances import Instance
 from ...runtime.comparison import ROUNDING, difference, unit_of
 from ...runtime.interpreter import Interpreter
-from .data import Case, Tensors, constants_in
+from .data import ORDINARY, Case, Tensors, constants_in
 
 Nudge = Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]
 """From a result, and the operands that it was computed from."""
@@ -63,6 +63,12 @@ class Trial:
 
     def results(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         return _Run(self.instance.program, inputs).fetched, _Run(self.rewritten, inputs).fetched
+
+    def has_results_of(self, other: Instance, rng: np.random.Generator) -> bool:
+        """Whether another source gives the same results as this one, on ordinary data."""
+        inputs = ORDINARY.inputs(other.feeds | self.instance.feeds, rng)
+        ours, theirs = (_Run(instance.program, inputs).fetched for instance in (self.instance, other))
+        return all(name in theirs and ours[name].tobytes() == theirs[name].tobytes() for name in ours)
 
     def leaves_finite_numbers(self, inputs: Tensors) -> bool:
         """Whether an op of the source gives an infinity or a NaN."""
