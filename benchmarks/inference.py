@@ -83,13 +83,18 @@ def compare(folder, scratch):
     inputs = dict(np.load(folder / "inputs.npz"))
     cells.append(timed(original, ours, inputs, onednn=False))
     has_onednn = in_own_process("run_once", original).returncode == 0  # Paddle may crash
-    cells.append(timed(original, ours, inputs, onednn=True) if has_onednn else "Paddle cannot run the original")
+    if has_onednn:
+        for_onednn = scratch / f"{folder.name}_onednn.json"
+        opt.main([str(original), "-p", "inference{onednn=true}", "-o", str(for_onednn)])
+        cells += [timed(original, program, inputs, onednn=True) for program in (ours, for_onednn)]
+    else:
+        cells += ["Paddle cannot run the original"] * 2
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":
     folders = [Path(name).resolve() for name in sys.argv[1:]] or [MODELS / name for name in ("resnet", "bert")]
-    print("| Model | Ops: Paddle | Ours | Batch norms: Paddle | Ours | ms | ms with oneDNN |")
+    print("| Model | Ops: Paddle | Ours | Batch norms: Paddle | Ours | ms | ms with oneDNN | and onednn=true |")
     with tempfile.TemporaryDirectory() as name:
         for folder in folders:
             compare(folder, Path(name))

@@ -61,6 +61,7 @@ BUILT_IN = {
     "inference": "inference.everything:InferencePass",
     "conv2d-bn-fuse-pass": "inference.folds:Conv2dBnFusePass",
     "matmul-scale-fuse-pass": "inference.folds:MatmulScaleFusePass",
+    "shorten-cpu-biases": "inference.fusions:ShortenCpuBiasesPass",
     "silu-fuse-pass": "inference.fusions:SiluFusePass",
     "matmul-add-act-fuse-pass": "inference.fusions:MatmulAddActFusePass",
     "conv2d-add-act-fuse-pass": "inference.fusions:Conv2dAddActFusePass",

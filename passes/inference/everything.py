@@ -20,6 +20,7 @@ from .fusions import (
     EmbeddingEltwiseLayernormFusePass,
     MatmulAddActFusePass,
     MultiheadMatmulFusePass,
+    ShortenCpuBiasesPass,
     SiluFusePass,
 )
 from .idle import IdentityOpCleanPass, MatmulTransposeFusePass, RemoveRedundantTransposePass
@@ -44,6 +45,7 @@ FUSIONS = (
     AddNormFusePass,
 )
 """Larger patterns come before those that would take a part of them."""
+_FOR_ANY_DEVICE = (SiluFusePass, MatmulAddActFusePass)
 _MOST_ROUNDS = 8
 
 
@@ -57,9 +59,17 @@ class InferencePass(Pass):
     priority = -10
 
     target: str = ""
+    onednn: bool = False
+    """Keep biases in the shape that oneDNN fuses into a convolution, and that is slow on a CPU without it."""
+    gpu_ops: bool = False
+    """Also make the fused ops that only a GPU runs, instead of leaving that to Paddle Inference when it loads."""
 
     def _last_steps(self) -> list[Pass]:
-        return [*(fusion(self.target or CPU) for fusion in FUSIONS), ConstantFoldingPass()]
+        target = self.target or CPU
+        steps: list[Pass] = [fusion(target) for fusion in (FUSIONS if self.gpu_ops else _FOR_ANY_DEVICE)]
+        if target == CPU and not self.onednn:
+            steps.append(ShortenCpuBiasesPass())
+        return [*steps, ConstantFoldingPass()]
 
     @property
     def explained_patterns(self) -> Sequence[str]:

@@ -134,6 +134,31 @@ def self_attention(
     return {src.reshaped(out, "b s h*d"): fused}
 
 
+def _is_slow_to_broadcast(x: Symbol, vector: Symbol) -> bool:
+    return vector.ndim == x.ndim > 2 and vector.shape[0] == 1 != x.shape[0]
+
+
+@pattern
+def short_vector(
+    src: Source, dst: Destination, x: Value = tensor(weight=False), vector: Value = tensor(weight=True)
+) -> dict[Value, Any]:
+    """Paddle's CPU kernels have a fast loop only for an operand that equals a run of the other's dimensions."""
+    x.like("n c h w")
+    vector.like("1 c 1 1")
+    out = src.either(add=x + vector, multiply=x * vector)
+    src.require("a weight with a batch dimension of 1, beside a larger batch", _is_slow_to_broadcast, x, vector)
+    short = dst.squeeze(vector, axis=[0])
+    return {out: dst.compute(lambda name, x, short: getattr(pd, name)(x, short), out.which, x, short)}
+
+
+@dataclass(frozen=True)
+class ShortenCpuBiasesPass(PatternPass):
+    """Write a bias or a factor of [1, c, 1, 1] as [c, 1, 1], which Paddle's own CPU kernels broadcast far faster."""
+
+    name = "shorten-cpu-biases"
+    patterns = (short_vector,)
+
+
 @dataclass(frozen=True)
 class TargetFusion(PatternPass):
     target: str = ""

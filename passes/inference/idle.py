@@ -13,10 +13,11 @@ from ...dialects.ir.builder import Symbol
 from ...dialects.ir.program import ops_in
 from ...dialects.pd_op.fused.transformer import UPSCALE
 from ...dialects.types import DYNAMIC
-from ...drr import ANY, Destination, Source, Value, attribute, one_of, pattern, tensor
+from ...drr import ANY, Destination, Pattern, Source, Value, attribute, one_of, pattern, tensor
 from ..base import PatternPass, Report
 
 _ANY_RANK = ("a b", "a 1 b", "1 a b c", "a b c", "a b 1 1")
+_LEVELS = range(2, 6)
 
 
 @pattern
@@ -46,6 +47,11 @@ def neutral_operand(src: Source, dst: Destination, x: Value = tensor()) -> dict[
     out = src.either(x + filled(0), x - filled(0), x * filled(1), x / filled(1), src.pow(x, y=1))
     src.require("a result of the operand's type", _has_same_type, x, out)
     return {out: x}
+
+
+@pattern
+def negated_summand(src: Source, dst: Destination, x: Value = tensor(), y: Value = tensor()) -> dict[Value, Any]:
+    return {x + src.scale(y, scale=-1.0, bias_after_scale=ANY): dst.subtract(x, y)}
 
 
 def _keeps_all(x: Symbol, out: Symbol, axes: tuple[int, ...]) -> bool:
@@ -123,6 +129,23 @@ def transpose_of_ones(
     return {out: dst.compute(_reshaped_like, x, out)}
 
 
+def _transposed_together(xs: list[Symbol], perm: tuple[int, ...], axis: int) -> Symbol:
+    return pd.transpose(pd.concat(xs, axis=perm[axis]), perm=perm)
+
+
+def _joined_transposes(count: int) -> Pattern:
+    @pattern(name=f"concat_of_{count}_transposes")
+    def joined(
+        src: Source, dst: Destination, perm: tuple[int, ...] = attribute(), axis: int = attribute(0, -1)
+    ) -> dict[Value, Any]:
+        """As a detector's scores are, one tensor for each level of its pyramid."""
+        xs = [src.tensor(f"x{index}").like("a b c") for index in range(count)]
+        out = src.concat([src.transpose(x, perm=perm) for x in xs], axis=axis)
+        return {out: dst.compute(_transposed_together, xs, perm, axis)}
+
+    return joined
+
+
 def _swaps_last_two(perm: tuple[int, ...]) -> bool:
     rank = len(perm)
     return rank > 1 and [axis % rank for axis in perm] == [*range(rank - 2), rank - 1, rank - 2]
@@ -178,7 +201,7 @@ class IdentityOpCleanPass(_Simplifying):
     """Remove ops that give back their operand, and dropouts that drop nothing."""
 
     name = "identity-op-clean-pass"
-    patterns = (idle_dropout, neutral_operand, whole_slice, idle_expand, split_and_joined)
+    patterns = (idle_dropout, neutral_operand, negated_summand, whole_slice, idle_expand, split_and_joined)
 
 
 @dataclass(frozen=True)
@@ -186,7 +209,7 @@ class RemoveRedundantTransposePass(_Simplifying):
     """Merge or cancel successive transposes, and successive reshapes."""
 
     name = "remove-redundant-transpose-pass"
-    patterns = (two_reshapes, transpose_of_ones)
+    patterns = (two_reshapes, transpose_of_ones, *map(_joined_transposes, _LEVELS))
 
 
 @dataclass(frozen=True)

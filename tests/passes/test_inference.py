@@ -9,10 +9,12 @@ from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load, load_weights, save
 from pirkit.passes.inference.everything import FUSIONS, SIMPLIFICATIONS
+from pirkit.passes.inference.fusions import ShortenCpuBiasesPass
 from pirkit.runtime import prove, run
 from support import Model, apply, assert_same, build, command, count, floats, in_paddle
 
-PATTERNS = {pattern.name: pattern for step in (*SIMPLIFICATIONS, *FUSIONS) for pattern in getattr(step, "patterns", ())}
+STEPS = (*SIMPLIFICATIONS, *FUSIONS, ShortenCpuBiasesPass)
+PATTERNS = {pattern.name: pattern for step in STEPS for pattern in getattr(step, "patterns", ())}
 IMAGE, TOKENS = floats(3, 4, 4, 4), floats(3, 5, 8)
 
 
@@ -75,6 +77,10 @@ def tied_table(net, x):
     return pd.matmul(x, table, transpose_y=True) * 0.5, pd.matmul(pd.relu(x), pd.transpose(table, perm=[1, 0]))
 
 
+def joined_transposes(net, x):
+    return pd.concat([pd.transpose(level, perm=[0, 2, 1]) for level in (x, pd.tanh(x))], axis=2)
+
+
 def size_of(x, axis):
     return pd.slice(pd.shape64(x), axes=[0], starts=[axis], ends=[axis + 1], decrease_axis=[0])
 
@@ -106,6 +112,8 @@ FOLDS = {
     "dropout in training": (TOKENS, lambda n, x: pd.dropout(x, p=0.25)[0], "dropout"),
     "tied table": (TOKENS, tied_table, "matmul scale relu matmul"),
     "reshapes": (TOKENS, lambda n, x: pd.relu(pd.reshape(pd.flatten(x, stop_axis=2), shape=[0, 5, 8])), "relu"),
+    "a negated summand": (TOKENS, lambda n, x: -pd.tanh(x) + x, "tanh subtract"),
+    "joined transposes": (TOKENS, joined_transposes, "tanh concat transpose"),
     "a static size": (TOKENS, lambda n, x: x * pd.cast(size_of(x, 2), dtype="float32"), "multiply"),
     "a large table": (TOKENS, lambda n, x: pd.sum(x) + pd.expand(n(1), shape=[1 << 21]), "sum expand add"),
 }
@@ -115,6 +123,13 @@ FOLDS = {
 def test_what_is_left(name):
     x, model, left = FOLDS[name]
     assert working(deployed(model, x)) == left
+
+
+@pytest.mark.parametrize(("options", "rank"), [("", 3), ("{onednn=true}", 4), ("{target=gpu}", 4)])
+def test_a_bias_has_the_shape_that_the_target_adds_fastest(options, rank):
+    result = deployed(lambda n, x: n.norm(n.conv(x)), IMAGE, f"inference{options}")
+    (add,) = (op for op in result.walk() if op.name == "pd_op.add")
+    assert add.operands[1].type.get_shape() == (1, 4, 1, 1)[-rank:]
 
 
 def test_a_half_precision_filter_is_folded_in_float32():
@@ -150,8 +165,9 @@ def residual_unit(net, x):
     ],
 )
 def test_only_a_gpu_gets_its_fusions(x, model, left):
-    assert working(deployed(model, x, "inference{target=gpu}")) == left
-    assert set(working(deployed(model, x)).split()) & set(left.split()) <= {"fc"}
+    assert working(deployed(model, x, "inference{target=gpu gpu_ops=true}")) == left
+    assert set(working(deployed(model, x, "inference{target=gpu}")).split()) & set(left.split()) <= {"fc"}
+    assert set(working(deployed(model, x, "inference{gpu_ops=true}")).split()) & set(left.split()) <= {"fc"}
 
 
 def test_a_dtype_that_the_kernel_lacks_is_not_fused():
@@ -203,7 +219,16 @@ def test_the_result_splits_over_the_batch():
 def test_the_command_hands_its_target_on_and_explains_a_part(tmp_path):
     source, out = Model("resnet").folder / "model.json", tmp_path / "out.mlir"
     done = command(
-        "pirkit-opt", source, "-p", "inference", "--target", "gpu", "--explain", "conv2d_bn_fuse_pass", "-o", out
+        "pirkit-opt",
+        source,
+        "-p",
+        "inference{gpu_ops=true}",
+        "--target",
+        "gpu",
+        "--explain",
+        "conv2d_bn_fuse_pass",
+        "-o",
+        out,
     )
     assert f"conv2d_bn_fuse_pass: {count(load(source), 'batch_norm')} rewrites" in done.stderr
     assert count(load(out), "fused_conv2d_add_act") == count(load(source), "conv2d")

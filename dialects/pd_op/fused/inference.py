@@ -92,9 +92,13 @@ def fused_conv2d_add_act(
 
 
 @runs_on(fused_conv2d_add_act, gpu=NO_BFLOAT16).condition
-def _(filter: Tensor, bias: Tensor | None, *, activation: str) -> None:
+def _(filter: Tensor, bias: Tensor | None, *, activation: str, data_format: str) -> None:
+    """The kernel takes the number of biases from the channel dimension of a 4-D tensor, and else from the first."""
     require(activation in ("relu", "identity"), "cuDNN fuses no activation but relu")
     require(bias is not None and product(bias.shape) == filter.shape[0], "the kernel needs a bias for each channel")
+    assert bias is not None
+    channel_axis = 0 if bias.ndim != 4 else 3 if data_format == "NHWC" else 1
+    require(bias.shape[channel_axis:][:1] == filter.shape[:1], "the kernel looks for the bias along another dimension")
 
 
 @composite(fused=True)
