@@ -84,6 +84,9 @@ def _verify_sub_meshes(function: func.FuncOp) -> None:
                 check_reads(op)
                 sub_mesh = sub_mesh_of(state_written_by.get(op, op))
                 require(sub_mesh == sub_mesh_of(op), f"the state is on {sub_mesh}, so it must be written there")
+                if type(sharded := op.attributes.get(SHARDED)) is ShardedAttr:
+                    is_within = set(sharded.data.placement.axes).isdisjoint(sub_mesh.axes)
+                    require(is_within, f"it is only on {sub_mesh}, so it cannot be split or partial along that axis")
             else:
                 require(not is_transfer(op), "transfers belong in a function that is marked local")
         except ShapeError as error:

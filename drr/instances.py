@@ -37,7 +37,7 @@ _ANY_SHAPE = tuple(map(ShapeSpec.parse, ("rows columns", "columns", "", "rows 1"
 _GROUP_SIZE = 3
 _CHANNELS_LAST = ("NHWC", "NDHWC")
 ONE_SIZE = "one size for all"
-"""The choice that makes all sizes equal. Far more shapes then fit each other, and no type gives a wrong rewrite away."""
+"""The choice that makes all sizes equal. Far more shapes then fit, and no type gives a wrong rewrite away."""
 
 
 class Feed(NamedTuple):
@@ -251,6 +251,8 @@ class _Sampler:
         floats = [x.value for x in self.tensors if is_float(x.dtype)]
         odds = self.pick("odds of being frozen", ((1, 6), (1, 1)))
         sources = [x for at, x in enumerate(floats) if self.pick(("is frozen", at), (True, False), odds) is False]
+        if floats and not sources:
+            raise ShapeError("every input is frozen")
         shape = tuple(_OPEN if size == DYNAMIC else size for size in out.shape)
         seed = self.feed("out_grad", Feed(shape, out.dtype.name))
         try:

@@ -1,4 +1,4 @@
-"""The files are written for lit. Starting a process for each command takes most of its time, so they run in this one."""
+"""The files are written for lit. It would spend most of its time starting processes, so they run in this one."""
 
 import io
 import re

@@ -84,6 +84,8 @@ def test_a_parameter_servers_checkpoint_loads_and_resumes(folder):
 def test_a_ranks_files_open_and_are_written_as_they_were(folder, tmp_path):
     formats.save(folder / "lowered.mlir", tmp_path / "rank3.json", pir.load(folder / "step.mlir").weights, rank=3)
     stored, written = (json.loads((place / "rank3.groups.json").read_text()) for place in (folder, tmp_path))
+    for group in (*stored["groups"], *written["groups"]):
+        del group["ring_id"]  # Paddle keeps ring 0 for itself, so rings are numbered otherwise now
     assert {key: written[key] for key in stored} == stored
     assert_same(pir.load(tmp_path / "rank3.json").weights, pir.load(folder / "rank3.json").weights, 0)
 

@@ -130,12 +130,9 @@ def range_of_integers_from_a_fraction():
     return spelled("float32", "f32"), spelled("int64", "i64")
 
 
-@case(WRONG)
-def fetched_from_one_rank_of_a_split():
-    on_one = "{on = #dist.on<a = 0>, sharded = #dist.sharded<[4], [_] sum(a)>}"
-    return program(X, COPY), local(
-        X, f"%half = pd_op.scale(%x, scale = 0.5) : {V4}", f"%y = pd_op.assign(%half) : {V4}", fetch=on_one
-    )
+def test_a_fetch_from_one_rank_cannot_be_partial():
+    with pytest.raises(PirkitError, match="cannot be split or partial along that axis"):
+        local(X, COPY, fetch="{on = #dist.on<a = 0>, sharded = #dist.sharded<[4], [_] sum(a)>}")
 
 
 def in_stages(first, second, tensor, *inputs, fetch=""):

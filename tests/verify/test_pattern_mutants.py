@@ -5,6 +5,7 @@ from mutants import mutants, sampled_mutants
 from pirkit.passes.fusion.everything import FUSIONS
 from pirkit.passes.inference import everything
 from pirkit.runtime import Disproved, prove
+from pirkit.verify.patterns.proof import DiffersOnIntegers
 
 STEPS = (*FUSIONS, *everything.SIMPLIFICATIONS, *everything.FUSIONS)
 PATTERNS = {pattern.name: pattern for step in STEPS for pattern in getattr(step, "patterns", ())}
@@ -34,7 +35,7 @@ def passes(pattern, mutant):
     with mutant:
         try:
             return bool(prove(pattern))
-        except Disproved:
+        except (Disproved, DiffersOnIntegers):
             return False
 
 
@@ -49,7 +50,7 @@ def test_each_wrong_flag_and_operand_order_of_a_product_is_caught():
 def test_the_share_of_mutants_that_is_caught():
     survives = {}
     for name, pattern in PATTERNS.items():
-        for words, mutant in sampled_mutants(pattern, 1).items():
+        for words, mutant in sampled_mutants(pattern, 2, seed=0).items():
             if not f"{name}: {words}".endswith(EQUIVALENT):
                 survives[f"{name}: {words}"] = passes(pattern, mutant)
     missed = [words for words in survives if survives[words]]

@@ -3,6 +3,7 @@
 import pytest
 from pirkit.drr import ANY, attribute, pattern, tensor
 from pirkit.runtime import Disproved, prove
+from pirkit.verify.patterns.proof import DiffersOnIntegers
 
 ROWS, POSITIVE = tensor("... n"), tensor("... n", positive=True)
 
@@ -76,10 +77,18 @@ def test_a_classic_mistake_is_refuted(name, seed):
         prove(pattern(WRONG[name]), seed=seed)
 
 
+@pytest.mark.filterwarnings("ignore::pirkit.verify.patterns.proof.DiffersOnIntegers")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_pattern_holds(name, seed):
     assert prove(pattern(RIGHT[name]), seed=seed).instances == 20
+
+
+def test_a_pattern_for_floats_that_also_fires_on_integers_gets_a_warning():
+    with pytest.warns(DiffersOnIntegers, match="dtype = int32"):
+        prove(pattern(RIGHT["sigmoid by tanh"]))
+    with pytest.raises(Disproved):
+        prove(pattern(RIGHT["sigmoid by tanh"]), dtype="int32")
 
 
 def test_a_counterexample_is_small_and_names_its_edge_case():

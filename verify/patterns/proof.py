@@ -2,14 +2,15 @@
 
 import itertools
 import random
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...dialects.errors import PirkitError, ShapeError
-from ...dialects.types import is_float
+from ...dialects.errors import PirkitError, PirkitWarning, ShapeError
+from ...dialects.types import is_float, to_dtype
 from ...dialects.verification import verify
 from ...drr.draws import Choices
 from ...drr.instances import Instance, sample_instance
@@ -34,6 +35,10 @@ _MOST_STEPS = 150
 
 class Disproved(PirkitError):
     """A pattern changes a result, or no instance of it could be rewritten."""
+
+
+class DiffersOnIntegers(PirkitWarning):
+    """A pattern that holds for floats also fires on integers, and changes a result there."""
 
 
 class _NotRewritten(PirkitError):
@@ -61,7 +66,7 @@ class _Search:
     def __init__(self, pattern: Pattern, dtype: str, seed: int) -> None:
         self.pattern = pattern
         self.dtype = dtype
-        self.excused = pattern.source.differences
+        self.excused = set(pattern.source.differences)
         self.rng = np.random.default_rng(seed)
 
     def trial(self, choices: Choices, sizes: str, with_backward: bool) -> tuple[Trial, bool]:
@@ -95,8 +100,16 @@ class _Search:
     def check(self, choices: Choices, trial: Trial, kinds_of_data: Iterable[Case]) -> None:
         other_sizes = OTHER_SIZES if "dynamic" in trial.instance.edges else ()
         for case in (*other_sizes, *kinds_of_data):
-            if found := self.attempt(choices, trial, case):
-                raise Disproved(_message(self.pattern, self.shrunk(found)))
+            found = self.attempt(choices, trial, case)
+            if found is None:
+                continue
+            found = self.shrunk(found)
+            if "integer" not in found.trial.instance.edges or not is_float(to_dtype(self.dtype)):
+                raise Disproved(_message(self.pattern, found))
+            # The caller asked about floats, but the pattern would fire here too.
+            warnings.warn(_message(self.pattern, found), DiffersOnIntegers, stacklevel=4)
+            self.excused.add("integer")
+            return
 
     def instance(self, choices: Choices, sizes: str = "usual", with_backward: bool = False) -> Instance:
         try:

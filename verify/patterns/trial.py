@@ -11,7 +11,7 @@ from ...dialects.define.context import KernelContext
 from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import main_function
-from ...dialects.types import finfo, is_float
+from ...dialects.types import DYNAMIC, finfo, is_float
 from ...drr.instances import Instance
 from ...runtime.comparison import ROUNDING, difference, unit_of
 from ...runtime.interpreter import Interpreter
@@ -52,6 +52,22 @@ class _Run(Interpreter):
         return [self.nudge(x, operands) if x is not None and _is_real(x) else x for x in results]
 
 
+class _SourceRun(_Run):
+    """A dynamic size that an op pairs with another size is taken to equal it, and not to be a 1 that broadcasts."""
+
+    def compute(self, op: DefinedOp, operands: list[np.ndarray]) -> Sequence[np.ndarray | None]:
+        relation = op.call.relation
+        dims = [
+            dim
+            for factors, tensor, x in zip(relation.operands if relation else (), op.call.metas, operands)
+            for dim in zip(factors, tensor.shape, x.shape)
+        ]
+        ones = {factor for factor, declared, size in dims if declared == DYNAMIC and size == 1}
+        if any(factor in ones and size != 1 for factor, _, size in dims):
+            raise PirkitError(f"{op.name} broadcasts a dynamic size")
+        return super().compute(op, operands)
+
+
 class Trial:
     def __init__(self, instance: Instance, rewritten: ModuleOp) -> None:
         self.instance = instance
@@ -83,7 +99,7 @@ class Trial:
 
     def failure(self, case: Case, inputs: Tensors) -> tuple[str, str] | None:
         """The first result that differs by more than rounding explains, and how. Raises if the source cannot run."""
-        source = _Run(self.instance.program, inputs)
+        source = _SourceRun(self.instance.program, inputs)
         is_extreme = case.edge in ("large", "tiny")
         if is_extreme and source.has_overflowed:
             return None  # a rewrite may do better than its source

@@ -2,7 +2,7 @@
 
 // A batch of any size.
 // CHECK-LABEL: func.func
-// CHECK: %[[BIAS:.*]] = pd_op.data({{.*}} : tensor<4x1x1xf32>
+// CHECK: %[[BIAS:.*]] = pd_op.data(name = "bias@FOLDED{{.*}}", shape = [4, 1, 1]
 // CHECK: pd_op.add(%{{.*}}, %[[BIAS]])
 func.func @main() {
   %0 = pd_op.data(name = "x", shape = [-1, 4, 3, 3], dtype = float32) : tensor<?x4x3x3xf32>
