@@ -23,6 +23,8 @@ In a signature, `[]` marks a list and `?` an operand that may be absent. The las
 - **body**: the same computation in other ops. **fused** means that `unfuse` replaces the op by it.
 - **partitioner**: a form of its own for one rank of a split program.
 - **in place**: Paddle's op overwrites its operands, and has a name that ends in `_`.
+- **XLA**: it [goes to StableHLO](xla.md#which-ops-go), with its gradient unless that says "forward". Operands that
+  decide a shape must not depend on data.
 
 These ops on lists, and ops with effects, also run. They print as `pd_op.opaque`, and take their operands whole:
 {host}.
@@ -30,6 +32,19 @@ These ops on lists, and ops with effects, also run. They print as `pd_op.opaque`
 | Op | Signature | Also has |
 |---|---|---|
 """
+
+# The op tests hold these to what the writer does.
+_REFUSED = """
+    bincount binomial cholesky cholesky_solve class_center_sample det dirichlet distribute_fpn_proposals eig eigh
+    eigvals eigvalsh fractional_max_pool2d gammaincc generate_proposals histogram inverse lstsq lu lu_solve
+    masked_select matrix_nms matrix_power matrix_rank matrix_rank_atol_rtol matrix_rank_tol multiclass_nms3 nms
+    nonzero poisson polygamma psroi_pool qr repeat_interleave_with_tensor_index roi_align roi_pool slogdet
+    slogdet_v2 solve spectral_norm standard_gamma svd svdvals triangular_solve unique unique_consecutive warpctc
+    warprnnt yolo_loss
+"""
+NOT_IN_XLA = _REFUSED.split()
+FORWARD_IN_XLA = ["deformable_conv", "embedding_with_scaled_gradient"]
+_COLLECTIVES = ["all_gather", "all_reduce", "all_to_all", "broadcast", "recv_v2", "reduce_scatter", "send_v2"]
 
 
 def _names(specs: Iterable[OperandSpec | ResultSpec]) -> str:
@@ -43,6 +58,7 @@ def _row(op: Op) -> str:
         "fused" if op.is_fused else "body": op.body_function,
         "partitioner": op in PARTITIONERS,
         "in place": op.in_place,
+        "XLA forward" if op.short_name in FORWARD_IN_XLA else "XLA": op.short_name not in NOT_IN_XLA + _COLLECTIVES,
     }
     present = ", ".join(name for name, value in features.items() if value)
     return f"| `{op.short_name}` | `({_names(op.operands)}) -> ({_names(op.results)})` | {present} |\n"

@@ -156,6 +156,8 @@ class Staged(np.lib.mixins.NDArrayOperatorsMixin):
         """`how` is a method of JAX's `at[key]`."""
         whole, key, values = jnp.asarray(self.value), *plain((key, values))
         values = jnp.asarray(values).astype(self.dtype)
+        while values.shape[:1] == (1,):  # NumPy takes more leading ones than the target has dimensions
+            values = values[0]
         if _is_mask(key) and how == "set" and not values.ndim:
             new = jnp.where(key.reshape(key.shape + (1,) * (self.ndim - key.ndim)), values, whole)
         else:

@@ -269,7 +269,7 @@ def _(
 @op(results="accuracy correct total")
 def accuracy(x: Like, indices: Index, label: Index) -> tuple[Tensor, Tensor, Tensor]:
     correct = (indices == label.reshape(len(label), 1)).any(1).sum()
-    return np.float32(correct / max(len(label), 1)), np.int32(correct), np.int32(len(label))
+    return np.asarray(correct / max(len(label), 1), np.float32), np.asarray(correct, np.int32), np.int32(len(label))
 
 
 accuracy.dims(lambda: Dims(shaped([], "float32"), shaped([], "int32"), shaped([], "int32")))
