@@ -88,14 +88,7 @@ class Call:
 
     @cached_property
     def properties(self) -> dict[str, Attribute]:
-        found: dict[str, Attribute] = {}
-        for spec in self.op.attributes:
-            value = self.attributes[spec.name]
-            if value is not AT_RUN_TIME:
-                found[spec.name] = spec.kind.encode(value)
-        if has_operand_segments(self.op):
-            found[OPERAND_SIZES] = INTS.encode(self.sizes)
-        return found
+        return _properties(self.op, self.sizes, self._key)
 
     @cached_property
     def is_in_place(self) -> bool:
@@ -212,6 +205,18 @@ class Call:
 
 
 _intern = interned(Call)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _properties(op: Op, sizes: tuple[int, ...], attributes: ByText) -> dict[str, Attribute]:
+    found: dict[str, Attribute] = {}
+    for spec in op.attributes:
+        value = attributes.value[spec.name]
+        if value is not AT_RUN_TIME:
+            found[spec.name] = spec.kind.encode(value)
+    if has_operand_segments(op):
+        found[OPERAND_SIZES] = INTS.encode(sizes)
+    return found
 
 
 @lru_cache(maxsize=CACHE_SIZE)

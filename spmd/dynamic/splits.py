@@ -13,7 +13,6 @@ from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of, meta_of_type
 from ..propagation.rule import Rule
 from .merged import Leads, find_leads
-from .routing import routing_rules
 from .shaping import SHAPING_OPS, Shaping, shaped_value, shaping_of, shaping_rule
 
 _MOST_HOLDERS = 8
@@ -77,6 +76,8 @@ class DynamicSplits:
         nonzeros = [op for op in ops if isinstance(op, DefinedOp) and op.DEFINITION is pd.nonzero]
         if not nonzeros:
             return
+        from .routing import routing_rules  # it imports the families of all the ops that it knows
+
         with_member: dict[int, dict[Operation, None]] = {}
         for op in ops:
             sizes = [size for value in _dynamic((*op.operands, *op.results)) for size in self.shapes.of(value)]

@@ -35,7 +35,7 @@ def passes(pattern, mutant):
     with mutant:
         try:
             return bool(prove(pattern))
-        except (Disproved, DiffersOnIntegers):
+        except (Disproved, DiffersOnIntegers, ValueError):  # the last from a function of the pattern itself
             return False
 
 
