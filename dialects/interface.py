@@ -141,7 +141,7 @@ def interface(function: func.FuncOp) -> Interface:
     for op in ops_of_block(function.body.block):
         if not isinstance(op, DefinedOp) or op.DEFINITION not in tables:
             continue
-        table = found.state if is_state(op) else tables[op.DEFINITION]
+        table = found.state if op.DEFINITION is pd.data and is_state(op) else tables[op.DEFINITION]
         variable = _variable_of(op)
         if op.results:  # inputs and state share their names
             is_taken = variable.name in found.inputs or variable.name in found.state

@@ -31,8 +31,9 @@ def is_local(function: Operation) -> bool:
 
 
 def has_sub_meshes(function: func.FuncOp) -> bool:
+    transfers = transfer.cls
     for op in ops_in(function.body.block):
-        if ON in op.attributes or op.name == transfer.name:
+        if ON in op.attributes or type(op) is transfers:
             return True
     return False
 

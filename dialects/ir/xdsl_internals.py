@@ -7,7 +7,7 @@ from abc import ABCMeta
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from xdsl.dialects.builtin import FileLineColLoc, StringAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue, SSAValues, Use
@@ -26,12 +26,21 @@ operands_of: Callable[[Operation], tuple[SSAValue, ...]] = attrgetter("_operands
 
 
 class _FastResult(OpResult):
-    """Hashed and read without a call into Python: every table of every pass is keyed by values and ops."""
+    """Hashed and read without a call into Python, and held in one piece of memory: every pass walks values and ops."""
 
+    __slots__ = ("_type", "first_use", "index", "op")
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
-    type = property(attrgetter("_type"))  # pyright: ignore
-    owner = property(attrgetter("op"))  # pyright: ignore
+
+
+_FastResult.type, _FastResult.owner = _FastResult._type, _FastResult.op  # pyright: ignore
+
+
+class _FastUse(Use):
+    __slots__ = ("_index", "_next_use", "_operation", "_prev_use")
+
+
+_FastUse.operation, _FastUse.index = _FastUse._operation, _FastUse._index  # pyright: ignore
 
 
 class _Concrete(ABCMeta):
@@ -43,9 +52,19 @@ class _Concrete(ABCMeta):
 class FastOperation(IRDLOperation, metaclass=_Concrete):
     """Hashed and walked without a call into Python."""
 
+    __slots__ = ("_next_op", "_operand_uses", "_operands", "_prev_op", "parent", "results")
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
-    next_op = property(attrgetter("_next_op"))  # pyright: ignore
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        """The slots hide the defaults that xDSL's constructors count on."""
+        op = object.__new__(cls)
+        op._operands, op._operand_uses = SSAValues(), ()
+        op.parent = op._next_op = op._prev_op = None
+        return op
+
+
+FastOperation.next_op = FastOperation._next_op  # pyright: ignore
 
 
 def uses_of(value: SSAValue) -> list[tuple[Operation, int]]:
@@ -70,14 +89,23 @@ def create_op(
     op = object.__new__(cls)
     uses: list[Use] = []
     for value in operands:
-        following = value.first_use
-        use = value.first_use = Use(op, len(uses), None, following)
+        use = object.__new__(_FastUse)
+        use._operation = op
+        use._index = len(uses)
+        use._prev_use = None
+        use._next_use = following = value.first_use
+        value.first_use = use
         if following is not None:
             following._prev_use = use
         uses.append(use)
     results: list[OpResult] = []
     for type in result_types:
-        results.append(_FastResult(type, op, len(results)))
+        result = object.__new__(_FastResult)
+        result._type = type
+        result.op = op
+        result.index = len(results)
+        result.first_use = None
+        results.append(result)
     op._operands = SSAValues(operands)
     op._operand_uses = tuple(uses)
     op.results = SSAValues(results)
