@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import (
     i32,
     i64,
 )
-from xdsl.ir import Block, OpResult, Region
+from xdsl.ir import Block, Operation, OpResult, Region, Use
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Span
@@ -30,6 +30,11 @@ def uses(value):
     return [(use.operation, use.index) for use in value.uses]
 
 
+def fields(thing):
+    """Those that have a value of their own, in a slot or not."""
+    return {*vars(thing), *(name for cls in type(thing).__mro__ for name in vars(cls).get("__slots__", ()))}
+
+
 def test_a_fast_op_has_every_field_that_xdsl_gives_one():
     x, y = arguments(2)
     cls = pd.add.cls
@@ -37,13 +42,14 @@ def test_a_fast_op_has_every_field_that_xdsl_gives_one():
     public = cls.create(operands=[x, y, x], result_types=[i32, f32], **given)
     fast = internals.create_op(cls, [x, y, x], [i32, f32], given["properties"], given["attributes"])
 
-    for name in vars(public).keys() - {"_known", "results", "_operand_uses"}:
+    for name in fields(public) - {"_known", "results", "_operand_uses"}:
         assert getattr(fast, name) == getattr(public, name), name
-    assert vars(fast).keys() <= vars(public).keys() | set(dir(cls)), "a field that xDSL no longer has"
+    assert fields(fast) <= fields(public) | set(dir(Operation)), "a field that xDSL no longer has"
     assert uses(x) == [(fast, 2), (fast, 0), (public, 2), (public, 0)]
     for ours, theirs in zip(fast.results, public.results, strict=True):
-        assert isinstance(ours, OpResult) and vars(ours).keys() == vars(theirs).keys()
+        assert isinstance(ours, OpResult) and fields(ours) == fields(theirs) | {"first_use"}
         assert (ours.type, ours.index, ours.owner) == (theirs.type, theirs.index, fast)
+    assert fields(x.first_use) == set(vars(Use(fast, 0)))
     fast.erase()
     assert uses(x) == [(public, 2), (public, 0)] and uses(y) == [(public, 1)]
 
