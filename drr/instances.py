@@ -37,7 +37,10 @@ _ANY_SHAPE = tuple(map(ShapeSpec.parse, ("rows columns", "columns", "", "rows 1"
 _GROUP_SIZE = 3
 _CHANNELS_LAST = ("NHWC", "NDHWC")
 ONE_SIZE = "one size for all"
-"""The choice that makes all sizes equal. Far more shapes then fit, and no type gives a wrong rewrite away."""
+"""The choice that makes all sizes equal. Far more shapes then fit each other."""
+
+OPEN_SIZES = "sizes left open"
+"""The choice that declares sizes dynamic, so that no type gives a wrong rewrite away."""
 
 
 class Feed(NamedTuple):
@@ -86,6 +89,8 @@ class _Sampler:
         """How often an open attribute leaves its samples. If many did so at once, few instances would be rewritten."""
         self.dtype = choices.pick("dtype", (dtype, _other_float(dtype), "int32"), (1, 0, 0))
         self.one_size = choices.pick(ONE_SIZE, (None, 2, 3, 4, _OPEN), (1, 0, 0, 0, 0))
+        self.open_from = choices.pick(OPEN_SIZES, (None, 2, 0), (1, 0, 0))
+        """From this dimension on, inputs are declared dynamic."""
         has_layout = any(isinstance(op.attributes.get("data_format"), Capture) for op in pattern.source.ops)
         self.is_channels_last = has_layout and choices.pick("channels last", (False, True), (1, 0))
 
@@ -105,9 +110,11 @@ class _Sampler:
 
         return spec.sample(self.known, size, rank, lambda place: self.pick((owner, "is 1", place), (True, False)))
 
-    def feed(self, name: str, feed: Feed) -> Symbol:
+    def feed(self, name: str, feed: Feed, is_filter: bool = False) -> Symbol:
         name = name if name not in self.feeds else f"{name}.{len(self.feeds)}"
         declared = feed.shape if feed.is_weight else _declared(feed.shape)
+        if self.open_from is not None and not (feed.is_weight or is_filter):
+            declared = tuple(DYNAMIC if size > 1 and at >= self.open_from else size for at, size in enumerate(declared))
         if 0 in declared:
             self.edges.add("empty")
         if DYNAMIC in declared:
@@ -164,7 +171,7 @@ class _Sampler:
         if not term.dtype and dtype == "int32":
             self.edges.add("integer")
         feed = Feed(shape, dtype, term.positive, bool(term.weight), is_index=bool(term.dtype))
-        self.tensors.append(self.feed(term.name, feed))
+        self.tensors.append(self.feed(term.name, feed, self.is_filter(term)))
         return self.tensors[-1]
 
     def is_filter(self, term: Input) -> bool:

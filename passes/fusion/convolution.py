@@ -42,7 +42,8 @@ class Unit(NamedTuple):
 
 
 def _has_several(x: Any, channels: Any) -> bool:
-    return math.prod(x.shape) != math.prod(channels.shape)
+    """Whatever the dynamic sizes turn out to be."""
+    return abs(math.prod(x.shape)) > abs(math.prod(channels.shape))
 
 
 def _unit(src: Source, dst: Destination, x: Value, layout: Any, name: str) -> Unit:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
 from ...drr.draws import Choices
-from ...drr.instances import ONE_SIZE
+from ...drr.instances import ONE_SIZE, OPEN_SIZES
 
 _TRIES = 8
 """Of one option, in one round."""
@@ -54,7 +54,7 @@ class Variants:
             self._tries_left[key] = dict.fromkeys(range(count), _TRIES)
 
     def _variants(self, key: Hashable) -> Iterator[tuple[Hashable, Choices]]:
-        """One variant. If that is not rewritten, its shapes may be the reason, so the same with equal sizes."""
+        """One variant. If that is not rewritten, its shapes may be the reason, so the same with equal or open sizes."""
         base, tries = self._draw.choice(self._bases[key]), self._tries_left[key]
         others = [index for index in tries if index != base.taken[key]]
         index = self._draw.choice(others or list(tries))
@@ -63,8 +63,10 @@ class Variants:
         if not tries[index]:
             del tries[index]
         redrawn = _CHANGES / len(base.taken)
-        for one_size in (0, base.taken[ONE_SIZE] or self._draw.randrange(1, base.counts[ONE_SIZE])):
-            variant = Choices(self._draw, base.taken, {ONE_SIZE: one_size, key: index}, redrawn)
+        plain = {ONE_SIZE: 0, OPEN_SIZES: 0}
+        relaxed = [plain | {choice: self._draw.randrange(1, base.counts[choice])} for choice in plain]
+        for sizes in (plain, *self._draw.sample(relaxed, len(relaxed))):
+            variant = Choices(self._draw, base.taken, {**sizes, key: index}, redrawn)
             yield key, variant
             if self._bases[ONE_SIZE][-1] is variant:
                 return
