@@ -26,6 +26,7 @@ from ...dialects.types import meta, product, show_shape
 from ..weights.stored import shape_of
 from .kernels import tracing_kernels
 from .pipeline import Ticks
+from .stacks import without_stacks
 from .values import Scope, Value, fact_of, largest, shared_slots
 from .walk import CannotCompile, Values, run_ops
 
@@ -101,6 +102,7 @@ class Signature:
     """What does not depend on the sizes of the inputs."""
 
     def __init__(self, function: func.FuncOp) -> None:
+        function = without_stacks(function)
         self.function, self.mesh, self.variables = function, ranks_mesh(function), interface(function)
         state, writes = self.variables.state, self.variables.writes
         for variable in state.values():

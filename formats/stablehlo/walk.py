@@ -30,6 +30,7 @@ from .arrays import Check, Staged, Untraceable, is_known
 from .barriers import after
 from .collectives import over_group
 from .kernels import traced
+from .stacks import is_idle_stack_op
 from .values import Scope, Value, fact_of
 
 Values = MutableMapping[SSAValue, Value]
@@ -68,7 +69,7 @@ def run_ops(scope: Scope, ops: Sequence[Operation], values: Values) -> None:
     index = 0
     while index < len(ops):
         op = ops[index]
-        if is_op(op, pd.data, pd.parameter, pd.fetch, pd.write_back):
+        if is_op(op, pd.data, pd.parameter, pd.fetch, pd.write_back) or is_idle_stack_op(op):
             index += 1
             continue
         with _at(op):
@@ -233,6 +234,8 @@ def _run_if(scope: Scope, op: IfOp, values: Values) -> Sequence[Value | None]:
 
 def _run_loop(scope: Scope, op: WhileOp, values: Values) -> Sequence[Value]:
     """A loop whose shapes change is unrolled for as long as its condition is known."""
+    if not all(meta_of_type(value.type) for value in op.operands):
+        raise Untraceable("it carries a list of tensors")
     carried = [values[value] for value in op.operands]
     for iteration in range(_MOST_UNROLLED):
         condition = _condition(scope, carried[0])

@@ -6,7 +6,7 @@ from expressions import built, case_of
 from pirkit.dialects import PirkitError
 from pirkit.formats import parse
 from pirkit.runtime import run
-from support import apply, assert_close, count, floats
+from support import apply, assert_close, assert_same, count, floats
 
 LOOP = "repeat(k[1], lambda h: paddle.tanh(h * n).sum(1, keepdim=True) * h, m)"
 MODELS = {
@@ -85,3 +85,13 @@ def test_passes_keep_the_training_or_refuse_it(model):
     stages = {"mesh": {"pp": 2}, "pipeline": {"axis": "pp"}}
     with pytest.raises(PirkitError, match="array_write_: it needs values of several micro-batches"):
         trained(stages | {"passes": {"pipeline_scheduler_1F1B": {"num_micro_batches": 2}}})
+
+
+@pytest.mark.parametrize("plan", [None, SPLIT])
+def test_xla_takes_the_gradient_of_either_branch(plan):
+    pytest.importorskip("jax")
+    case = case_of(f"train(m, optim.Momentum(0.01), {MODELS['branch']})")
+    program = apply(case.program, plan=plan) if plan else case.program
+    for k in (0, 1):
+        inputs = case.inputs | {"k": np.full_like(case.inputs["k"], k)}
+        assert_same(*(run(program, inputs, case.state, engine=engine).outputs for engine in ("xla", "sim")), 1e-5)
