@@ -72,6 +72,10 @@ class _Route:
             raise _Unroutable
         rule = rule or rule_for(op.call)
         row_dims = tuple(self._row_dims(op))
+        if rule and op.DEFINITION is pd.depend:  # what it only waits for may be split in any way
+            row_dims = tuple((index, dim) for index, dim in row_dims if index in (0, len(op.operands)))
+            if not row_dims:
+                return rule
         pinned = tuple((index, dim) for index, dim in row_dims if index < len(op.operands))
         if rule is None or rule.pinned or not pinned:
             raise _Unroutable

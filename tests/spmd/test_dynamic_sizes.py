@@ -231,6 +231,16 @@ def test_recomputed_experts_stay_split():
     assert count(lowered, "tanh") == 6 and "all_gather" not in str(lowered)
 
 
+def test_a_checkpoint_that_waits_for_routed_rows_stays_split():
+    def step(x, **weights):
+        routed = []
+        results = experts(x, **weights, each=lambda rows, tokens: routed.append(rows) or rows)
+        return *results, pd.tanh(pd.depend(x, routed[:1]))
+
+    lowered = apply(build(step, x=floats(4, 4, 8), **EXPERTS), plan={"mesh": {"dp": 2}, "shard": BATCH})
+    assert count(lowered, "depend") == 1 and "all_gather" not in str(lowered)
+
+
 def test_experts_on_an_axis_of_their_own():
     inputs = {"x": floats(4, 4, 8), **EXPERTS}
     program = build(experts, **inputs)
