@@ -143,8 +143,10 @@ def weights_of(program: OpenProgram) -> Mapping[str, np.ndarray]:
     return {} if isinstance(program, ModuleOp) else program.weights
 
 
-def weights_with(program: OpenProgram, params: Mapping[str, np.ndarray] | None) -> Tensors:
+def weights_with(program: OpenProgram, params: Mapping[str, np.ndarray] | str | os.PathLike[str] | None) -> Tensors:
     """The program's own weights under those that a caller gives, with no stale copy of either."""
+    if isinstance(params, str | os.PathLike):
+        params = load_weights(params, program)
     return layered(module_of(program), weights_of(program), params or {})
 
 

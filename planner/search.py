@@ -219,9 +219,9 @@ class _Search:
     def _is_worth_compiling(self, seconds: float, size: float, trials: Sequence[Trial], top: int) -> bool:
         fitting = [trial.seconds for trial in trials if trial.fits]
         limit = self._cluster.memory_bytes
-        if not fitting:
-            has_figures = any(not trial.refusal for trial in trials)
-            return len(trials) < _MOST_MISSES and not (has_figures and size > limit * _HOPELESS)
         spare = min(max(_SPARE_OPS // len(self._model.roles), 1), _MOST_SPARE_TRIALS)
+        if not fitting:
+            has_tried = sum(not trial.refusal for trial in trials) >= spare
+            return len(trials) < _MOST_MISSES and not (has_tried and size > limit * _HOPELESS)
         is_wanted = len(trials) < top or (len(trials) < top + spare and seconds < 0.99 * min(fitting))
         return is_wanted and size <= limit

@@ -1,5 +1,6 @@
 """Run a program on whole tensors, whatever the passes did to it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +41,7 @@ class Result:
 def run(
     program: AnyProgram,
     inputs: Mapping[str, np.ndarray] = {},
-    params: Mapping[str, np.ndarray] = {},
+    params: Mapping[str, np.ndarray] | str | os.PathLike[str] | None = None,
     *,
     steps: int | None = None,
     seed: int = 0,
@@ -52,7 +53,7 @@ def run(
     With `steps`, the same inputs are fed that many times, and each fetch gains a leading axis.
 
     `engine` is "sim", "mpi", "paddle" or "xla". MPI's ranks first import the Python files in `load`, for their ops.
-    A `pir.Program` or a path brings its own weights, which `params` override. The run does not change them.
+    A `pir.Program` or a path brings its own weights, which `params`, or their file, override. It changes neither.
     """
     program = open_program(program)
     module, params = module_of(program), weights_with(program, params)

@@ -17,6 +17,7 @@ from xdsl.ir import Operation
 from ...analysis.dataflow import backward_slice
 from ...analysis.shapes.facts import Fact
 from ...analysis.shapes.shards import Shape
+from ...analysis.stacks import without_stacks
 from ...dialects.dist.jobs import is_pipelined
 from ...dialects.dist.placement import Axes, Mesh
 from ...dialects.dist.program import is_local, mesh_of
@@ -26,7 +27,6 @@ from ...dialects.types import meta, product, show_shape
 from ..weights.stored import shape_of
 from .kernels import tracing_kernels
 from .pipeline import Ticks
-from .stacks import without_stacks
 from .values import Scope, Value, fact_of, largest, shared_slots
 from .walk import CannotCompile, Values, run_ops
 

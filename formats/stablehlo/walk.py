@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...analysis.stacks import is_idle_stack_op
 from ...dialects.define.context import KernelContext, enter_context
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.kinds import python_value
@@ -30,7 +31,6 @@ from .arrays import Check, Staged, Untraceable, is_known
 from .barriers import after
 from .collectives import over_group
 from .kernels import traced
-from .stacks import is_idle_stack_op
 from .values import Scope, Value, fact_of
 
 Values = MutableMapping[SSAValue, Value]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
+from ...analysis.stacks import without_stacks
 from ...analysis.training_step import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
 from ...dialects.define.call import Call
 from ...dialects.define.definition import pd
@@ -44,6 +45,7 @@ class Step:
 class Program:
     def __init__(self, meanings: Meanings, function: func.FuncOp, stored: Mapping[str, Meta] = {}) -> None:
         """`stored` is the state of which it may hold only a copy."""
+        function = without_stacks(function)
         self.meanings, self.terms, self.function = meanings, meanings.terms, function
         self.interface = interface(function)
         self.ranks = ranks_of(meanings, function)

@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...analysis.stacks import has_only_idle_lists, is_idle_stack_op
 from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.kinds import python_value
@@ -79,6 +81,7 @@ class Walk:
         self._job: JobOp | None = None
         self._assumed: dict[Term, bool] = {}
         self._branches: dict[SSAValue, tuple[Term, Value, Value]] = {}
+        self._has_only_idle_lists = cache(lambda: has_only_idle_lists(function))
         self._replace(given)
         self._block(function.body.block)
 
@@ -137,6 +140,8 @@ class Walk:
                 self._job = outer
         if isinstance(op, IfOp):
             return self._if(op)
+        if is_idle_stack_op(op) and self._has_only_idle_lists():
+            return [Held.whole(self.terms.constant(0))] * len(op.results)
         if not isinstance(op, WhileOp):
             return self._unknown(op)
         try:

@@ -79,6 +79,8 @@ class Nodes:
         head = (kind, size * inner, start * inner, length * inner)
         found = self._by_key.get((head, node))
         if found is None:
+            block = math.gcd(size, start, length)  # so that all ways to cut one range have one matrix
+            size, start, length, inner = size // block, start // block, length // block, inner * block
             old, new = (size, length) if kind == "take" else (length, size)
             matrix = self.atom(("selection", kind, size, start, length), (), size * length).node
             sizes = {label: n for label, n in enumerate([node.size // (old * inner), old, new, inner]) if n > 1}

@@ -130,6 +130,21 @@ class Terms:
         stored = x.shape if stored is None else stored
         return Term(*self._filled(x, stored), x.shape, stored)
 
+    def repeated_further(self, x: Term, dim: int, factor: Number) -> Term | None:
+        """If a dimension is copies of a shorter one, as after a reshape of a broadcast: with more such copies."""
+        product, before = x.node.product, math.prod(x.stored[:dim])
+        if product is None or x.node.head or x.stored[dim] == 1:
+            return None
+        read = {label for each in product.factors for label in each.labels}
+        for label, count in enumerate(product.sizes[: product.free]):
+            is_major = math.prod(product.sizes[:label]) == before and x.stored[dim] % count == 0
+            if is_major and label not in read and (count * factor).denominator == 1:
+                longer = product._replace(sizes=replaced(product.sizes, label, int(count * factor)))
+                size = int(x.stored[dim] * factor)
+                shape, stored = replaced(x.shape, dim, size), replaced(x.stored, dim, size)
+                return self._term(self.nodes.product(longer), x.scale, shape, stored)
+        return None
+
     def are_equal(self, a: Term, b: Term) -> bool:
         if a == b or a.shape != b.shape:
             return a == b

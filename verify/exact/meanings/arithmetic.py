@@ -9,6 +9,7 @@ from ..algebra.monomials import Factor, canonical
 from ..algebra.numbers import INFINITY, Number, exact, is_unknown, ratio
 from ..algebra.terms import Term, Terms
 from .movement import positions, result_dtype, tiled_shapes
+from .sizes import Sizes
 from .table import ARITHMETIC, MOVES, defining
 
 _LARGEST_POWER = 8
@@ -99,7 +100,25 @@ def _sum(terms: Terms, x: Term, axis: Sequence[int], keepdim: bool, call: Call) 
     if any(map(is_unknown, axis)) or (is_float(call.metas[0].dtype) and not is_float(result_dtype(call))):
         return None
     axes = axes_of(axis, len(x.shape))
-    return terms.reshape(terms.sum(x, axes), _reduced_shape(x, axes, keepdim))
+    shape = _reduced_shape(x, axes, keepdim)
+    if x.node.head == ("selected",) and x.shape == (x.node.size,):
+        x = terms.multiply(*x.node.operands).times(x.scale)
+        axes = range(len(x.shape))
+    return terms.reshape(terms.sum(x, axes), shape)
+
+
+@defining(MOVES, "masked_select")
+def _masked_select(terms: Terms, sizes: Sizes, x: Term, mask: Term) -> Term | None:
+    """Its sum and its size are sums over the mask, which is how a pipeline spells `loss[loss > 0].mean()`."""
+    if x.shape != mask.shape or not is_unknown(count := terms.sum(mask, range(len(mask.shape))).scale):
+        return None
+    sizes.counted[size := terms.size(count)] = count
+    return terms.atom(("selected",), [x, mask], [size])
+
+
+@defining(MOVES, "masked_select_grad")
+def _masked_select_grad(x: Term, mask: Term, out_grad: Term) -> Term | None:
+    return mask.times(out_grad.scale) if out_grad.is_uniform and x.shape == mask.shape and out_grad.scale else None
 
 
 @defining(ARITHMETIC, "sum_grad")

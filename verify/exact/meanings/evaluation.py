@@ -17,7 +17,7 @@ from ..algebra.numbers import Number, is_unknown
 from ..algebra.terms import Head, Term, Terms, broadcast
 from . import arithmetic, convolution, masks, movement  # noqa: F401  (they fill the tables)
 from .atoms import Function, exact_attributes, kind_of
-from .restated import restatement_of
+from .restated import OF_SELECTIONS, restatement_of
 from .sizes import Sizes, meta_with
 from .table import ARITHMETIC, MOVES, ON_INTEGERS
 
@@ -90,7 +90,8 @@ class Meanings:
             found = call_by_name(rule, {**attributes, **fed, **call.named(operands), **context})
             if found is not None:
                 return found if isinstance(found, list) else [found]
-        if call.op not in self._open and (body := self._body(call)):
+        is_selection = bool(operands) and len(operands[0].shape) == 1 and operands[0].shape[0] in self.sizes.counted
+        if call.op not in self._open and (body := self._body(call, is_selection)):
             self._open.add(call.op)
             try:
                 return self.of_ops(body.ops, dict(zip(body.block.args, operands)), list(flatten(body.results)))
@@ -154,8 +155,8 @@ def _rule_of(call: Call) -> tuple[Callable[..., Any] | None, dict[str, Any]]:
     return rule, exact_attributes(call) if rule else {}
 
 
-def _body_of(call: Call) -> Body | None:
-    restated = restatement_of(call.op)
+def _body_of(call: Call, is_selection: bool) -> Body | None:
+    restated = (OF_SELECTIONS.get(call.op.short_name) if is_selection else None) or restatement_of(call.op)
     is_plain = call.operand_count == len(call.metas) and not any(tensor.dtype.kind == "c" for tensor in call.metas)
     is_on_integers = restated and all(kind_of(tensor.dtype) != "real" for tensor in call.metas)
     if restated is None or not is_plain or (is_on_integers and not call.op.short_name.startswith("greater")):

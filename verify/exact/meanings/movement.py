@@ -10,7 +10,7 @@ from ....dialects.define.call import Call
 from ....dialects.define.dims import axis_of
 from ....dialects.types import is_float
 from ..algebra.numbers import Number, is_unknown
-from ..algebra.terms import Term, Terms, broadcast
+from ..algebra.terms import Term, Terms, broadcast, replaced
 from .sizes import Sizes
 from .table import MOVES, defining
 
@@ -80,8 +80,9 @@ def _full_int_array(terms: Terms, value: Sequence[int], call: Call) -> Term | No
 
 
 @defining(MOVES, "shape shape64")
-def _shape(terms: Terms, input: Term) -> Term | None:
-    return terms.concat([terms.constant(size, [1]) for size in input.shape], 0) if input.shape else None
+def _shape(terms: Terms, sizes: Sizes, input: Term) -> Term | None:
+    numbers = [sizes.counted.get(size, size) for size in input.shape]
+    return terms.concat([terms.constant(number, [1]) for number in numbers], 0) if numbers else None
 
 
 def positions(terms: Terms, count: int) -> Term:
@@ -246,6 +247,48 @@ def _slice_grad(
     return part
 
 
+def _in_groups(
+    x: Term, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int], strides: Sequence[int]
+) -> tuple[tuple[int, ...], int, int] | None:
+    """If a slice takes one element of each group along an axis: the shape in groups, the groups' axis, and which."""
+    if len(axes) != 1 or any(map(is_unknown, (x.shape[axes[0]], *starts, *ends, *strides))):
+        return None
+    axis = axis_of(axes[0], len(x.shape))
+    size, step = x.shape[axis], strides[0]
+    taken = range(size)[starts[0] : ends[0] : step]
+    if step < 2 or size % step or not 0 < len(taken) == size // step:
+        return None
+    return (*x.shape[:axis], size // step, step, *x.shape[axis + 1 :]), axis + 1, taken.start
+
+
+@defining(MOVES, "strided_slice")
+def _strided_slice(
+    terms: Terms, x: Term, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int], strides: Sequence[int]
+) -> Term | None:
+    if not (found := _in_groups(x, axes, starts, ends, strides)):
+        return None
+    shape, axis, index = found
+    return terms.reshape(terms.take(terms.reshape(x, shape), axis, index, 1), shape[:axis] + shape[axis + 1 :])
+
+
+@defining(MOVES, "strided_slice_grad")
+def _strided_slice_grad(
+    terms: Terms,
+    x: Term,
+    out_grad: Term,
+    axes: Sequence[int],
+    starts: Sequence[int],
+    ends: Sequence[int],
+    strides: Sequence[int],
+) -> Term | None:
+    if not (found := _in_groups(x, axes, starts, ends, strides)):
+        return None
+    shape, axis, index = found
+    return terms.reshape(
+        terms.put(terms.reshape(out_grad, replaced(shape, axis, 1)), axis, index, shape[axis]), x.shape
+    )
+
+
 @defining(MOVES, "concat")
 def _concat(terms: Terms, x: Sequence[Term], axis: int) -> Term | None:
     if len(x) == 1:
@@ -315,6 +358,12 @@ def select(terms: Terms, condition: Term, x: Term, y: Term) -> Term:
     common = x.scale or y.scale
     if not common:
         return terms.constant(0, shape)
+    if not y.scale:
+        return terms.multiply(condition, x).stretched(shape)
+    if not x.scale:
+        return terms.multiply(terms.add(terms.constant(1), condition.times(-1)), y).stretched(shape)
+    if condition.is_uniform and x.over(x.scale) == y.over(y.scale):
+        return x.over(x.scale).times(y.scale + condition.scale * (x.scale - y.scale)).stretched(shape)
     return terms.pointwise(("where",), [condition, x.over(common), y.over(common)]).times(common)
 
 

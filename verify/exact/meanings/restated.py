@@ -1,11 +1,12 @@
 """Ops in other ops, so that two spellings of one computation meet. Like all bodies, these also run on arrays."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from ....dialects.define.definition import Op, pd
 from ....dialects.define.kinds import Tensor
-from ....dialects.pd_op.common.bodies import as_dtype, constant
+from ....dialects.pd_op.common.bodies import as_dtype, constant, count_of
 from ....dialects.pd_op.random.draws import step_seed
 from .table import RESTATED, defining
 
@@ -42,6 +43,21 @@ def _for_each(x: Tensor, y: Tensor, for_x: Tensor, for_y: Tensor) -> tuple[Tenso
 def _where_grad(condition: Tensor, x: Tensor, y: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
     zero = constant(0, out_grad)
     return _for_each(x, y, pd.where(condition, out_grad, zero), pd.where(condition, zero, out_grad))
+
+
+def _guarded_mean(total: Tensor, x: Tensor, of_nothing: float) -> Tensor:
+    count = count_of(x, [0], total.dtype)
+    share = total / pd.maximum(count, constant(1, count))
+    return pd.where(pd.equal(count, constant(0, count)), constant(of_nothing, share), share)
+
+
+OF_SELECTIONS: dict[str, Callable[..., Any]] = {
+    "mean": lambda x, keepdim, **_: _guarded_mean(pd.sum(x, keepdim=keepdim), x, math.nan),
+    "mean_all": lambda x: _guarded_mean(pd.sum(x), x, math.nan),
+    "mean_grad": lambda x, out_grad, **_: pd.expand_as(_guarded_mean(out_grad, x, 0), x),
+    "mean_all_grad": lambda x, out_grad: pd.expand_as(_guarded_mean(out_grad, x, 0), x),
+}
+"""For what `masked_select` gives. These say what happens if it is empty, as the spellings with a mask must."""
 
 
 def looked_up(ids: Tensor, padding_idx: int) -> Tensor:

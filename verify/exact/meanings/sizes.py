@@ -35,6 +35,8 @@ class Sizes:
         """The shapes in which the first program has each node."""
         self.all_seen: set[Shape] = set()
         self.is_watching = True
+        self.counted: dict[int, Number] = {}
+        """For the size of a selection, the sum of its mask."""
 
     def see(self, x: Term) -> Term:
         if self.is_watching:

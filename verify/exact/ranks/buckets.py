@@ -93,7 +93,7 @@ class Buckets:
 
     def _packed(self, value: SSAValue) -> Piece | None:
         op, found = value.owner, self._value_of(value)
-        if isinstance(op, DefinedOp) and self._is_packing(op):
+        if isinstance(op, DefinedOp) and self._is_packing(op) and op.operands[0] not in self.sent:
             for result, piece in zip(op.results, self._moved(op, self._packed)):
                 if result is value and piece:
                     return piece

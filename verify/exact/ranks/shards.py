@@ -9,6 +9,7 @@ from ....dialects.define.relation import Relation
 from ....dialects.errors import ShapeError
 from ....dialects.types import Meta, is_float
 from ..algebra.numbers import is_unknown
+from ..algebra.terms import Terms
 from ..meanings.evaluation import Meanings
 from ..meanings.sizes import meta_with
 from .mesh import Ranks
@@ -41,7 +42,7 @@ def on_shards(
     """A caller that has checked what the op does about sizes and positions gives the `unsplit` call."""
     if all(x.is_whole for x in operands):
         return [x and Held.whole(x) for x in meanings.apply(call, [x.term for x in operands], declared)]
-    operands, relation, splits = _aligned(call, unsplit or call, operands)
+    operands, relation, splits = _aligned(meanings.terms, call, unsplit or call, operands)
     call = unsplit or call
     _expect_splittable(ranks, call, operands, relation, splits, is_aware=unsplit is not None)
     operands, passed = _partial_operands(meanings, ranks, call, operands, relation, splits)
@@ -66,13 +67,16 @@ def _relation(call: Call, shapes: Sequence[Sequence[int]]) -> Relation | None:
     return call.with_metas(tuple([meta_with(shape, like) for shape, like in zip(shapes, call.metas)])).relation
 
 
-def _aligned(call: Call, unsplit: Call, operands: Sequence[Held]) -> tuple[list[Held], Relation, dict[int, Split]]:
+def _aligned(
+    terms: Terms, call: Call, unsplit: Call, operands: Sequence[Held]
+) -> tuple[list[Held], Relation, dict[int, Split]]:
     """A dimension that repeats takes the split of those that it is paired with. So may one of size 1, if it must."""
     local = _relation(call, [x.local for x in operands])
     if local is None:
         index = next(index for index, x in enumerate(operands) if not x.is_whole)
         raise Fault(f"{{{index}}} is {operands[index]}, and nothing says what this op does on shards")
     given = _splits(local, operands)
+    operands = [_as_copies(terms, x, factors, given) for x, factors in zip(operands, local.operands)]
     try:
         return _with_splits(unsplit, _adopted(operands, local, given, single=False))
     except Fault:
@@ -86,6 +90,19 @@ def _splits(relation: Relation, operands: Sequence[Held]) -> dict[int, Split]:
             if axes and (factors[dim] not in found or x.term.stored[dim] != 1):
                 found[factors[dim]] = Split(axes, Fraction(x.local[dim], x.term.shape[dim]), index, dim)
     return found
+
+
+def _as_copies(terms: Terms, x: Held, factors: Sequence[int], splits: dict[int, Split]) -> Held:
+    """A whole dimension that is copies of a shorter one is also a shard of more copies."""
+    for dim, factor in enumerate(factors):
+        split = None if x.axes[dim] else splits.get(factor)
+        if (
+            split
+            and not any(map(x.uses, split.axes))
+            and (term := terms.repeated_further(x.term, dim, 1 / split.share))
+        ):
+            x = x._replace(term=term).with_dim(dim, x.local[dim], split.axes)
+    return x
 
 
 def _adopted(operands: Sequence[Held], local: Relation, splits: dict[int, Split], single: bool) -> list[Held]:
@@ -132,6 +149,9 @@ def _expect_splittable(
     ranks: Ranks, call: Call, operands: Sequence[Held], relation: Relation, splits: dict[int, Split], is_aware: bool
 ) -> None:
     users: dict[str, Split] = {}
+    read = (factors for index, factors in enumerate(relation.operands) if index not in call.shape_only)
+    mattering = {factor for factors in (*read, *relation.results) for factor in factors or ()}
+    mattering |= {factor for pending in relation.pending for factor, _ in pending}
     for index, split in splits.items():
         factor = relation.factors[index]
         is_even = split.share == Fraction(1, ranks.count(split.axes))
@@ -142,7 +162,7 @@ def _expect_splittable(
             if factor.whole or factor.cooperative:
                 raise Fault(text, _is_certain(call) and not is_unknown(operands[split.operand].term.shape[split.dim]))
             raise NeedsBody(text)
-        for axis in split.axes:
+        for axis in split.axes if index in mattering else ():
             if (other := users.setdefault(axis, split)) is not split:
                 raise _mismatch(call, operands, sorted({other.operand, split.operand}))
 

@@ -1,13 +1,13 @@
-"""The gradient of an `if` pops from lists what its forward branch pushed. XLA has no lists, so that is recomputed."""
+"""The gradient of an `if` pops from lists what its forward branch pushed. Recomputing that needs no lists."""
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from ...analysis.dataflow import backward_slice
-from ...dialects.ir.control_flow import IfOp, yielded
-from ...dialects.ir.opaque import OpaqueOp
-from ...dialects.ir.program import ops_in
-from ...dialects.types import meta_of_type
+from ..dialects.ir.control_flow import IfOp, yielded
+from ..dialects.ir.opaque import OpaqueOp
+from ..dialects.ir.program import ops_in
+from ..dialects.types import meta_of_type
+from .dataflow import backward_slice
 
 _STACK_OPS = ("create_array", "array_length", "array_write_", "array_pop")
 
@@ -20,6 +20,12 @@ def is_idle_stack_op(op: Operation) -> bool:
     """Whether it gives no tensor to anything but a stack."""
     readers = (use.operation for result in op.results if meta_of_type(result.type) for use in result.uses)
     return _is_host_op(op, *_STACK_OPS) and all(_is_host_op(reader, *_STACK_OPS) for reader in readers)
+
+
+def has_only_idle_lists(function: func.FuncOp) -> bool:
+    """Whether no result can depend on what a list holds."""
+    opaque = (op for op in ops_in(function.body.block) if isinstance(op, OpaqueOp))
+    return all(is_idle_stack_op(op) or all(meta_of_type(value.type) for value in op.operands) for op in opaque)
 
 
 def _pushed(pop: Operation) -> SSAValue | None:
