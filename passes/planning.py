@@ -55,7 +55,8 @@ def passes_of(plan: Plan, module: ModuleOp) -> list[ModulePass]:
     whole = [function for function in functions(module) if not is_local(function)]
     lowers = any(scheduler or mesh_of(function).names for function in whole)
     if lowers:
-        passes += [new_pass(name) for name in ("spmd-propagate", "spmd-lower") if name not in listed]
+        implied = ["spmd-propagate", "spmd-lower", *["regather-activations"] * bool(plan.activations)]
+        passes += [new_pass(name) for name in implied if name not in listed]
     parts = [part for step in passes for part in parts_of(step)]
     return in_order(part for part in parts if lowers or not declaration_of(part).is_repeat)
 

@@ -39,6 +39,7 @@ BUILT_IN = {
     "auto-parallel-quantization": "precision.quantization:QuantizationPass",
     "auto-parallel-recompute": "training.recompute:RecomputePass",
     "auto-parallel-recompute-pir": "training.recompute:AutoParallelRecomputePIRPass",
+    "regather-activations": "training.regather:RegatherActivationsPass",
     "build-cinn": "fusion.clusters:BuildCINNPass",
     "fuse": "fusion.everything:FusePass",
     "fuse-adamw": "fusion.optimizer:FuseAdamWPass",

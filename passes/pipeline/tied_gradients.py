@@ -1,6 +1,7 @@
 """Let each stage sum its own part of a tied weight's gradient over the micro-batches, so that it is sent only once."""
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -21,16 +22,22 @@ def accumulate_on_each_stage(block: Block, chunks: Chunks, stage_of: Callable[[i
             continue
         finishing, total = _linear_chain(op.operands[0], chunks)
         terms_by_stage: dict[int, list[SSAValue]] = {}
+        moved: Chunks = {}
         for term in _terms(total, chunks):
-            terms_by_stage.setdefault(stage_of(_chunk_of(term, chunks)), []).append(term)
+            # A cast that widens a term has been put after the transfer, where it made that smaller.
+            chain, source = _linear_chain(term, chunks)
+            if source.owner in chunks and all(step.results[0].has_one_use() for step in chain):
+                moved.update(dict.fromkeys(chain, _chunk_of(source, chunks)))
+            terms_by_stage.setdefault(stage_of(_chunk_of(term, ChainMap(moved, chunks))), []).append(term)
         if len(terms_by_stage) < 2:
             continue
+        chunks.update(moved)
         sums = [_accumulated(terms, total, [*finishing, op], chunks) for terms in terms_by_stage.values()]
         with Builder(op):
             op.results[0].replace_all_uses_with(pd.add_n(sums).value)
 
 
-def _chunk_of(value: SSAValue, chunks: Chunks) -> int:
+def _chunk_of(value: SSAValue, chunks: Mapping[Operation, int]) -> int:
     assert isinstance(value.owner, Operation)
     return chunks[value.owner]
 

@@ -12,6 +12,7 @@ from ...analysis.cost.cluster import Cluster
 from ...analysis.cost.kernels import accumulation_kernel, kernel_seconds
 from ...analysis.training_step import Role
 from ...dialects.ir.dataflow import data_read
+from ...passes.training.regather import RegatherActivationsPass
 from ..structure.blocks import Block
 from ..structure.dimensions import DimClass, Dimensions, tensors_of
 from ..structure.model import Model
@@ -173,14 +174,20 @@ class ShardedBlocks:
         plain, sent_forward, sent_backward = self._plain(block)
         forward = block.ops[Role.FORWARD]
         cloned = [op for op in forward if op in recompute.cloned]
-        gathered = _gathered(sent_forward)  # such a copy stays for the backward pass
+        again = [each for each in sent_forward if self._is_gathered_again(*each, recompute)]
+        gathered = _gathered([each for each in sent_forward if each not in again])  # such a copy stays
         made = [value for op in forward for value in op.results]
         held = sum(self._bytes(value, gathered[value]) for value in made if value in recompute.held)
         dropped = sum(self._bytes(value, gathered[value]) for value in made if value in recompute.dropped)
         blocks_in_segment = max(recompute.longest / (len(forward) or 1), 1) if block.is_repeated else 1
         working = plain.working + dropped * blocks_in_segment
-        traffic = self._traffic(sent_forward, sent_backward + self._collectives(cloned))
+        traffic = self._traffic(sent_forward, sent_backward + again + self._collectives(cloned))
         return plain._replace(recompute=self._seconds(cloned), held=held, working=working), traffic
+
+    def _is_gathered_again(self, axis: Axis, kind: str, value: SSAValue, recompute: Recompute) -> bool:
+        is_large = self._bytes(value, [axis]) >= RegatherActivationsPass.min_bytes
+        has_dropped_reader = any(use.operation in recompute.cloned for use in value.uses)
+        return kind == "all_gather" and is_large and value in recompute.held and not has_dropped_reader
 
     def _traffic(self, forward: _Sent, backward: _Sent) -> Traffic:
         sizes = defaultdict[Collective, list[float]](list)

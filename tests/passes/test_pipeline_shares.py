@@ -87,7 +87,9 @@ def test_accumulation_holds_one_copy_of_the_gradients():
 
 
 @pytest.mark.parametrize(
-    "passes", [{}, zero(2), COPIES, COPIES | BF16 | zero(1)], ids=["sent", "zero", "copied", "copied_in_16_bits"]
+    "passes",
+    [{}, zero(2), COPIES, COPIES | BF16 | zero(1), COPIES | BF16 | {"auto_parallel_master_grad_pass": {}}],
+    ids=["sent", "zero", "copied", "copied_in_16_bits", "summed_in_32_bits"],
 )
 def test_a_tied_weights_gradient_is_sent_once(passes):
     def loss(x, tied, first, second):
