@@ -5,6 +5,7 @@ import pytest
 from pirkit.dialects import PirkitError, pd
 from pirkit.formats import load
 from pirkit.runtime import run
+from pirkit.verify import verify_programs
 from small_steps import pipeline, sgd_step
 from support import apply, assert_close, assert_same, count, floats
 
@@ -59,6 +60,7 @@ def test_a_figure_of_the_whole_batch_is_applied_to_the_summed_gradients(name):
     lowered = apply(program, plan=plan(scheduler="ZBH1" if name == "masked" else "1F1B"))
     assert_trains_alike(program, lowered, batch())
     assert count(lowered, "matmul") == 2
+    assert (verdict := verify_programs(program, lowered)), verdict
 
 
 def test_a_mean_of_no_selected_loss_moves_no_weight():
@@ -105,6 +107,7 @@ def test_a_loss_that_branches_on_its_count(otherwise, tmp_path):
     lowered = apply(program, plan=plan())
     state = WEIGHTS | {"learning_rate_0": np.ones((), "float32")}
     assert count(program, "if") == 2 and count(lowered, "if") == 0
+    assert (verdict := verify_programs(program, lowered)), verdict
     for inputs in (batch(), batch(ignored=8)):
         assert_same(run(lowered, inputs, state).outputs, run(program, inputs, state).outputs)
 

@@ -4,13 +4,14 @@ import re
 
 import pytest
 from pirkit import pir
+from pirkit.dialects import pd
 from pirkit.formats import parse, save
 from pirkit.formats.mlir.text import print_mlir
 from pirkit.pir import ops
 from pirkit.tools import compile_program
 from pirkit.verify import NotEqual, verify_programs
 from plan_cases import draw_case, seeds
-from support import Model, apply, command, megatron
+from support import Model, apply, build, command, floats, megatron
 
 pytestmark = pytest.mark.filterwarnings("ignore::pirkit.dialects.PirkitWarning")
 
@@ -49,6 +50,32 @@ def test_saved_models_are_equal_under_a_plan(name, plan):
 def test_folded_weights_are_equal_to_what_they_were_folded_from(name):
     program = Model(name).load()
     assert_equal(program, apply(program, "inference"))
+
+
+def biased_by_position(x):
+    """As ALiBi is: the same for each sample, with the samples and heads merged."""
+    slopes = pd.expand(pd.reshape(pd.arange(start=0, end=6, step=1, dtype="float32"), shape=[1, 2, 3]), shape=[4, 2, 3])
+    return pd.softmax(pd.reshape(x, shape=[8, 3]) + pd.reshape(slopes, shape=[8, 3]))
+
+
+def anchors(x):
+    image = pd.reshape(x, shape=[0, 1, 2, 3])
+    return pd.prior_box(pd.tanh(image), image, min_sizes=[1.0], aspect_ratios=[1.0], variances=[0.1] * 4)[0]
+
+
+@pytest.mark.parametrize(("function", "dynamic"), [(biased_by_position, []), (anchors, ["x"])])
+def test_a_split_batch_is_followed(function, dynamic):
+    program = build(function, dynamic, x=floats(4, 2, 3))
+    assert_equal(program, apply(program, plan={"mesh": {"dp": 2}, "shard": {"x": ["dp", "_", "_"]}}))
+
+
+def test_a_strided_slice_is_one_element_of_each_group():
+    def neighbours(index):
+        return build(lambda x: pd.strided_slice(x, axes=[1], starts=[index], ends=[6], strides=[2]), x=floats(2, 6))
+
+    odd = build(lambda x: pd.unbind(pd.reshape(x, shape=[2, 3, 2]), axis=2)[1], x=floats(2, 6))
+    assert_equal(neighbours(1), odd)
+    assert verify_programs(neighbours(0), odd).outcome == "differ"
 
 
 def step(rows=HUGE):

@@ -57,6 +57,12 @@ def _is_rearranged(op: DefinedOp, operands: Sequence[Value]) -> bool:
     return is_split and all(is_op(use.operation, *_REARRANGING) for use in op.results[0].uses)
 
 
+def _is_idle_repeat(op: DefinedOp) -> bool:
+    """A second `to_partial` clears only what the first has cleared."""
+    earlier = op.operands[0].owner if op.DEFINITION is dist.to_partial else None
+    return isinstance(earlier, DefinedOp) and earlier.call is op.call
+
+
 class Walk:
     """`given` has the inputs and the state. A value in `replaced` is taken to be that term, to test a suspicion."""
 
@@ -167,6 +173,8 @@ class Walk:
                 return [max(lost, key=lambda x: x.fault.is_certain)] * len(op.results)
         known = [x for x in operands if not isinstance(x, Lost)]
         self._expect_runnable(op)
+        if _is_idle_repeat(op):
+            return known
         try:
             return self.ops.apply(op.call, known, [meta_of_type(result.type) for result in op.results])
         except Fault as fault:

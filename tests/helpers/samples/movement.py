@@ -39,6 +39,7 @@ SAMPLES = {
     "strided_slice": [
         sample(X, axes=[0, 2], starts=[1, 3], ends=[9, 0], strides=[2, -1]),
         sample(X, axes=[0, 1], starts=[-1, 0], ends=[-6, 3], strides=[-2, 1]),
+        sample(floats(3, 6), axes=[1], starts=[1], ends=[9], strides=[2]),
     ],
     "triu": [sample(X, diagonal=1)],
     "tril": [sample(X, diagonal=-1)],
