@@ -87,8 +87,9 @@ def _stablehlo(request: Request) -> _Files:
 
     expect_jax("--emit stablehlo")
     from ..formats.stablehlo.writer import write_stablehlo
+    from ..spmd.dynamic.selections import without_selections
 
-    text = write_stablehlo(request.program, request.inputs or {}, request.target)
+    text = write_stablehlo(without_selections(request.program), request.inputs or {}, request.target)
     return _Files({request.path: text.encode()}, [])
 
 

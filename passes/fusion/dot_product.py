@@ -16,6 +16,7 @@ from ...dialects.types import wide
 from ...drr import ANY, Destination, Pattern, Source, Value, attribute, one_of, pattern, tensor
 from .base import TransformerFusion
 from .masks import MASKED, constant_of, is_causal, keeps_diagonal
+from .merged_heads import merged_heads
 from .spellings import Attention, Casts, four_dimensional, selected
 
 
@@ -278,4 +279,4 @@ class FuseDotProductAttentionPass(TransformerFusion):
 
     @property
     def patterns(self) -> Sequence[Pattern]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return (einsum_for_each_head, *[flash_attention] * self.flash, dot_product_attention)
+        return (einsum_for_each_head, merged_heads, *[flash_attention] * self.flash, dot_product_attention)

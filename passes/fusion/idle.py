@@ -49,6 +49,9 @@ def _passed_on(op: DefinedOp) -> SSAValue | None:
         return _before_widening(op)
     if name in _IDLE_IF_SAME_SHAPE:
         operand = op[_IDLE_IF_SAME_SHAPE[name]]
+        inner = operand.owner
+        if isinstance(inner, DefinedOp) and inner.DEFINITION is op.DEFINITION and operand.type != op.results[0].type:
+            operand = operand if data_uses(operand) > 1 or _is_placed(inner) else inner[_IDLE_IF_SAME_SHAPE[name]]
         return operand if meta_of(operand).shape.count(DYNAMIC) < 2 else None
     if name == "scale":
         return op["x"] if op["scale"] == 1 and op["bias"] == 0 else None

@@ -21,11 +21,11 @@ from ...dialects.ir.program import ops_in
 from ...dialects.types import DYNAMIC, meta_of
 from ...drr.rewriter import apply_patterns
 from ...spmd.annotation.constraints import constrain, insert_after
+from ...spmd.dynamic.selections import reduce_selected
 from ...spmd.moves import split_further
 from ...spmd.propagation.solver import solve
 from .branches import flatten_scalar_branches
 from .dataflow import is_one_number, is_source
-from .selections import reduce_selected
 from .statistics import refuse_batch_norms
 
 

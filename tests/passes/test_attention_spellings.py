@@ -252,6 +252,26 @@ def test_einsum_and_a_dead_reader():
     assert [count(program, op) for op in ("flash_attn_grad", "einsum", "transpose", "scale")] == [1, 0, 0, 0]
 
 
+@pytest.mark.parametrize(("mask_is_merged", "rate"), [(True, 0), (False, 0), (False, 0.5)])
+def test_heads_that_are_merged_into_the_batch(mask_is_merged, rate):
+    def attention(paddle, q, k, v, mask):
+        q, k, v = (x.transpose(SWAP).reshape([B * H, -1, D]) for x in (q, k, v))
+        scores = paddle.bmm(q, k.transpose([0, 2, 1])) * 0.3
+        if mask_is_merged:
+            scores += mask.reshape([B * H, S, 5])
+        else:
+            scores = (scores.reshape([B, H, S, 5]) + mask).reshape([B * H, S, 5])
+        weights = paddle.nn.functional.dropout(paddle.nn.functional.softmax(scores), rate)
+        return paddle.bmm(weights, v).reshape([B, H, S, D])
+
+    inputs = QKV | {"mask": floats(B, H, S, 5)}
+    if rate:
+        assert count(apply(from_paddle(attention, **inputs)[0], "fuse"), "bmm") == 2
+    else:
+        program = fused(attention, "fuse", frozen=["mask"], **inputs)
+        assert [count(program, op) for op in ("flash_attn_grad", "bmm", "softmax")] == [1, 0, 0]
+
+
 def test_a_trained_bias_keeps_its_gradient():
     def attention(paddle, q, k, v, bias):
         return masked_attention(lambda p, x, keep: x + bias)(paddle, q, k, v, None)

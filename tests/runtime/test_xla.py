@@ -12,8 +12,9 @@ from pirkit.dialects.define.definition import dist
 from pirkit.dialects.interface import interface
 from pirkit.dialects.ir.program import main_function
 from pirkit.formats import load, load_weights, save
-from pirkit.runtime import Trainer, run
+from pirkit.runtime import Trainer, prove, run
 from pirkit.runtime.engines.processes import LOOPBACK
+from pirkit.spmd.dynamic import selections
 from samples import ints
 from small_steps import pipeline, sgd_step
 from support import ENV, FOLDERS, ROOT, Model, apply, assert_same, build, command, count, floats, megatron
@@ -150,6 +151,22 @@ def test_an_index_out_of_range_is_an_error(function, message):
     inputs = {"ids": np.array([1, 7]), "table": floats(7, 4)}
     with pytest.raises(PirkitError, match=message):
         run(build(function, **inputs), inputs, engine="xla")
+
+
+@pytest.mark.parametrize(
+    "select", [pd.masked_select, lambda x, mask: pd.gather_nd(x, pd.nonzero(pd.any(mask, axis=[1])))]
+)
+def test_the_mean_of_selected_losses(select):
+    def loss(x, w):
+        return pd.mean(select(pd.square(x @ w), pd.greater_than(x, pd.full(shape=[], value=1))))
+
+    inputs, weights = {"x": floats(8, 4)}, {"w": floats(4, 4)}
+    assert_as_simulated(sgd_step(loss, inputs, weights), inputs, weights)
+
+
+@pytest.mark.parametrize("rule", [selections.reduce_selected, selections.reduce_selected_rows])
+def test_sums_under_a_mask_are_those_of_the_selection(rule):
+    assert prove(rule, instances=7).with_backward
 
 
 def test_recompute_is_not_undone():

@@ -12,6 +12,7 @@ from ....dialects.errors import PirkitError
 from ....dialects.ir.places import place
 from ....formats.stablehlo.step import Buffer, Signature, Step, jax_settings, trace_step
 from ....formats.stablehlo.values import resized
+from ....spmd.dynamic.selections import without_selections
 from ...rank import RankResult, Tensors
 from ..ranks import Ranks, Shards
 from .devices import Devices
@@ -27,7 +28,7 @@ _COMPILER_OPTIONS: dict[str, Any] = {
 
 class XlaRanks(Ranks):
     def __init__(self, function: func.FuncOp) -> None:
-        self._signature = Signature(function)
+        self._signature = Signature(without_selections(function))
         self._mesh, self._label = self._signature.mesh, place(function)
         self._devices = Devices(self._mesh.size, self._label)
         self.is_first = self._devices.is_first
