@@ -31,7 +31,7 @@ def _masked_reduction(x: Symbol, mask: Symbol, kind: str, is_widened: bool) -> S
 
 @pattern
 def reduce_selected(
-    src: Source, dst: Destination, x: Value = tensor("..."), mask: Value = tensor("...")
+    src: Source, dst: Destination, x: Value = tensor("..."), mask: Value = tensor("...", dtype="bool")
 ) -> dict[Value, Any]:
     selected = src.masked_select(x, mask)
     summed = src.optional(src.cast(selected, dtype="float32"), selected)

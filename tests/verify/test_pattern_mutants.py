@@ -16,15 +16,32 @@ NO_RESULT_DEPENDS_ON_IT = (
     "has another general",
     "activation_of_sum: fused_elemwise_add_activation swaps x and y",
     "scale_conv: depthwise_conv2d may have any fuse_relu_before_depthwise_conv",
+    "conv_multiply: depthwise_conv2d may have any fuse_relu_before_depthwise_conv",
+    "add_norm: skip_layernorm swaps x and y",
+    "idle_dropout: dropout may have any offset",
+    "rms_norm: it does not need a positive epsilon",
+    "a weight that nothing else reads, since it would be copied",
     "a sum of the biases that is no larger than they are",
-    "add_norm: it does not need one dtype",
 )
-ONLY_ROUNDING_DOES = ("no cast that rounds on purpose", "a bias of the result's dtype")
+ONLY_ROUNDING_DOES = (
+    "no cast that rounds on purpose",
+    "a bias of the result's dtype",
+    "q and k, or their product, in the result's dtype",
+    "it does not need one dtype",
+)
 THE_TYPES_RULE_IT_OUT = (
     "reshape may have any allow_zero",
     "split_with_num may have any num",
     "flatten may have any stop_axis",
     "it does not need one axis",
+    "it does not need a result of the shape of x",
+    "it does not need an even, static head size",
+    "rotary_halves: concat may have any axis",
+    "whole_slice: slice may have any decrease_axis",
+    "embeddings_norm: layer_norm may have any begin_norm_axis",
+    "self_attention: slice may have any starts",
+    "self_attention: slice may have any ends",
+    "fused_conv2d_add_act has another groups",
     "it does not need static heads",
     "it does not need masks of at most four dimensions",
 )

@@ -85,6 +85,9 @@ class Meanings:
                 return [found]
             if call.op.name == "pd_op.softmax":
                 operands = [masks.with_infinite_mask(self.terms, operands[0], call.attributes["axis"])]
+            if (call.op.forward or call.op).name == "pd_op.flash_attn":
+                mask = call.named(operands)["attn_mask"]
+                operands = [masks.with_infinite_mask(self.terms, x, -1) if x is mask else x for x in operands]
         if rule is not None and (fed := self.fed(call, operands)) is not None:
             context = {"terms": self.terms, "sizes": self.sizes, "call": call}
             found = call_by_name(rule, {**attributes, **fed, **call.named(operands), **context})
