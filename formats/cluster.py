@@ -82,7 +82,7 @@ def _device_name(name: Any, missing: list[str]) -> str:
 def _number(key: str, value: Any) -> Any:
     is_count = key in _COUNTS
     kind = "a whole number" if is_count else "a number"
-    is_number = isinstance(value, Integral if is_count else Real) and not isinstance(value, bool)
+    is_number = issubclass(type(value), Integral if is_count else Real) and type(value) is not bool
     require(is_number and value > 0, f"{key} must be {kind} above 0, not {value!r}")
     require(1e-12 <= value <= 1e12, f"{key} must be between 1e-12 and 1e12, not {value!r}")
     return int(value) if is_count else float(value)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import final
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -26,6 +27,7 @@ PLACED_WITHOUT_RULE = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.shar
 _MUCH_SMALLER = 4
 
 
+@final
 @dataclass(slots=True)
 class RuleNode:
     """An op that its sharding rule places."""
@@ -37,6 +39,7 @@ class RuleNode:
     decisions: Decisions
 
 
+@final
 @dataclass(slots=True)
 class SourceNode:
     """An input or a state."""
@@ -46,6 +49,7 @@ class SourceNode:
     replicated: Placement
 
 
+@final
 @dataclass(slots=True)
 class ResultNode:
     """A fetch or a write-back."""
@@ -54,6 +58,7 @@ class ResultNode:
     value: SSAValue
 
 
+@final
 @dataclass(slots=True)
 class ConstraintNode:
     """A `shard_tensor` or a `reshard`."""

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.extend.backend
 from jax._src import api, distributed, xla_bridge
-from jaxlib import _jax
+from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
 
 from ....dialects.errors import PirkitError
 from ...launcher import launched_size

@@ -246,8 +246,9 @@ class LocalOps:
     def _attend(self, call: Call, operands: Sequence[Known], declared: Sequence[Meta | None]) -> Results | None:
         """With dropout on a shard, the seed ends in where the rank's samples and heads start."""
         index = call.named(range(len(operands)))["seed_offset" if call.op.forward else "fixed_seed_offset"]
-        q, k, *_ = operands
-        given = None if index is None else operands[index]
+        if index is None:
+            return None
+        q, k, given = *operands[:2], operands[index]
         if not (isinstance(given, Local) and given.term.shape == (4,) and isinstance(q, Held) and isinstance(k, Held)):
             return None
         if q.axes[1] or k.axes[1]:
