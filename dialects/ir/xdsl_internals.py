@@ -5,7 +5,7 @@ Most of it does what a public call does, faster; the rest has no public form. A 
 
 from abc import ABCMeta
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, wraps
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
@@ -56,6 +56,7 @@ class FastOperation(IRDLOperation, metaclass=_Concrete):
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
 
+    @wraps(IRDLOperation.__init__, assigned=())  # for the signature that `help` shows
     def __new__(cls, *args: Any, **options: Any) -> Self:
         """The slots hide the defaults that xDSL's constructors count on."""
         op = object.__new__(cls)

@@ -1,5 +1,7 @@
 """Each shortcut past xDSL's interface, against xDSL's own way. These fail when xDSL changes its private fields."""
 
+import inspect
+
 import pytest
 from pirkit.dialects import Builder, pd, unchecked
 from pirkit.dialects.ir import xdsl_internals as internals
@@ -17,6 +19,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.ir import Block, Operation, OpResult, Region, Use
+from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Span
@@ -158,3 +161,7 @@ def test_the_parser_skips_text_and_learns_of_a_value():
     assert parser.parse_operand(i32) is x and x.name_hint == "x"
     with pytest.raises(ParseError, match="already defined"):
         internals.define_value(parser, "x", x, span)
+
+
+def test_an_op_class_shows_xdsls_signature():
+    assert inspect.signature(internals.FastOperation) == inspect.signature(IRDLOperation)
