@@ -72,4 +72,4 @@ def test_the_share_of_mutants_that_is_caught():
                 survives[f"{name}: {words}"] = passes(pattern, mutant)
     missed = [words for words in survives if survives[words]]
     print(f"caught {len(survives) - len(missed)} of {len(survives)}; missed:", *missed, sep="\n")
-    assert len(missed) <= 0.4 * len(survives)
+    assert len(missed) <= 0.2 * len(survives)
