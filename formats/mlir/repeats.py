@@ -1,6 +1,7 @@
 """Parse each distinct line of a `.mlir` file once: layers repeat, and xDSL's parser is slow.
 
-Lines are alike if they differ only in the names of their values and in their attribute dictionary.
+Lines are alike if they differ only in the names of their values, of their inputs and state, and in their attribute
+dictionary.
 """
 
 import re
@@ -11,6 +12,7 @@ from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.lexer import Span
 
+from ...dialects.define.kinds import TEXT
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.syntax import parse_dictionary
 from ...dialects.ir.xdsl_internals import define_value, resume_from
@@ -25,6 +27,12 @@ _LINE = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _VALUE = re.compile(r"%(\w+)", re.ASCII)
+_NAME = re.compile(r'\b(name|initial_from) = "([\w.@/-]+)"', re.ASCII)
+
+
+def _takes_any_text(op: DefinedOp, texts: dict[str, str]) -> bool:
+    specs = op.DEFINITION.attribute
+    return all(key in specs and specs[key].kind is TEXT and op[key] == text for key, text in texts.items())
 
 
 class Repeats:
@@ -38,18 +46,22 @@ class Repeats:
         line = _LINE.match(source.content, parser.pos)
         if line is None:
             return parse_anew()
-        fragments, names = _VALUE.split(line["call"]), _VALUE.findall(line["results"] or "")
+        texts = dict(_NAME.findall(line["call"]))
+        fragments = _VALUE.split(_NAME.sub(r'\1 = ""', line["call"]) if texts else line["call"])
+        names = _VALUE.findall(line["results"] or "")
         operands = [values[0] for name in fragments[1::2] if (values := parser.ssa_values.get(name))]
-        key = (*fragments[::2], *[meta_of_type(value.type) for value in operands], line["types"], len(names))
+        key = (*fragments[::2], *[meta_of_type(value.type) for value in operands], line["types"], len(names), *texts)
         first = self.first.get(key)
         if first is None or not self.is_known(line):
             op = parse_anew()
             is_as_matched = parser.pos == line.end() and list(op.operands) == operands and len(op.results) == len(names)
-            if isinstance(op, DefinedOp) and is_as_matched and len(operands) == len(fragments) // 2:
+            is_as_matched = is_as_matched and len(operands) == len(fragments) // 2
+            if isinstance(op, DefinedOp) and is_as_matched and _takes_any_text(op, texts):
                 self.first[key] = op
             return op
         attributes = self.dictionaries[line["dictionary"]]
-        op = first.from_call(first.call, operands, first.result_types, first.result_sizes, attributes)
+        call = first.call.with_attributes(**texts) if texts else first.call
+        op = first.from_call(call, operands, first.result_types, first.result_sizes, attributes)
         for name, result in zip(names, op.results):
             define_value(parser, name, result, Span(*line.span("results"), source))
         resume_from(parser, line.end())

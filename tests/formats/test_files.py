@@ -375,3 +375,13 @@ def test_a_where_that_broadcasts_is_spelled_out_for_paddle(dynamic):
     inputs = {"mask": floats(4) > 0, "x": floats(2, 3, 1), "y": floats(1, 4)}
     program = build(step, dynamic, **inputs)
     assert_same(in_paddle(program, inputs), run(program, inputs).outputs)
+
+
+def test_lines_that_differ_only_in_a_name_keep_their_own():
+    lines = [
+        f'%{name} = pd_op.data(name = "{name}", shape = [2], dtype = float32, persistable = true{start})'
+        for name, start in (("a", ""), ("b", ""), ("c", ', initial_from = "a"'), ("d", ', initial_from = "b"'))
+    ]
+    body = "".join(f"    {line} : tensor<2xf32>\n" for line in lines)
+    state = interface(main_function(parse(f"func.func @main() {{\n{body}    func.return\n}}"))).state
+    assert {name: found.op["initial_from"] for name, found in state.items()} == {"a": "", "b": "", "c": "a", "d": "b"}
