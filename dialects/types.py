@@ -50,7 +50,7 @@ def _named(name: str) -> np.dtype:
     if name not in _ELEMENTS:
         raise ShapeError(f"unsupported dtype {name!r}{suggest(name, _ELEMENTS)}")
     if name == "bfloat16":
-        import ml_dtypes  # only now: it takes longer to import than all the rest
+        import ml_dtypes  # only now: most programs have no bfloat16
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
