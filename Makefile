@@ -19,7 +19,8 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-BENCHMARKS := partition stack fusion files growth report prediction traffic training recipe recompute interpreter building collectives parameter_server datasets verification planner
+BENCHMARKS := partition stack fusion files growth report jobs prediction traffic training recipe recompute interpreter \
+	building collectives parameter_server datasets inference verification planner xla
 
 bench: .venv/bench.stamp
 	@$(COMPILE)
