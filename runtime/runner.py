@@ -41,7 +41,7 @@ class Result:
 def run(
     program: AnyProgram,
     inputs: Mapping[str, np.ndarray] = {},
-    params: Mapping[str, np.ndarray] | str | os.PathLike[str] | None = None,
+    params: Mapping[str, np.ndarray] | str | os.PathLike[str] | None = {},
     *,
     steps: int | None = None,
     seed: int = 0,
