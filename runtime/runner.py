@@ -41,7 +41,7 @@ class Result:
 def run(
     program: AnyProgram,
     inputs: Mapping[str, np.ndarray] = {},
-    params: Mapping[str, np.ndarray] | str | os.PathLike[str] | None = {},
+    params: Mapping[str, np.ndarray] | str | os.PathLike[str] | None = {},  # noqa: B006
     *,
     steps: int | None = None,
     seed: int = 0,

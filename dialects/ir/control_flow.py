@@ -11,12 +11,8 @@ from xdsl.traits import IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from ..types import DYNAMIC, meta_of_type, product
-from .syntax import parse_dictionary, parse_results, parse_value, show_dictionary, show_results
+from .syntax import parse_dictionary, parse_results, parse_values, show_dictionary, show_results
 from .xdsl_internals import FastOperation
-
-
-def _parse_operands(parser: Parser) -> list[SSAValue]:
-    return parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_value(parser))
 
 
 @irdl.irdl_op_definition
@@ -33,7 +29,7 @@ class YieldOp(FastOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=_parse_operands(parser), attributes=parse_dictionary(parser))
+        return cls.create(operands=parse_values(parser), attributes=parse_dictionary(parser))
 
 
 def yielded(region: Region) -> Sequence[SSAValue]:
@@ -70,7 +66,7 @@ class _RegionOp(FastOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        operands = _parse_operands(parser)
+        operands = parse_values(parser)
         regions = [parser.parse_region()]
         if parser.parse_optional_keyword("else"):
             regions.append(parser.parse_region())

@@ -31,9 +31,11 @@ from .xdsl_internals import resume_from
 _T = TypeVar("_T")
 _TENSOR_TYPE = re.compile(r"tensor<[^<>\n]*>")
 _DICTIONARY = re.compile(r"\{[^{}\n]*\}")
+_RESULTS = re.compile(r"[^\n]*(?=\n\s*[%}])")
 _KEYWORDS = re.compile(r"[a-z_][^()%\n]*\)")
 _NEXT_IS_KEYWORD = re.compile(r"\w+\s*=")
 _NEXT_IS_VALUE = re.compile(r"\[?\s*%")
+_PLAIN_VALUES = re.compile(r"\(%(\w+(?:, %\w+)*)\)", re.ASCII)
 _CLOSE = re.compile(r"\)")
 _HOLE = "\0"
 
@@ -154,6 +156,16 @@ def parse_value(parser: Parser) -> SSAValue:
     return values[operand.index]
 
 
+def parse_values(parser: Parser) -> list[SSAValue]:
+    """In parentheses. A stage of a pipeline yields thousands, which are too many for the lexer."""
+    if found := _PLAIN_VALUES.match(parser.lexer.input.content, parser.pos):
+        known = [parser.ssa_values.get(name, ()) for name in found[1].split(", %")]
+        if all(known):
+            resume_from(parser, found.end())
+            return [values[0] for values in known]
+    return parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_value(parser))
+
+
 def _peek(parser: Parser, pattern: re.Pattern[str]) -> bool:
     return pattern.match(parser.lexer.input.content, parser.pos) is not None
 
@@ -164,9 +176,12 @@ def parse_entry(parser: Parser, item: Callable[[Parser], _T]) -> _T | list[_T]:
 
 
 def parse_results(parser: Parser) -> list[Any]:
+    def parse() -> list[Any]:
+        return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_entry(parser, parse_type))
+
     if parser.parse_optional_punctuation(":") is None:
         return []
-    return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_entry(parser, parse_type))
+    return list(_remembered(parser, _RESULTS, parse, context="results"))
 
 
 def _parse_keywords(op: Op, parser: Parser) -> tuple[dict[str, Any], dict[str, list[SSAValue]]]:

@@ -6,14 +6,14 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import get_all_dialects
-from xdsl.dialects.builtin import ModuleOp, UnknownLoc
-from xdsl.ir import Dialect, Operation, Region, SSAValue
+from xdsl.dialects.builtin import FileLineColLoc, ModuleOp, UnknownLoc
+from xdsl.ir import Block, Dialect, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.ir.xdsl_internals import location
+from ...dialects.ir.xdsl_internals import append, location, resume_from
 from ...dialects.registration import DIALECT_ATTRIBUTES, LazyContext, op_names
 from ..limits import MAX_NESTING
 from .repeats import Repeats
@@ -40,18 +40,35 @@ class _Parser(Parser):
         """The names of functions' arguments, of which xDSL keeps only the stem."""
 
     def parse_operation(self) -> Operation:
-        source, start = self.lexer.input, self.pos
-        self._line += source.content.count("\n", self._counted, start)
-        self._counted = start
-        here = location(source.name, self._line, start - source.content.rfind("\n", 0, start))
+        here = self._location_of(self.pos)
         self._depth += 1
         if self._depth > MAX_NESTING + 3:  # the module, the function and the op itself
             self.raise_error(f"regions are nested more than {MAX_NESTING} deep")
-        op = self._repeats.parse(super().parse_operation)
+        op = self._repeats.parse_first(super().parse_operation)
         self._depth -= 1
         if isinstance(op.location, UnknownLoc):
             op.location = here
         return op
+
+    def _parse_block_body(self, block: Block) -> None:
+        """Lines that repeat do not go through the lexer."""
+        while True:
+            position = self.pos
+            while repeated := self._repeats.repeat_at(position):
+                op, end = repeated
+                op.location = self._location_of(position)
+                append(block, op)
+                position = end
+            resume_from(self, position)
+            if (op := self.parse_optional_operation()) is None:
+                return
+            block.add_op(op)
+
+    def _location_of(self, start: int) -> FileLineColLoc:
+        source = self.lexer.input
+        self._line += source.content.count("\n", self._counted, start)
+        self._counted = start
+        return location(source.name, self._line, start - source.content.rfind("\n", 0, start))
 
     def parse_optional_region(self, arguments: Sequence[Parser.Argument] | None = None) -> Region | None:
         region = super().parse_optional_region(arguments)
