@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...analysis.dataflow import backward_slice
 from ...analysis.training_step import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
-from ...dialects.interface import Interface, Variable, interface, stored_state
+from ...dialects.interface import Interface, Variable, stored_state
 from ...dialects.ir.places import describe, place
 from ...dialects.types import DYNAMIC, Meta
 from .algebra.terms import Term
@@ -19,7 +19,7 @@ from .meanings.atoms import kind_of
 from .meanings.evaluation import Meanings
 from .meanings.sizes import SameSize
 from .ranks.values import Fault, Held, Lost, listed
-from .steps import Program, Result, State, Step
+from .steps import Program, Result, Source, State, Step
 
 
 class Difference(NamedTuple):
@@ -44,11 +44,11 @@ class Comparison:
 class Reference:
     """The first program, with its values numbered. Any number of others can be held against it."""
 
-    def __init__(self, function: func.FuncOp) -> None:
+    def __init__(self, source: Source) -> None:
         equal_sizes: dict[int, int] = {}
         while True:
             self.meanings = Meanings(equal_sizes)
-            self.program = Program(self.meanings, function)
+            self.program = Program(self.meanings, source)
             self.inputs = self.program.inputs()
             variables = self.program.variables
             folded = {name for name, variable in variables.items() if variable.derivation}
@@ -61,8 +61,8 @@ class Reference:
                 equal_sizes[found.size] = found.equal
         self.meanings.sizes.may_learn = self.meanings.sizes.is_watching = False
 
-    def program_of(self, function: func.FuncOp) -> Program:
-        return Program(self.meanings, function, {name: x.meta for name, x in self.program.variables.items()})
+    def program_of(self, source: Source) -> Program:
+        return Program(self.meanings, source, {name: x.meta for name, x in self.program.variables.items()})
 
     def compare(self, program: Program, steps: int, replaced: Mapping[SSAValue, Term] = {}) -> Comparison:
         """The program takes this many steps for one of the reference's."""
@@ -171,9 +171,9 @@ def file_of(function: func.FuncOp) -> str:
     return re.sub(r"(:\d+)+$", "", place(function))
 
 
-def interface_difference(before: func.FuncOp, after: func.FuncOp) -> str | None:
+def interface_difference(earlier: Source, later: Source) -> str | None:
     """The first input, fetch or stored state that only one program has, or that they declare differently."""
-    old, new = interface(before), interface(after)
+    (before, old), (after, new) = earlier, later
     old_state, new_state = stored_state(old.state), stored_state(new.state)
     copied = {x.op["initial_from"] for x in new.state.values() if x.is_added}
     excused = {*new.state, *copied, *_unread(old, old_state.keys() - new_state.keys())}

@@ -14,7 +14,7 @@ from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import holders
 from ...dialects.dist.placement import MICRO
 from ...dialects.dist.submeshes import sub_mesh_of
-from ...dialects.interface import Variable, interface, stored_state
+from ...dialects.interface import Interface, Variable, interface, stored_state
 from ...dialects.types import DYNAMIC, Meta
 from .algebra.numbers import exact
 from .algebra.terms import Term
@@ -42,13 +42,24 @@ class Step:
     """Also the state that is not written."""
 
 
-class Program:
-    def __init__(self, meanings: Meanings, function: func.FuncOp, stored: Mapping[str, Meta] = {}) -> None:
-        """`stored` is the state of which it may hold only a copy."""
+class Source(NamedTuple):
+    """A function in the form in which it is walked."""
+
+    function: func.FuncOp
+    interface: Interface
+
+    @staticmethod
+    def of(function: func.FuncOp) -> "Source":
         function = without_stacks(function)
-        self.meanings, self.terms, self.function = meanings, meanings.terms, function
-        self.interface = interface(function)
-        self.ranks = ranks_of(meanings, function)
+        return Source(function, interface(function))
+
+
+class Program:
+    def __init__(self, meanings: Meanings, source: Source, stored: Mapping[str, Meta] = {}) -> None:
+        """`stored` is the state of which it may hold only a copy."""
+        self.meanings, self.terms = meanings, meanings.terms
+        self.function, self.interface = source
+        self.ranks = ranks_of(meanings, self.function)
         self.variables = stored_state(self.interface.state) | self.interface.state
         self._declared = {**stored, **{name: x.meta for name, x in self.variables.items()}}
 

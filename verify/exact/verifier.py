@@ -19,6 +19,7 @@ from ...formats.programs import AnyProgram, module_of, open_program
 from ..merging import written_on_every_step
 from .comparison import Reference, interface_difference
 from .diagnosis import diagnose
+from .steps import Source
 
 MOST_MERGED_STEPS = 256
 _MOST_SAMPLED_ELEMENTS = 1 << 25
@@ -67,7 +68,8 @@ class Verifier:
             if len(functions(each)) > 1:
                 reason = "it has several functions, as a parameter server's job has, and the verifier follows one"
                 return Verdict("not decided", f"{place(each)}: {reason}")
-        if difference := interface_difference(main_function(self._before), main_function(module)):
+        first, second = Source.of(main_function(self._before)), Source.of(main_function(module))
+        if difference := interface_difference(first, second):
             return Verdict("differ", difference)
         own, earlier = merged_steps(module), merged_steps(self._before)
         steps = own if earlier == 1 else 1
@@ -77,8 +79,8 @@ class Verifier:
             reason = f"{min(moving)} moves on each of the merged steps, and so has no equal in the first program"
             return Verdict("not decided", f"{place(module)}: {reason}")
 
-        reference = self._reference = self._reference or Reference(main_function(self._before))
-        program = reference.program_of(main_function(module))
+        reference = self._reference = self._reference or Reference(first)
+        program = reference.program_of(second)
         comparison = reference.compare(program, steps)
         if not comparison.differences:
             merged = f", after {steps} merged steps" if steps > 1 else ""

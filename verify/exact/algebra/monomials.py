@@ -4,6 +4,7 @@ A tensor is indexed as a flat array, by labels with the major one first, so a re
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 Labels = tuple[int, ...]
@@ -38,8 +39,20 @@ class Monomial(NamedTuple):
         return not self.has_sum and len(self.factors) < 2 and all(factor.power == 1 for factor in self.factors)
 
 
-def canonical(out: Labels, factors: Iterable[Factor], sizes: Mapping[int, int]) -> tuple[int, Monomial]:
+def canonical(out: Labels, factors: Sequence[Factor], sizes: Mapping[int, int]) -> tuple[int, Monomial]:
     """Gives also how often the sum repeats its terms, along labels that no factor has. No size may be 1."""
+    # Only the order of the nodes counts, so every layer of a model asks the same.
+    nodes = sorted({factor.node for factor in factors})
+    ranked = tuple([(nodes.index(node), power, labels) for node, power, labels in factors])
+    repeats, (free, own, found) = _canonical(out, ranked, tuple(sizes.items()))
+    return repeats, Monomial(free, own, tuple([Factor(nodes[rank], power, labels) for rank, power, labels in found]))
+
+
+@lru_cache(maxsize=1 << 12)
+def _canonical(
+    out: Labels, factors: tuple[tuple[int, int, Labels], ...], sized: tuple[tuple[int, int], ...]
+) -> tuple[int, Monomial]:
+    sizes = dict(sized)
     powers: dict[tuple[int, Labels], int] = {}
     for node, power, labels in factors:
         powers[node, labels] = powers.get((node, labels), 0) + power
@@ -86,22 +99,40 @@ def _merge_neighbours(sequences: Sequence[Labels], sizes: Mapping[int, int]) -> 
 
 def substituted(monomial: Monomial, index: int, definition: Monomial) -> tuple[int, Monomial] | None:
     """With a definition in the place of one factor, as `canonical` gives it. None if their shapes do not nest."""
-    node, power, labels = monomial.factors[index]
-    offset = len(monomial.sizes)
-    sizes = dict(enumerate((*monomial.sizes, *definition.sizes)))
-    parts = _paired(labels, range(offset, offset + definition.free), sizes)
+    _, power, labels = monomial.factors[index]
+    outer = [factor for position, factor in enumerate(monomial.factors) if position != index]
+    outside = (tuple(range(monomial.free)), *[factor.labels for factor in outer])
+    inside = tuple([factor.labels for factor in definition.factors])
+    found = _relabelled(outside, monomial.sizes, labels, inside, definition.sizes, definition.free)
+    if found is None:
+        return None
+    (out, *new), sizes = found
+    powers = [factor[:2] for factor in outer] + [(inner.node, inner.power * power) for inner in definition.factors]
+    return canonical(out, [Factor(*head, own) for head, own in zip(powers, new)], sizes)
+
+
+@lru_cache(maxsize=1 << 12)
+def _relabelled(
+    outside: tuple[Labels, ...],
+    outer_sizes: tuple[int, ...],
+    replaced: Labels,
+    inside: tuple[Labels, ...],
+    inner_sizes: tuple[int, ...],
+    free: int,
+) -> tuple[list[Labels], Mapping[int, int]] | None:
+    """Both sets of labels in one numbering, in which `replaced` counts as the first `free` of the inner ones do."""
+    offset = len(outer_sizes)
+    sizes = dict(enumerate((*outer_sizes, *inner_sizes)))
+    parts = _paired(replaced, range(offset, offset + free), sizes)
     if parts is None:
         return None
 
     def resolved(old: Iterable[int]) -> Labels:
         return tuple(new for label in old for new in (resolved(parts[label]) if label in parts else (label,)))
 
-    factors = [factor for position, factor in enumerate(monomial.factors) if position != index]
-    for inner in definition.factors:
-        factors.append(Factor(inner.node, inner.power * power, tuple(label + offset for label in inner.labels)))
-    factors = [Factor(factor.node, factor.power, resolved(factor.labels)) for factor in factors]
+    shifted = [[label + offset for label in labels] for labels in inside]
     remaining = {label: size for label, size in sizes.items() if label not in parts}
-    return canonical(resolved(range(monomial.free)), factors, remaining)
+    return [resolved(labels) for labels in (*outside, *shifted)], remaining
 
 
 def with_one_apart(monomial: Monomial, index: int) -> Monomial:

@@ -68,7 +68,8 @@ class Nodes:
         if found is None:
             height = 1 + max((operand[1].height for operand in operands), default=0)
             a, b = self._draw()
-            inverse = pow(a, -1, _MODULUS), pow(b, -1, _MODULUS)
+            both = pow(a * b, -1, _MODULUS)
+            inverse = b * both % _MODULUS, a * both % _MODULUS
             node = self._new(size, height, (a, b), inverse=inverse, head=head, operands=operands)
             node.summands = _WATCHED & {head[0]}
             found = self._by_key[key] = self._settled(node)
@@ -191,7 +192,8 @@ class Nodes:
 
     def _earlier(self, node: Node) -> Scaled:
         a, b = node.fingerprint
-        candidates = self._by_fingerprint.setdefault((node.size, a * pow(b or 1, -1, _MODULUS) % _MODULUS), [])
+        reciprocal = node.inverse[1] if node.is_atom else pow(b or 1, -1, _MODULUS)
+        candidates = self._by_fingerprint.setdefault((node.size, a * reciprocal % _MODULUS), [])
         for candidate in candidates[:_MOST_CANDIDATES] if a else ():
             if self._viewed(candidate) is not self._viewed(node) and (scale := self._ratio(node, candidate)):
                 return Scaled(scale, candidate)
