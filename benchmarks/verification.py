@@ -4,13 +4,13 @@ python benchmarks/verification.py [LAYERS]
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from pirkit.formats import save
+from timing import best_in_turn, process_cost
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
@@ -18,14 +18,6 @@ import plan_llama_70b as llama
 
 FULL = {"HIDDEN": 16384, "INNER": 53248, "HEADS": 128, "VOCABULARY": 128256, "BATCH": 2048, "SEQUENCE": 8192}
 SMALL = {"HIDDEN": 256, "INNER": 512, "HEADS": 16, "VOCABULARY": 512, "BATCH": 128, "SEQUENCE": 32}
-
-
-def cost(command, *arguments):
-    """CPU seconds, and the peak in MiB."""
-    process = subprocess.Popen([Path(sys.executable).with_name(command), *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def plan(dp, mp, pp):
@@ -41,8 +33,10 @@ def main(layers=126):
             before, after, plan_file = (Path(folder, file) for file in ("before.mlir", "after.mlir", "plan.toml"))
             save(llama.training_step(), before)
             plan_file.write_text(plan(*mesh))
-            compiling, _ = cost("pirkit-opt", before, "--plan", plan_file, "-o", after)
-            verifying, peak = cost("pirkit-verify", before, after)
+            (compiling, _), (verifying, peak) = best_in_turn(
+                partial(process_cost, "pirkit-opt", before, "--plan", plan_file, "-o", after),
+                partial(process_cost, "pirkit-verify", before, after),
+            )
         print(f"{name} on {mesh}: compiling {compiling:.1f} s, verifying {verifying:.1f} s in {peak:.0f} MiB", end="")
         print(f": {verifying / compiling:.2f} times as long")
 
