@@ -1,10 +1,10 @@
 """Arithmetic on the shapes of shards."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from ...dialects.dist.placement import Mesh
-from ...dialects.types import DYNAMIC
 
 Shape = tuple[int, ...]
 
@@ -13,12 +13,11 @@ def replaced(sizes: Sequence[Any], dim: int, size: Any) -> Shape:
     return tuple(size if index == dim % len(sizes) else old for index, old in enumerate(sizes))
 
 
-def shard_size(size: int, over: Mesh, position: int) -> int:
-    """How much of a dimension the rank at `position` of a group holds."""
-    if size == DYNAMIC:
-        return DYNAMIC
-    start, stop = over.span(size, over.coordinates(position))
-    return stop - start
+@lru_cache(maxsize=1 << 8)
+def shard_sizes(size: int, over: Mesh) -> tuple[int, ...]:
+    """How much of a static dimension each rank of a group holds."""
+    spans = (over.span(size, over.coordinates(position)) for position in range(over.size))
+    return tuple(stop - start for start, stop in spans)
 
 
 def permute_source(over: Mesh, to: Sequence[str], position: int) -> int:

@@ -41,16 +41,16 @@ class Ranking:
         estimate = self._estimator.estimate
         zeros, schedules = space.zero_stages(split), space.schedules(split)
         lean = Candidate(split, meshes[0], zeros[-1], schedules[0], self._recomputes[0], space.names)
-        leanest = min((lean._replace(recompute=each) for each in self._recomputes), key=lambda c: estimate(c).bytes)
-        if estimate(leanest).bytes > self._limit * _SURELY_NOT:
-            self.estimates.append((leanest, estimate(leanest)))
+        options = (lean._replace(recompute=each) for each in self._recomputes)
+        leanest = min(((each, estimate(each)) for each in options), key=lambda pair: pair[1].bytes)
+        if leanest[1].bytes > self._limit * _SURELY_NOT:
+            self.estimates.append(leanest)
             return
         for zero in zeros:
             plain = lean._replace(zero=zero)
             # Rounded, so that the usual order wins unless another is really faster.
-            best = min(
-                (plain._replace(mesh=mesh) for mesh in meshes), key=lambda c: float(f"{estimate(c).seconds:.3g}")
-            )
+            orders = [plain._replace(mesh=mesh) for mesh in meshes]
+            best = min(orders, key=lambda c: float(f"{estimate(c).seconds:.3g}")) if len(orders) > 1 else plain
             for schedule in schedules:
                 self.estimates += self._with_recompute(best._replace(schedule=schedule))
 
