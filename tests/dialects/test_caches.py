@@ -76,8 +76,8 @@ def test_memory_levels_off():
         return blocks_in_use()
 
     empty = blocks_after(range(5))
-    full = blocks_after(range(5, CACHE_SIZE))
-    later = blocks_after(range(CACHE_SIZE, 3 * CACHE_SIZE))
+    full = blocks_after(range(5, 5 * CACHE_SIZE))  # the cache of small integers is the largest
+    later = blocks_after(range(5 * CACHE_SIZE, 8 * CACHE_SIZE))
     assert later - full < 0.02 * (full - empty)
 
 

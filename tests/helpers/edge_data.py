@@ -16,7 +16,7 @@ from expressions import INPUTS, TABLES, Case, built, initial_state, paddles_resu
 from pirkit.formats import parse
 from support import assert_close
 
-_CPU_SECONDS = 10
+_CPU_SECONDS, _WALL_SECONDS = 10, 40
 _SIZED_BY_BATCH = [name for name in INPUTS if name != "v"]
 
 
@@ -75,10 +75,13 @@ def _paddles_case(row, name):
 
 def _limited(function, *arguments):
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+    signal.alarm(_WALL_SECONDS)  # its executor can also wait for ever
     try:
         return function(*arguments)
     except Exception as error:
         raise PaddleFails(f"{error!r:.300}") from None
+    finally:
+        signal.alarm(0)
 
 
 @functools.cache

@@ -176,7 +176,10 @@ def saved(program):
 
 def read(program):
     """A program of Paddle's as ours, and as its JSON."""
-    text = saved(program)
+    return _parsed(saved(program))
+
+
+def _parsed(text):
     return parse(text), json.loads(text) if text.startswith('{"') else None
 
 
@@ -209,8 +212,9 @@ def paddles_results(main, inputs, state, steps):
 def case_of(row, any_batch=False, data=INPUTS):
     dynamic = [name for name, x in data.items() if any_batch and x.ndim > 1]
     main, startup, inputs = built(row, dynamic, data)
-    state, steps = initial_state(startup), steps_of(row)
-    return Case(*read(main), inputs, state, steps, paddles_results(main, inputs, state, steps))
+    text, state, steps = saved(main), initial_state(startup), steps_of(row)
+    expected = paddles_results(main, inputs, state, steps)  # first, since we may refuse what Paddle cannot run
+    return Case(*_parsed(text), inputs, state, steps, expected)
 
 
 def splits(case):
