@@ -32,6 +32,11 @@ def test_any_plan_is_equal(seed):
     assert_equal(case.program, apply(case.program, plan=case.plan))
 
 
+@pytest.mark.parametrize("seed", [57, 99], ids=["a bucket that waits for another", "sizes listed over two axes"])
+def test_a_rare_plan_is_equal(seed):
+    test_any_plan_is_equal(seed)
+
+
 @pytest.mark.parametrize(
     ("name", "plan"),
     [

@@ -79,6 +79,8 @@ class Buckets:
 
     def _collective(self, op: DefinedOp) -> Sequence[Message]:
         packing = op.operands[0].owner
+        while isinstance(packing, DefinedOp) and is_op(packing, pd.depend):
+            packing = packing.operands[0].owner
         if not isinstance(packing, DefinedOp) or not is_op(packing, pd.concat):
             return ()
         shape = meta_of(op.operands[0]).shape

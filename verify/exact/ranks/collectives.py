@@ -115,8 +115,15 @@ def expect_reducible(kind: str, tensor: Meta) -> None:
 
 def _of_sizes(ranks: Ranks, call: Call, x: Term, axes: Axes) -> Held | Local:
     """The sizes of all shards add up to the whole, or are listed to find where each starts."""
+    is_gather = call.op.name == "dist.all_gather"
+    if is_gather and not axes:
+        return Local(x)
+    if is_gather and x.node.is_atom and x.node.head[0] == "sizes":
+        _, local, inner = x.node.head
+        if x == listed_sizes(ranks, local, inner) and set(axes).isdisjoint(inner):
+            return Local(listed_sizes(ranks, local, axes + inner))
     if x.is_uniform and set(x.shape) <= {1} and ranks.is_size(x.scale):
-        if call.op.name == "dist.all_gather":
+        if is_gather:
             return Local(listed_sizes(ranks, x.scale, axes))
         varying = ranks.varying(x.scale.numerator)
         summed = tuple(axis for axis in varying if axis in axes)
