@@ -32,8 +32,9 @@ def test_any_plan_is_equal(seed):
     assert_equal(case.program, apply(case.program, plan=case.plan))
 
 
-@pytest.mark.parametrize("seed", [57, 99], ids=["a bucket that waits for another", "sizes listed over two axes"])
+@pytest.mark.parametrize("seed", [57, 99, 393])
 def test_a_rare_plan_is_equal(seed):
+    """A bucket that waits for another; sizes that are listed over two axes; and such lists in a bucket."""
     test_any_plan_is_equal(seed)
 
 

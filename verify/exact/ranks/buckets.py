@@ -117,7 +117,10 @@ class Buckets:
             if "dim" not in op.call.attributes:
                 return piece._replace(source=collective(self._ranks, op.call, source))
             if isinstance(source, Local):
-                return None
+                is_list = op.DEFINITION is dist.all_gather and piece == Piece(source, piece.shape[:1]) and piece.shape
+                return (
+                    Piece(collective(self._ranks, op.call, source), (piece.shape[0] * over.size,)) if is_list else None
+                )
             if op.DEFINITION is dist.all_gather:
                 return self._gathered(piece, source, over)
             return self._scattered(piece, source, over, op["kind"])
