@@ -82,3 +82,9 @@ def test_tied_extremes_share_their_gradient_across_ranks():
     program = build(lambda x: pd.max_grad(x, top := pd.max(x, axis=[1]), top, axis=[1]), x=x)
     split = apply(program, plan={"mesh": {"mp": 3}, "shard": {"x": ["_", "mp"]}})
     assert_same(run(split, {"x": x}).outputs, {"out0": x / 4})
+
+
+def test_the_slope_of_silu_does_not_cancel_far_out():
+    x = np.array([1e9, -1e9], "float32")
+    program = build(lambda x: pd.silu_grad(x, pd.silu(x), pd.full_like(x, value=1.0)), x=x)
+    assert_same(run(program, {"x": x}).outputs, {"out0": np.array([1, 0], "float32")})

@@ -31,22 +31,27 @@ def _is_real(array: np.ndarray | None) -> bool:
     return array is not None and is_float(array.dtype) and array.dtype.kind != "c"
 
 
+def _is_out_of_range(array: np.ndarray) -> bool:
+    size = np.abs(array)
+    return bool((np.isinf(size) | (size > 0) & (size < finfo(array.dtype).tiny)).any())
+
+
 class _Run(Interpreter):
-    """Notes whether an op overflows, and may nudge the results of each."""
+    """Notes whether an op overflows or gives subnormal numbers, and may nudge the results of each."""
 
     def __init__(self, program: ModuleOp, inputs: Tensors, nudge: Nudge | None = None) -> None:
         block = main_function(program).body.block
         super().__init__(Lifetimes(block), KernelContext(), inputs, {})
         self.nudge = nudge
-        self.has_overflowed = False
+        self.has_left_range = False
         with np.errstate(all="ignore"):
             for request in self.run(block):
                 raise PirkitError(f"{request.op.name} needs other ranks")
 
     def compute(self, op: DefinedOp, operands: list[np.ndarray]) -> Sequence[np.ndarray | None]:
         results = super().compute(op, operands)
-        if operands and not self.has_overflowed:
-            self.has_overflowed = any(np.isinf(x).any() for x in results if x is not None and _is_real(x))
+        if operands and not self.has_left_range:
+            self.has_left_range = any(_is_out_of_range(x) for x in results if x is not None and _is_real(x))
         if self.nudge is None:
             return results
         return [self.nudge(x, operands) if x is not None and _is_real(x) else x for x in results]
@@ -101,7 +106,7 @@ class Trial:
         """The first result that differs by more than rounding explains, and how. Raises if the source cannot run."""
         source = _SourceRun(self.instance.program, inputs)
         is_extreme = case.edge in ("large", "tiny")
-        if is_extreme and source.has_overflowed:
+        if is_extreme and source.has_left_range:
             return None  # a rewrite may do better than its source
         try:
             after = _Run(self.rewritten, inputs).fetched

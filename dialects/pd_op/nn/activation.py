@@ -30,7 +30,7 @@ def _gelu_grad(x: np.ndarray, out_grad: np.ndarray, approximate: bool) -> np.nda
 unary("relu", lambda x: np.maximum(x, 0), lambda out, out_grad: np.where(out > 0, out_grad, 0))
 unary("relu6", lambda x: np.clip(x, 0, 6), lambda out, out_grad: np.where((out > 0) & (out < 6), out_grad, 0))
 unary("sigmoid", sigmoid, lambda out, out_grad: out_grad * out * (1 - out), floats=True)
-unary("silu", lambda x: x * sigmoid(x), lambda x, out, out_grad: out_grad * (sigmoid(x) * (1 - out) + out))
+unary("silu", lambda x: x * sigmoid(x), lambda x, out, out_grad: out_grad * ((s := sigmoid(x)) + out * (1 - s)))
 unary("gelu", lambda x, approximate: x * _gelu_gate(x, approximate), _gelu_grad, approximate=False)
 unary(
     "hardswish",
