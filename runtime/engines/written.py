@@ -73,7 +73,8 @@ class WrittenRanks(Ranks):
             else:
                 written = yield from self._transfer(rank, turn, given)
             kept |= {key: written[name] for name, key in turn.writes.items()}
-            self.state[rank] |= {name: x for name, x in written.items() if name not in turn.writes}
+            passed = turn.writes.keys() | turn.reads.keys()  # a branch may write back what it only reads
+            self.state[rank] |= {name: x for name, x in written.items() if name not in passed}
             for key in turn.spent:
                 del kept[key]
         return fetched

@@ -67,6 +67,12 @@ def test_a_random_plan_is_written_right(seed):
             assert_same(got, want, 1e-3 if case.dtype == "float32" else 8e-2)
 
 
+@pytest.mark.parametrize("seed", [90, 146])
+def test_a_rare_plan_is_written_right(seed):
+    """Fused attention hands on masks that it has not made; a merged update reads another stage's gradient."""
+    test_a_random_plan_is_written_right(seed)
+
+
 def test_a_recomputed_dropout_has_its_mask_and_each_micro_batch_another():
     def model(x, w):
         hidden = pd.dropout(x @ w, key=1)[0]

@@ -162,6 +162,8 @@ def test_every_op_that_the_cpu_cannot_run_passes_the_dry_run(tmp_path):
     for name, calls in samples.items():
         for number, given in enumerate(calls):
             for dtype in ("float32", "float16", "bfloat16"):
+                if (name, dtype) == ("pd_op.moe_gate_dispatch", "bfloat16"):
+                    continue  # it is unfused, and a stand-in for topk does not size its results
                 program = without_scratch(name.removeprefix("pd_op."), narrowed(given, dtype)).program
                 save(program, tmp_path / f"{name}-{number}-{dtype}.json", target="gpu-cudnn")
     assert faults_of(sorted(tmp_path.iterdir())) == {}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import OpResult, SSAValue
 
 from ....dialects.autodiff import NoGradient
 from ....dialects.define.call import Call
@@ -17,9 +18,10 @@ from ....dialects.dist.program import MESH
 from ....dialects.errors import PirkitError, ShapeError
 from ....dialects.interface import SAVED_STATE
 from ....dialects.ir.builder import LAYER_PATH, Builder
+from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.program import main_function, new_program
 from ....dialects.ir.xdsl_internals import append, location
-from ....dialects.types import meta_of, meta_of_type
+from ....dialects.types import is_absent, meta_of, meta_of_type
 from ...limits import MAX_NESTING
 from ..codec import VERSION, Json, full_name, read_type, read_value
 from .dist import placed, read_annotation
@@ -89,9 +91,7 @@ def _read_port(scope: Scope, name: str, raw: Json) -> None:
         given = dict(zip(("is_distributed", "is_parameter", "need_clip", "name"), raw["A"], strict=True))
         is_saved, stops, given["trainable"] = raw.get("OA") or (result["TT"]["D"][1] == [0], 0, 1)
         if not is_saved and _SCRATCH in given["name"]:
-            with Builder(scope.block) as builder:
-                builder.location = scope.location
-                scope.values.current[result["%"]] = pd.full(shape=[0], value=0, dtype="uint8").value
+            scope.values.current[result["%"]] = _empty(scope)
             return
         if stops:
             extras["stop_gradient"] = BOOLS.encode((True,))
@@ -124,10 +124,26 @@ def _read_fetch(scope: Scope, name: str, raw: Json) -> None:
     scope.values.current.update(dict.fromkeys(ids_of(raw, "O"), value))
 
 
+def _empty(scope: Scope) -> SSAValue:
+    with Builder(scope.block) as builder:
+        builder.location = scope.location
+        return pd.full(shape=[0], value=0, dtype="uint8").value
+
+
+def _unused_mask(scope: Scope, id: int) -> SSAValue | None:
+    """A fused op without dropout has no mask here. A pipeline for GPUs still hands Paddle's to the gradient."""
+    found = scope.values.lookup(id)
+    if not isinstance(found, OpResult) or not isinstance(found.op, DefinedOp) or not is_absent(found):
+        return None
+    results = found.op.DEFINITION.results
+    is_mask = not found.op.DEFINITION.has_list_result and "mask" in results[found.index].name
+    return _empty(scope) if is_mask else None
+
+
 def _read_store(scope: Scope, name: str, raw: Json) -> None:
     is_parameter = name == "builtin.set_parameter"
     target = read_value(attributes_of(raw)["parameter_name" if is_parameter else "output_name"])
-    value = scope.values.required(raw["I"][0]["%"])
+    value = _unused_mask(scope, raw["I"][0]["%"]) or scope.values.required(raw["I"][0]["%"])
     if target in scope.state:
         scope.values.overwrite(scope.variables[target][0], value)
     elif scope.depth:
