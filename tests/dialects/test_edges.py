@@ -21,6 +21,8 @@ QUICK = {
     "F.binary_cross_entropy_with_logits(m + 1, p.detach(), pos_weight=v.detach()), paddle.max(p)": ["0-D", "zeros"],
     "V.deform_conv2d(x, y.tile([1, 3, 1, 1])[:, :6], vol[:, :, 0, :3, :1], padding=[1, 0])": ["ties"],
     "paddle.median(m)": ["empty"],
+    "[F.grid_sample(x, y[..., :2], padding_mode=pad) for pad in ('border', 'reflection')]": ["ties"],
+    "paddle.linalg.vector_norm(s, 0.5, [1, 2])": ["ties"],
 }
 
 

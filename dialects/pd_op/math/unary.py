@@ -85,7 +85,7 @@ abs_.dims(lambda x: Dims(x.like(dtype=np.abs(np.zeros((), x.dtype)).dtype)))
 
 @abs_.grad("x")
 def abs_grad(x: Tensor, out_grad: Tensor) -> Tensor:
-    return out_grad * np.sign(x)
+    return np.where(x == 0, 0, out_grad * np.sign(x))  # also under a root, whose slope at 0 is infinite
 
 
 abs_grad.vjp(lambda x, x_grad_grad: (None, abs_grad(x, x_grad_grad)))

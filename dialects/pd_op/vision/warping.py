@@ -43,12 +43,13 @@ def _in_pixels(unit: np.ndarray, size: int, padding_mode: str, align_corners: bo
     low, span = (0, size - 1) if align_corners else (-0.5, size)
     position, slope = (unit + 1) * (span / 2), span / 2
     if padding_mode == "reflection" and span:
-        phase = position % (2 * span)
-        position, slope = np.minimum(phase, 2 * span - phase), np.where(phase < span, slope, -slope)
+        phase = np.abs(position) % (2 * span)
+        slope = np.where((position < 0) == (phase > span), slope, -slope)  # at a mirror, as in Paddle
+        position = np.minimum(phase, 2 * span - phase)
     position = position + low
     if padding_mode == "zeros":
         return position, slope
-    return np.clip(position, 0, size - 1), np.where((position > 0) & (position < size - 1), slope, 0)
+    return np.clip(position, 0, size - 1), np.where((position >= 0) & (position <= size - 1), slope, 0)
 
 
 def neighbours(
