@@ -24,7 +24,7 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.types import DYNAMIC, Meta, meta, meta_of_type
 from .collectives import Groups, received_shape
 from .facts import Fact, either, refined, results_of
-from .shards import Shape
+from .shards import Shape, shard_spans
 from .spread import Grid, RankClasses, Spread
 
 Declared = tuple[Meta | None, ...]
@@ -183,7 +183,7 @@ class RankShapes:
         if not self._with_offsets:
             return [self.classes.same(Fact(declared[0])), length]
         over = groups.over
-        starts = np.array([over.span(size, over.coordinates(position))[0] for position in range(over.size)])
+        starts = np.array([start for start, _ in shard_spans(size, over)])
         return [self._number(starts[groups.positions(), ...], declared[0]), length]
 
     def _received(self, call: Call, groups: Groups, operand: Spread, declared: Meta | None) -> Spread:

@@ -14,10 +14,9 @@ def replaced(sizes: Sequence[Any], dim: int, size: Any) -> Shape:
 
 
 @lru_cache(maxsize=1 << 8)
-def shard_sizes(size: int, over: Mesh) -> tuple[int, ...]:
-    """How much of a static dimension each rank of a group holds."""
-    spans = (over.span(size, over.coordinates(position)) for position in range(over.size))
-    return tuple(stop - start for start, stop in spans)
+def shard_spans(size: int, over: Mesh) -> tuple[tuple[int, int], ...]:
+    """The start and stop of what each rank of a group holds of a static dimension."""
+    return tuple(over.span(size, over.coordinates(position)) for position in range(over.size))
 
 
 def permute_source(over: Mesh, to: Sequence[str], position: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from ...analysis.shapes.facts import Fact
-from ...analysis.shapes.shards import Shape, permute_source, replaced
+from ...analysis.shapes.shards import Shape, permute_source, replaced, shard_spans
 from ...dialects.define.call import Call
 from ...dialects.define.context import KernelContext, enter_context
 from ...dialects.define.definition import Op, dist
@@ -82,7 +82,7 @@ def _parted(scope: Scope, x: Value, over: Mesh, dim: int) -> Any:
 
     def cut(inner: Scope) -> dict[int, Value]:
         whole = inner.array(x)
-        spans = [over.span(whole.shape[dim], over.coordinates(position)) for position in range(over.size)]
+        spans = shard_spans(whole.shape[dim], over)
         parts = [lax.slice_in_dim(whole, start, stop, axis=dim) for start, stop in spans]
         shape = largest(part.shape for part in parts)
         return {0: inner.value(jnp.stack([resized(part, shape) for part in parts]))}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...analysis.shapes.shards import replaced, shard_sizes
+from ...analysis.shapes.shards import replaced, shard_spans
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp
@@ -17,8 +17,9 @@ def _whole_shape(op: DefinedOp) -> tuple[int, ...]:
     return meta_of(op.results[0] if op.DEFINITION is dist.all_gather else op["x"]).shape
 
 
-def _cut(op: DefinedOp) -> tuple[int, ...]:
-    return shard_sizes(_whole_shape(op)[op["dim"]], op["over"])
+def _cut(op: DefinedOp) -> list[int]:
+    """The size of each rank's shard."""
+    return [stop - start for start, stop in shard_spans(_whole_shape(op)[op["dim"]], op["over"])]
 
 
 def _padded_shape(op: DefinedOp, shards: int) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -60,7 +61,14 @@ class Verifier:
     def __init__(self, before: AnyProgram, inputs: Tensors | None = None, params: Tensors | None = None) -> None:
         self._before = module_of(open_program(before))
         self._data = inputs, params
-        self._reference: Reference | None = None
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source.of(main_function(self._before))
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._source)
 
     def verdict(self, after: AnyProgram) -> Verdict:
         module = module_of(open_program(after))
@@ -68,8 +76,8 @@ class Verifier:
             if len(functions(each)) > 1:
                 reason = "it has several functions, as a parameter server's job has, and the verifier follows one"
                 return Verdict("not decided", f"{place(each)}: {reason}")
-        first, second = Source.of(main_function(self._before)), Source.of(main_function(module))
-        if difference := interface_difference(first, second):
+        source = Source.of(main_function(module))
+        if difference := interface_difference(self._source, source):
             return Verdict("differ", difference)
         own, earlier = merged_steps(module), merged_steps(self._before)
         steps = own if earlier == 1 else 1
@@ -79,8 +87,8 @@ class Verifier:
             reason = f"{min(moving)} moves on each of the merged steps, and so has no equal in the first program"
             return Verdict("not decided", f"{place(module)}: {reason}")
 
-        reference = self._reference = self._reference or Reference(first)
-        program = reference.program_of(second)
+        reference = self._reference
+        program = reference.program_of(source)
         comparison = reference.compare(program, steps)
         if not comparison.differences:
             merged = f", after {steps} merged steps" if steps > 1 else ""

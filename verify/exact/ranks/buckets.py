@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from ....analysis.shapes.shards import shard_spans
 from ....dialects.define.definition import Op, dist, pd
 from ....dialects.dist.placement import Mesh
 from ....dialects.errors import ShapeError
@@ -117,10 +118,10 @@ class Buckets:
             if "dim" not in op.call.attributes:
                 return piece._replace(source=collective(self._ranks, op.call, source))
             if isinstance(source, Local):
-                is_list = op.DEFINITION is dist.all_gather and piece == Piece(source, piece.shape[:1]) and piece.shape
-                return (
-                    Piece(collective(self._ranks, op.call, source), (piece.shape[0] * over.size,)) if is_list else None
-                )
+                is_list = len(piece.shape) == 1 and not piece.runs and not piece.swapped
+                if not is_list or op.DEFINITION is not dist.all_gather:
+                    return None
+                return Piece(collective(self._ranks, op.call, source), (piece.shape[0] * over.size,))
             if op.DEFINITION is dist.all_gather:
                 return self._gathered(piece, source, over)
             return self._scattered(piece, source, over, op["kind"])
@@ -285,7 +286,7 @@ def _padded_runs(size: int, over: Mesh, room: int) -> tuple[Run, ...] | None:
     """Each rank's shard of a size, padded to `room`."""
     if is_unknown(size):
         return None
-    spans = [over.span(size, over.coordinates(rank)) for rank in range(over.size)]
+    spans = shard_spans(size, over)
     runs: list[Run] = [run for start, stop in spans for run in ((start, stop - start), (None, room - stop + start))]
     return _merged(runs) if all(length >= 0 for _, length in runs) else None
 
