@@ -1,13 +1,13 @@
 """Which ops feed which. An op with regions counts as reading all that the ops within it read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.ir.dataflow import data_read, outer_reads, values_read
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.program import ops_of_block
-from ..dialects.ir.xdsl_internals import operands_of
 
 __all__ = [
     "backward_slice",
@@ -25,8 +25,11 @@ __all__ = [
 
 def _owners_beside(op: Operation, values: Iterable[SSAValue]) -> list[Operation]:
     block = op.parent
-    owners = [value.owner for value in values]
-    return [owner for owner in owners if owner.parent is block and type(owner) is not Block]  # pyright: ignore
+    owners: list[Any] = []
+    for value in values:
+        if (owner := value.owner).parent is block and type(owner) is not Block:
+            owners.append(owner)
+    return owners
 
 
 def producers(op: Operation) -> list[Operation]:
@@ -39,16 +42,18 @@ def reads_only_static_shape(op: Operation, index: int) -> bool:
     return isinstance(op, DefinedOp) and index in op.call.shape_only and op.call.metas[index].is_static
 
 
-def values_needed(op: Operation) -> Iterable[SSAValue]:
+def values_needed(op: Operation) -> Sequence[SSAValue]:
     """What must be at hand when it runs: all that it reads, but for operands that only lend it a static shape."""
-    if not isinstance(op, DefinedOp) or not op.call.shape_only:
-        return values_read(op)
-    return [value for index, value in enumerate(operands_of(op)) if not reads_only_static_shape(op, index)]
+    values = values_read(op)
+    if values and isinstance(op, DefinedOp) and op.call.shape_only:
+        return [value for index, value in enumerate(values) if not reads_only_static_shape(op, index)]
+    return values
 
 
 def data_producers(op: Operation) -> list[Operation]:
     """The producers that must run before it, each once."""
-    return list(dict.fromkeys(_owners_beside(op, values_needed(op))))
+    found = _owners_beside(op, values_needed(op))
+    return list(dict.fromkeys(found)) if len(found) > 1 else found
 
 
 def enclosing_op(op: Operation, block: Block | None) -> Operation | None:

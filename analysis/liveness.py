@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.ir.program import ops_of_block
 from .dataflow import data_read
 
 
@@ -25,15 +26,13 @@ class Lifetimes:
         self._add(block, consumed, set(handed_over))
 
     def _add(self, block: Block, consumed: Iterable[SSAValue] = (), handed_over: Container[SSAValue] = ()) -> None:
-        def reads(op: Operation) -> Iterable[SSAValue]:
-            if op is block.last_op:
-                return (value for value in data_read(op) if value not in handed_over)
-            return data_read(op)
-
-        last = last_readers(block.ops, reads)
+        ops = list(ops_of_block(block))
+        last = last_readers(ops[:-1])
+        for terminator in ops[-1:]:
+            last |= {value: terminator for value in data_read(terminator) if value not in handed_over}
         for argument in (*block.args, *consumed):
             self.dying.setdefault(last.get(argument, block), []).append(argument)
-        for op in block.ops:
+        for op in ops:
             for result in op.results:
                 self.dying.setdefault(last.get(result, op), []).append(result)
             for region in op.regions:

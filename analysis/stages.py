@@ -12,6 +12,7 @@ from ..dialects.dist.jobs import SCHEDULED, JobOp, holders
 from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_batch
 from ..dialects.ir.control_flow import yielded
 from ..dialects.ir.operation import DefinedOp, is_op
+from ..dialects.ir.program import ops_of_block
 from .dataflow import outer_reads
 from .liveness import Lifetimes
 
@@ -34,7 +35,7 @@ class Stages:
     def __init__(self, function: func.FuncOp) -> None:
         self.pipeline = Pipeline.of(function)
         self.count = len(self.pipeline.schedule.stages)
-        self.ops = list(function.body.block.ops)[:-1]
+        self.ops = list(ops_of_block(function.body.block))[:-1]
         self.reads = {op: outer_reads(op) for op in self.ops}
         self.readers: dict[SSAValue, list[Operation]] = {}
         self.of: dict[Operation | Block, tuple[int, ...]] = {}

@@ -56,10 +56,10 @@ def state_operands(update: DefinedOp, index: int = 0) -> dict[str, str]:
     """
     overwritten = update.DEFINITION.overwrites.values()
     found: dict[str, str] = {}
-    for operand, entry in update.call.named(update.operands).items():
+    for operand, entry in update.call.named(operands_of(update)).items():
         if not entry or (operand in ("grad", "grads", "learning_rate", "skip_update") and operand not in overwritten):
             continue
-        values = list(flatten([entry]))
+        values = entry if isinstance(entry, list) else [entry]
         value = values[index] if len(values) > 1 else values[0]
         if (name := _nearest_state(value)) is not None:
             found[_singular(operand) if isinstance(entry, list) else operand] = name
@@ -79,9 +79,9 @@ def families(function: func.FuncOp) -> dict[str, Family]:
     found: dict[str, Family] = {}
 
     def add(parameter: str, member: Member) -> None:
-        family = found.setdefault(parameter, Family(state[parameter]))
-        family.members.setdefault(parameter, Member(state[parameter], Kind.PARAMETER))
-        family.members[member.variable.name] = member
+        if parameter not in found:
+            found[parameter] = Family(state[parameter], {parameter: Member(state[parameter], Kind.PARAMETER)})
+        found[parameter].members[member.variable.name] = member
 
     def kind_of_weight(name: str) -> Kind:
         if _original(name, state) == name:
@@ -173,14 +173,14 @@ def _updates(block: Block) -> Iterator[tuple[dict[str, str], SSAValue]]:
 def _original(name: str, state: Mapping[str, Variable]) -> str:
     """The state that this one starts as a copy of, through any number of copies."""
     seen: set[str] = set()
-    while name not in seen and state[name].is_added and state[name].op["initial_from"] in state:
+    while name not in seen and (source := state[name].op.call.attributes.get("initial_from")) and source in state:
         seen.add(name)
-        name = state[name].op["initial_from"]
+        name = source
     return name
 
 
 def _starts_as_zeros(variable: Variable) -> bool:
-    return variable.is_added and tuple(variable.op["initial"]) == (0,) and is_float(variable.meta.dtype)
+    return variable.op.call.attributes.get("initial") == (0,) and is_float(variable.meta.dtype)
 
 
 def _yielded_for(result: OpResult) -> list[SSAValue]:
@@ -245,7 +245,7 @@ def _carriers(op: DefinedOp, result: OpResult, item: _Item | None) -> list[tuple
     takes_list = bool(op.DEFINITION.operands) and op.DEFINITION.operands[0].is_list
     if takes_list and item is not None and item.length == op.call.sizes[0]:
         return [(op.operands[item.position], None)]
-    operands = list(data_read(op))
+    operands = data_read(op)
     # A factor such as that of clipping depends on all gradients, and carries none.
     tensors = [operand for operand in operands if not _is_one_number(operand)]
     return [(operand, item) for operand in tensors or operands]

@@ -3,18 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
-from ..dialects.define.definition import dist, pd
+from ..dialects.define.definition import Op, dist, pd
 from ..dialects.define.dims import flatten
 from ..dialects.errors import PirkitError
 from ..dialects.ir.control_flow import IfOp, yielded
+from ..dialects.ir.dataflow import with_inner_ops
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
-from ..dialects.ir.program import ops_in, ops_of_block
+from ..dialects.ir.program import ops_of_block
 from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_float, meta_of, meta_of_type
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
@@ -74,9 +77,12 @@ class TrainingStep:
 
 
 def is_update(op: Operation) -> bool:
-    if not isinstance(op, DefinedOp) or op.DEFINITION.in_place is not True:
-        return False
-    return any(spec.name in ("grad", "grads") for spec in op.DEFINITION.operands)
+    return isinstance(op, DefinedOp) and op.DEFINITION.in_place is True and _takes_gradients(op.DEFINITION)
+
+
+@lru_cache(maxsize=1 << 8)
+def _takes_gradients(definition: Op) -> bool:
+    return any(spec.name in ("grad", "grads") for spec in definition.operands)
 
 
 def is_fused_update(op: Operation) -> bool:
@@ -85,7 +91,7 @@ def is_fused_update(op: Operation) -> bool:
 
 def params_and_grads(update: DefinedOp) -> list[tuple[SSAValue, SSAValue]]:
     """An optimizer op takes one of each, or two lists."""
-    named = update.call.named(tuple(operands_of(update)))
+    named = update.call.named(operands_of(update))
     params = named.get("param") or named["params"]
     grads = named.get("grad") or named["grads"]
     return list(zip(flatten([params]), flatten([grads])))
@@ -115,33 +121,32 @@ def _origins(gradient: SSAValue) -> list[Any]:
     return [maker]
 
 
-def _seeds(block: Block) -> list[DefinedOp]:
+def _seeds(block: Block, grad_ops: Iterable[Operation]) -> list[DefinedOp]:
     """The constants other than 0 that reach a grad op as a gradient, at most scaled or cast.
 
     That op may be in a region, as when the loss is made by an `if`.
     """
     found: dict[DefinedOp, None] = {}
-    for op in ops_in(block):
+    for op in (inner for outer in grad_ops for inner in with_inner_ops(outer)):
         if not isinstance(op, DefinedOp) or not is_grad_op(op):
             continue
-        named = op.call.named(tuple(operands_of(op)))
-        for gradient in flatten(entry for name, entry in named.items() if name.endswith("_grad") and entry):
+        named = op.call.named(operands_of(op))
+        for gradient in flatten([entry for name, entry in named.items() if name.endswith("_grad") and entry]):
             for maker in _origins(gradient):
                 if is_op(maker, pd.full_like, pd.full) and maker["value"] != 0 and maker.parent is block:
                     found[maker] = None
     return list(found)
 
 
-def _roles_of_gradient_readers(block: Block, producers_of: Producers, seeds: list[DefinedOp]) -> Roles:
+def _roles_of_gradient_readers(producers_of: Producers, fed: set[Operation], grad_ops: list[Operation]) -> Roles:
     """An op that a gradient feeds is backward if it leads to a grad op or to one that finishes a gradient."""
-    grad_ops = [op for op in producers_of if is_grad_op(op)]
-    fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, producers_of)], producers_of.__getitem__)
     leading_to_grad_ops = backward_slice(grad_ops, fed.__contains__, producers_of.__getitem__)
+    in_order = list(filter(fed.__contains__, producers_of))
 
     carrying = set(leading_to_grad_ops)  # the ops whose results are still gradients, or terms of one
     finishing: list[Operation] = []
-    for op in producers_of:
-        if op not in fed or op in carrying or any(other in fed and other not in carrying for other in producers_of[op]):
+    for op in in_order:
+        if op in carrying or not carrying.issuperset(fed.intersection(producers_of[op])):
             continue
         others = [producer for producer in producers_of[op] if producer not in fed]
         adds_decay = is_op(op, pd.add_n) and not all(is_op(other, pd.full, pd.full_like) for other in others)
@@ -151,7 +156,7 @@ def _roles_of_gradient_readers(block: Block, producers_of: Producers, seeds: lis
         elif is_op(op, pd.cast, pd.scale, pd.assign):  # each is its own gradient, but may as well begin the update
             carrying.add(op)
     backward = leading_to_grad_ops | backward_slice(finishing, fed.__contains__, producers_of.__getitem__)
-    return {op: Role.BACKWARD if op in backward else Role.OPTIMIZE for op in producers_of if op in fed}
+    return dict.fromkeys(in_order, Role.OPTIMIZE) | dict.fromkeys(backward, Role.BACKWARD)
 
 
 def _require_by(role: Role, ops: Iterable[Operation], earliest: Roles) -> None:
@@ -162,7 +167,7 @@ def _require_by(role: Role, ops: Iterable[Operation], earliest: Roles) -> None:
 
 def _optimizers_own_writes(producers_of: Producers, known: Roles) -> list[Operation]:
     """The stores of state that no gradient feeds and only the updates depend on, such as Adamax's power of beta."""
-    stores = (op for op in producers_of if op not in known and is_op(op, pd.write_back))
+    stores = (op for op in filterfalse(known.__contains__, producers_of) if is_op(op, pd.write_back))
     store_of = {op["name"]: op for op in stores if isinstance(op, DefinedOp)}
     if not store_of:
         return []
@@ -176,41 +181,49 @@ def _optimizers_own_writes(producers_of: Producers, known: Roles) -> list[Operat
     return [store_of[op["name"]] for op in reads if isinstance(op, DefinedOp) and op["name"] in store_of]
 
 
-def _roles(block: Block, producers_of: Producers, seeds: list[DefinedOp], of_gradient_readers: Roles) -> Roles:
-    roles = of_gradient_readers | dict.fromkeys(
-        _optimizers_own_writes(producers_of, of_gradient_readers), Role.OPTIMIZE
-    )
-
-    # Any other op has the earliest role of its readers.
+def _roles(producers_of: Producers, grad_ops: list[Operation], seeds: list[DefinedOp], known: Roles) -> Roles:
+    """An op whose role is not `known` has the earliest role of its readers."""
+    known = known | dict.fromkeys(_optimizers_own_writes(producers_of, known), Role.OPTIMIZE)
     earliest: Roles = {}
-    if not any(is_op(op, pd.fetch) for op in block.ops):
+    if not any(is_op(op, pd.fetch) for op in reversed(producers_of)):
         # Nothing keeps the loss, so the forward pass is known only by what it saves for the grad ops.
-        saved = (producer for op in block.ops if is_grad_op(op) for producer in producers_of[op])
+        saved = (producer for op in grad_ops for producer in producers_of[op])
         earliest = {op: Role.FORWARD for op in saved if RECOMPUTED not in op.attributes}
+    for seed in seeds:
+        earliest.update(dict.fromkeys(producers_of[seed], Role.FORWARD))
+
+    roles = dict.fromkeys(producers_of, Role.FORWARD)
     role = Role.FORWARD
-    for op in reversed(producers_of):
-        # A check of sizes goes with the op that follows it, and for which it is made.
-        role = roles.setdefault(op, role if is_op(op, dist.expect_equal_sizes) else earliest.get(op, Role.FORWARD))
-        _require_by(Role.FORWARD if op in seeds else role, producers_of[op], earliest)
-    return {op: roles[op] for op in producers_of}
+    for op, earlier in reversed(producers_of.items()):
+        if op in known:
+            role = known[op]
+        elif op.results or not is_op(op, dist.expect_equal_sizes):  # a check goes with the op that follows it
+            role = earliest.get(op, roles[op])
+        roles[op] = role
+        _require_by(role, earlier, earliest)
+    return roles
 
 
 def _elementwise_operands(op: DefinedOp, result: OpResult) -> list[SSAValue]:
     """The operands that a result is an element-wise function of. In an op on lists, that is its own item."""
-    shape = meta_of(result).shape
-    same_shape = [index for index, operand in enumerate(op.operands) if meta_of(operand).shape == shape]
+    operands, call, shape = operands_of(op), op.call, meta_of(result).shape
+    same_shape = [index for index, tensor in enumerate(call.metas) if tensor.shape == shape]
     if op.DEFINITION.results[0].is_list and result.index in same_shape:
-        return [op.operands[result.index]]
-    relation = op.call.relation
+        return [operands[result.index]]
+    relation = call.relation
     aligned = [index for index in same_shape if relation and relation.operands[index] == relation.results[result.index]]
-    return [op.operands[index] for index in aligned or same_shape]
+    return [operands[index] for index in aligned or same_shape]
 
 
 def source_of(value: SSAValue) -> DefinedOp | None:
     """The input or state that a value is, under any annotations."""
-    while isinstance(value.owner, Operation) and is_op(value.owner, dist.shard_tensor, dist.reshard):
-        value = value.owner.operands[0]
-    return value.owner if isinstance(value.owner, DefinedOp) and is_op(value.owner, pd.data, pd.parameter) else None
+    while isinstance(op := value.owner, DefinedOp):
+        if op.DEFINITION is pd.data or op.DEFINITION is pd.parameter:
+            return op
+        if op.DEFINITION is not dist.shard_tensor and op.DEFINITION is not dist.reshard:
+            break
+        (value,) = operands_of(op)
+    return None
 
 
 def _raw_gradient(gradient: SSAValue, roles: Roles) -> SSAValue:
@@ -230,14 +243,16 @@ def _raw_gradient(gradient: SSAValue, roles: Roles) -> SSAValue:
 def analyse(function: func.FuncOp) -> TrainingStep:
     """Of any program: one that does not train has only forward ops."""
     block = function.body.block
-    seeds = _seeds(block)
     producers_of = {op: producers(op) for op in ops_of_block(block)}
-    of_gradient_readers = _roles_of_gradient_readers(block, producers_of, seeds)
-    roles = _roles(block, producers_of, seeds, of_gradient_readers)
+    grad_ops = list(filter(is_grad_op, producers_of))
+    update_ops = [op for op in filter(is_update, producers_of) if isinstance(op, DefinedOp)]
+    seeds = _seeds(block, grad_ops)
+    fed = forward_slice(block, [*seeds, *grad_ops, *update_ops], producers_of.__getitem__)
+    of_gradient_readers = _roles_of_gradient_readers(producers_of, fed, grad_ops)
+    roles = _roles(producers_of, grad_ops, seeds, of_gradient_readers)
     updates: list[Update] = []
-    for op in ops_of_block(block):
-        if isinstance(op, DefinedOp) and is_update(op):
-            updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
+    for op in update_ops:
+        updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
     gradient_ops = frozenset(op for op, role in of_gradient_readers.items() if role is Role.BACKWARD)
     return TrainingStep(block, roles, updates, seeds, gradient_ops)
 
@@ -252,10 +267,15 @@ def refuse_merged(function: func.FuncOp, user: str) -> None:
         raise PirkitError(f"{place(function)}: {user} must run before auto-parallel-gradient-merge-pass")
 
 
-def training_step(function: func.FuncOp, user: str) -> TrainingStep:
+def expect_updates(function: func.FuncOp, step: TrainingStep, user: str) -> None:
     """For a pass, named `user`, that has no meaning without an optimizer."""
-    step = analyse(function)
-    refuse_merged(function, user)
     if not step.updates:
         raise PirkitError(f"{place(function)}: {user} needs a training step, but the program has no optimizer op")
+
+
+def training_step(function: func.FuncOp, user: str) -> TrainingStep:
+    """With its updates beside the backward pass, as the pass named `user` needs them."""
+    refuse_merged(function, user)
+    step = analyse(function)
+    expect_updates(function, step, user)
     return step

@@ -18,7 +18,7 @@ from .dist.placement import Mesh, Placement
 from .dist.program import SHARDED
 from .dist.submeshes import sub_mesh_of
 from .errors import PirkitError
-from .ir.operation import DefinedOp, is_op
+from .ir.operation import DefinedOp
 from .ir.places import describe
 from .ir.program import ops_of_block
 from .ir.xdsl_internals import operands_of
@@ -63,12 +63,14 @@ class Variable(NamedTuple):
     @property
     def is_added(self) -> bool:
         """Whether it is state that carries its own first value."""
-        return is_op(self.op, pd.data) and bool(self.op["initial"] or self.op["initial_from"] or self.op["derivation"])
+        own = self.op.call.attributes.get
+        return bool(own("initial") or own("initial_from") or own("derivation"))
 
     @property
     def derivation(self) -> Derivation | None:
         """Of folded state, the program that computes it."""
-        return parse_derivation(self.op["derivation"]) if is_op(self.op, pd.data) and self.op["derivation"] else None
+        text = self.op.call.attributes.get("derivation")
+        return parse_derivation(text) if text else None
 
     @property
     def sources(self) -> list["Variable"]:
@@ -116,14 +118,13 @@ def is_state(op: object) -> bool:
 
 
 def _variable_of(op: DefinedOp) -> Variable:
-    name = op.call.attributes["name"]
     (value,) = op.results or operands_of(op)
     local = meta_of(value)
     sharded = op.attributes.get(SHARDED)
     if type(sharded) is not ShardedAttr:
-        return Variable(name, op, value, local, Placement.replicated(len(local.shape)))
+        return Variable(op.call.attributes["name"], op, value, local, Placement.replicated(len(local.shape)))
     shape, placement = sharded.data
-    return Variable(name, op, value, meta(shape, local.dtype), placement)
+    return Variable(op.call.attributes["name"], op, value, meta(shape, local.dtype), placement)
 
 
 @dataclass(frozen=True)
@@ -135,22 +136,35 @@ class Interface:
     writes: dict[str, Variable]
 
 
-def interface(function: func.FuncOp) -> Interface:
-    found = Interface({}, {}, {}, {})
-    tables = {pd.data: found.inputs, pd.parameter: found.state, pd.fetch: found.fetches, pd.write_back: found.writes}
+class NamedOps(NamedTuple):
+    """The ops of an `Interface`, for those who need no more of it."""
+
+    inputs: dict[str, DefinedOp]
+    state: dict[str, DefinedOp]
+    fetches: dict[str, DefinedOp]
+    writes: dict[str, DefinedOp]
+
+
+def named_ops(function: func.FuncOp) -> NamedOps:
+    inputs, state, fetches, writes = found = NamedOps({}, {}, {}, {})
+    tables = {pd.data.cls: inputs, pd.parameter.cls: state, pd.fetch.cls: fetches, pd.write_back.cls: writes}
     for op in ops_of_block(function.body.block):
-        if not isinstance(op, DefinedOp) or op.DEFINITION not in tables:
+        table = tables.get(type(op))
+        if table is None:
             continue
-        table = found.state if op.DEFINITION is pd.data and is_state(op) else tables[op.DEFINITION]
-        variable = _variable_of(op)
-        if op.results:  # inputs and state share their names
-            is_taken = variable.name in found.inputs or variable.name in found.state
-        else:
-            is_taken = variable.name in table
-        if is_taken:
-            raise PirkitError(f"{describe(op)}: the name {variable.name!r} is used twice")
-        table[variable.name] = variable
+        attributes = op.call.attributes  # pyright: ignore[reportAttributeAccessIssue]
+        name = attributes["name"]
+        # Inputs and state share their names.
+        if (name in inputs or name in state) if op.results else name in table:
+            raise PirkitError(f"{describe(op)}: the name {name!r} is used twice")
+        if table is inputs and attributes["persistable"]:
+            table = state
+        table[name] = op  # pyright: ignore[reportArgumentType]
     return found
+
+
+def interface(function: func.FuncOp) -> Interface:
+    return Interface(*[dict(zip(table, map(_variable_of, table.values()))) for table in named_ops(function)])
 
 
 def stored_state(state: Mapping[str, Variable]) -> dict[str, Variable]:

@@ -3,18 +3,26 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from xdsl.ir import Attribute, Block, Operation
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ..dialects.ir.control_flow import YieldOp
+from ..dialects.ir.program import ops_in, ops_of_block
+from ..dialects.ir.xdsl_internals import replace_operands, uses_of
 
 Holder = TypeVar("Holder", bound=Operation)
 
 
 def enclose(body: Block, create: Callable[[list[Attribute]], Holder]) -> Holder:
     """The body yields what is read outside it. `create` gets those types, and its op's results take over the reads."""
-    leaving = [v for op in body.ops for v in op.results if any(not body.is_ancestor(use.operation) for use in v.uses)]
-    holder = create([value.type for value in leaving])
-    for value, result in zip(leaving, holder.results):
-        value.replace_uses_with_if(result, lambda use: not body.is_ancestor(use.operation))
-    body.add_op(YieldOp.create(operands=leaving))
+    inside = set(ops_in(body))
+    outside_readers: dict[SSAValue, list[Operation]] = {}
+    for op in ops_of_block(body):
+        for value in op.results:
+            if readers := [reader for reader, _ in uses_of(value) if reader not in inside]:
+                outside_readers[value] = readers
+    holder = create([value.type for value in outside_readers])
+    for (value, readers), result in zip(outside_readers.items(), holder.results):
+        for reader in readers:
+            replace_operands(reader, {value: result})
+    body.add_op(YieldOp.create(operands=list(outside_readers)))
     return holder

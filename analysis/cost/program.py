@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects.dist.jobs import JobOp, holders, is_pipelined
 from ...dialects.dist.placement import MICRO, Mesh
-from ...dialects.dist.program import is_local, mesh_of
+from ...dialects.dist.program import has_sub_meshes, is_local, mesh_of
 from ...dialects.dist.submeshes import EVERY, is_transfer, sub_mesh_of
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.interface import Variable, interface
@@ -88,7 +88,7 @@ class ProgramCost:
         named: dict[str, set[int]] = {axis: set() for axis in self.mesh.names}
         if self.pipeline:
             named[self.pipeline.axis].update(range(len(self.pipeline.schedule.stages)))
-        for op in ops_in(self.block) if named else ():
+        for op in ops_in(self.block) if named and has_sub_meshes(self.function) else ():
             for axis, position in sub_mesh_of(op):
                 named[axis].add(position)
             if isinstance(op, DefinedOp) and is_transfer(op):

@@ -5,9 +5,11 @@ A choice between alternatives cannot, or a batch of activations would weigh no m
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
 from xdsl.ir import SSAValue
 
+from ...dialects.caching import CACHE_SIZE
 from ...dialects.types import DYNAMIC, Meta, meta_of_type
 
 ASSUMED_SIZE = 64
@@ -17,6 +19,7 @@ def elements(shape: Iterable[int], dynamic_size: int = 1) -> int:
     return math.prod([dynamic_size if size == DYNAMIC else size for size in shape])
 
 
+@lru_cache(maxsize=CACHE_SIZE)
 def bytes_of(tensor: Meta | None, dynamic_size: int = 1) -> int:
     return elements(tensor.shape, dynamic_size) * tensor.dtype.itemsize if tensor else 0
 

@@ -17,6 +17,8 @@ from ...dialects.interface import is_state
 from ...dialects.ir.builder import ON
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import Meta
 from ..liveness import Lifetimes
 from ..shapes.facts import Fact, specialised
@@ -138,8 +140,8 @@ class Walk:
         self._define(block.args, arguments)
         self._free(block)
         yielded: list[Buffer] = []
-        for op in block.ops:
-            if isinstance(op, YieldOp | func.ReturnOp):
+        for op in ops_of_block(block):
+            if type(op) in (YieldOp, func.ReturnOp):
                 yielded = [self.buffers[value] for value in op.operands]
             elif ON in op.attributes and not sub_mesh_of(op).holds(self.coordinates):
                 self._define(op.results, [Buffer(None) for _ in op.results])
@@ -163,7 +165,7 @@ class Walk:
         if is_transfer(op):
             return [self._run_transfer(op)]
 
-        operands = [self.buffers[value] for value in op.operands]
+        operands = list(map(self.buffers.__getitem__, operands_of(op)))
         results = list(map(self.new_buffer, op.results))
         if definition is pd.fetch or definition is pd.write_back:
             self._hold(operands[0])
@@ -171,7 +173,7 @@ class Walk:
             over = op["over"]
             self._trace.messages.append(Message(op.results[0], kind_of(op), over.names, over.size, operands[0].tensor))
         else:
-            facts = tuple([self.shapes.of(value, self.coordinates) for value in op.operands])
+            facts = tuple([self.shapes.of(value, self.coordinates) for value in operands_of(op)])
             tensors = tuple([result.tensor for result in results])
             self._trace.flops += _flops(op.call, facts, tensors, used_results(op))
         _reuse_memory(op, operands, results)

@@ -21,6 +21,8 @@ from ...dialects.dist.program import SHARDED
 from ...dialects.errors import ShapeError
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, yielded
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import DYNAMIC, Meta, meta, meta_of_type
 from .collectives import Groups, received_shape
 from .facts import Fact, either, refined, results_of
@@ -60,6 +62,7 @@ class RankShapes:
         # Layers repeat, so most questions do.
         self._results = cache(self._infer_results)
         self._shard = cache(self._infer_shard)
+        self._as_declared = cache(self._take_as_declared)
         self._declare(block.args)
         self._follow(block)
 
@@ -85,7 +88,7 @@ class RankShapes:
         self._facts.update(zip(values, joined))
 
     def _follow(self, block: Block) -> None:
-        for op in block.ops:
+        for op in ops_of_block(block):
             if isinstance(op, WhileOp):
                 self._follow_loop(op)
             elif not isinstance(op, DefinedOp):
@@ -127,7 +130,7 @@ class RankShapes:
         if op in self._shares:
             return [self.classes.each(partial(_found, self._shares[op]), self._facts[op.operands[0]])]
         if not is_op(op, pd.data, pd.parameter):
-            return self._results(op.call, declared, *[self._facts[value] for value in op.operands])
+            return self._results(op.call, declared, *map(self._facts.__getitem__, operands_of(op)))
         tensor = declared[0]
         if tensor is None or tensor.is_static:
             return self._as_declared(declared)
@@ -138,7 +141,7 @@ class RankShapes:
             whole, placement = tensor.shape, Placement.replicated(tensor.ndim)
         return [self._shard(self._inputs.get(op["name"], whole), placement, tensor)]
 
-    def _as_declared(self, declared: Declared) -> list[Spread]:
+    def _take_as_declared(self, declared: Declared) -> list[Spread]:
         return [self.classes.same(Fact(tensor)) for tensor in declared]
 
     def _everywhere(self, size: int) -> Grid:

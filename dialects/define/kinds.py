@@ -89,19 +89,23 @@ def _encode(kind: Kind, key: ByText) -> Attribute:
     return kind.make(key.value)
 
 
+def _integer_value(attribute: builtin.IntegerAttr) -> int:
+    return bool(attribute.value.data) if attribute.type == builtin.i1 else attribute.value.data
+
+
+_PYTHON_VALUES: dict[type, Callable[[Any], Any]] = {
+    builtin.IntegerAttr: _integer_value,
+    builtin.FloatAttr: operator.attrgetter("value.data"),
+    builtin.StringAttr: operator.attrgetter("data"),
+    builtin.BytesAttr: text_of,
+    builtin.ArrayAttr: lambda attribute: tuple(map(python_value, attribute.data)),
+    builtin.DenseArrayBase: lambda attribute: tuple(attribute.get_values()),
+}
+
+
 def python_value(attribute: Any) -> Any:
-    match attribute:
-        case builtin.IntegerAttr():
-            return bool(attribute.value.data) if attribute.type == builtin.i1 else attribute.value.data
-        case builtin.FloatAttr():
-            return attribute.value.data
-        case builtin.StringAttr() | builtin.BytesAttr():
-            return text_of(attribute)
-        case builtin.ArrayAttr():
-            return tuple(map(python_value, attribute.data))
-        case builtin.DenseArrayBase():
-            return tuple(attribute.get_values())
-    return getattr(attribute, "data", attribute)
+    read = _PYTHON_VALUES.get(type(attribute))
+    return read(attribute) if read else getattr(attribute, "data", attribute)
 
 
 class _ExactKind(Kind):

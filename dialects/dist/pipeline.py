@@ -1,6 +1,7 @@
 """Check a pipelined program before it runs: its form, and that its schedule is complete and cannot deadlock."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Operation
@@ -10,6 +11,7 @@ from ..define.kinds import INT64, TEXT, ListKind, checked, python_value
 from ..errors import ShapeError
 from ..ir.dataflow import outer_reads
 from ..ir.operation import DefinedOp, is_op
+from ..ir.program import ops_of_block
 from .jobs import MICRO_BATCHES, SCHEDULE, SCHEDULED, Action, JobOp, Schedule, holders, job_needs, settings_of
 from .placement import MICRO, Mesh
 
@@ -25,7 +27,7 @@ class Pipeline:
     def of(function: func.FuncOp) -> "Pipeline":
         count = checked(INT64, MICRO_BATCHES, python_value(function.attributes.get(MICRO_BATCHES)))
         lines = checked(ListKind(TEXT), SCHEDULE, python_value(function.attributes[SCHEDULE]))
-        jobs = [op for op in function.body.block.ops if isinstance(op, JobOp)]
+        jobs = [op for op in ops_of_block(function.body.block) if type(op) is JobOp]
         return Pipeline(settings_of(function).get("axis", ""), count, Schedule.parse(lines), jobs)
 
     def check(self, function: func.FuncOp, mesh: Mesh) -> None:
@@ -38,9 +40,9 @@ class Pipeline:
         scheduled = [index for index, job in enumerate(self.jobs) if job.kind in SCHEDULED]
         if scheduled[-1] - scheduled[0] >= len(scheduled):
             raise ShapeError("P and O jobs must come before or after all the scheduled ones")
-        for op in list(function.body.block.ops)[:-1]:
-            stages = [op.stage] if isinstance(op, JobOp) else holders(op) or ()
-            if any(stage not in range(stage_count) for stage in stages):
+        existing = set(range(stage_count))
+        for op in list(ops_of_block(function.body.block))[:-1]:
+            if not existing.issuperset([op.stage] if type(op) is JobOp else holders(op) or ()):
                 raise ShapeError(f"a {op.name} names a stage that does not exist")
             _check_reads(op)
 
@@ -59,10 +61,12 @@ class Pipeline:
         return len(runs) == len(jobs) * self.micro_batches
 
 
-def is_accumulation(op: object) -> bool:
-    if not isinstance(op, DefinedOp) or op.DEFINITION not in (dist.all_reduce, dist.all_gather):
-        return False
-    return op["over"].names == (MICRO,)
+_ACCUMULATING = ("dist.all_reduce", "dist.all_gather")
+
+
+def is_accumulation(op: Any) -> bool:
+    """`op` may also be a block, as a value's owner may."""
+    return getattr(op, "name", "") in _ACCUMULATING and op.call.attributes["over"].names == (MICRO,)
 
 
 def is_per_micro_batch(op: object) -> bool:
@@ -70,16 +74,17 @@ def is_per_micro_batch(op: object) -> bool:
 
 
 def _check_reads(op: Operation) -> None:
-    is_variable = is_op(op, pd.data, pd.parameter, pd.fetch, pd.write_back)
-    if not (isinstance(op, JobOp) or is_accumulation(op) or is_variable):
+    if is_op(op, pd.data, pd.parameter):
+        return
+    accumulates = is_accumulation(op)
+    if not (accumulates or isinstance(op, JobOp) or is_op(op, pd.fetch, pd.write_back)):
         raise ShapeError(f"{op.name} must be inside a job")
-    is_scheduled = isinstance(op, JobOp) and op.kind in SCHEDULED
-    for value in outer_reads(op):
-        if is_scheduled:
-            if not _is_ready_for_schedule(value.owner):
-                raise ShapeError("a scheduled job reads a result that is not ready while the schedule runs")
-        elif is_accumulation(op) != is_per_micro_batch(value.owner):
-            raise ShapeError(f"a {op.name} mixes values of one micro-batch with values of the whole batch")
+    producers = {value.owner for value in outer_reads(op)}
+    if isinstance(op, JobOp) and op.kind in SCHEDULED:
+        if not all(map(_is_ready_for_schedule, producers)):
+            raise ShapeError("a scheduled job reads a result that is not ready while the schedule runs")
+    elif any(accumulates != is_per_micro_batch(producer) for producer in producers):
+        raise ShapeError(f"a {op.name} mixes values of one micro-batch with values of the whole batch")
 
 
 def _is_ready_for_schedule(producer: object) -> bool:

@@ -144,12 +144,17 @@ class Placement(NamedTuple):
         return tuple(slice(*mesh.along(axes).span(size, here)) for size, axes in zip(shape, self.dims))
 
     def __str__(self) -> str:
-        def show(axes: Axes) -> str:
-            names = ", ".join(map(show_name, axes))
-            return f"[{names}]" if len(axes) > 1 else names or "_"
+        return _text(self)
 
-        partial = "".join(f" {kind}({show_name(axis)})" for axis, kind in self.partial)
-        return f"[{', '.join(map(show, self.dims))}]{partial}"
+
+@lru_cache(maxsize=1 << 12)
+def _text(placement: Placement) -> str:
+    def show(axes: Axes) -> str:
+        names = ", ".join(map(show_name, axes))
+        return f"[{names}]" if len(axes) > 1 else names or "_"
+
+    partial = "".join(f" {kind}({show_name(axis)})" for axis, kind in placement.partial)
+    return f"[{', '.join(map(show, placement.dims))}]{partial}"
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,9 +1,9 @@
 """What an op reads, and whether anything reads it. `analysis/` builds on these; they are here for the dialects' use."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from operator import attrgetter
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from .operation import DefinedOp
 from .program import ops_in
@@ -12,7 +12,8 @@ from .xdsl_internals import operands_of
 _first_use = attrgetter("first_use")
 
 
-def _with_inner_ops(op: Operation) -> list[Operation]:
+def with_inner_ops(op: Operation) -> list[Operation]:
+    """As `op.walk()`, in a third of the time."""
     found = [op]
     for region in op.regions:
         for block in region.blocks:
@@ -24,16 +25,22 @@ def values_read(op: Operation) -> Sequence[SSAValue]:
     """The operands of an op, and of the ops in its regions."""
     if not op.regions:
         return operands_of(op)
-    return [value for inner in _with_inner_ops(op) for value in operands_of(inner)]
+    return [value for inner in with_inner_ops(op) for value in operands_of(inner)]
 
 
-def data_read(op: Operation) -> Iterator[SSAValue]:
+def data_read(op: Operation) -> Sequence[SSAValue]:
     """The values of which an op, or an op in its regions, reads more than the shape."""
-    for inner in _with_inner_ops(op):
-        shape_only = inner.call.shape_only if isinstance(inner, DefinedOp) else ()
-        for index, value in enumerate(operands_of(inner)):
-            if index not in shape_only:
-                yield value
+    if op.regions:
+        return [value for inner in with_inner_ops(op) for value in data_operands(inner)]
+    return data_operands(op)
+
+
+def data_operands(op: Operation) -> Sequence[SSAValue]:
+    """Those of which it reads more than the shape."""
+    operands = operands_of(op)
+    if operands and isinstance(op, DefinedOp) and (shape_only := op.call.shape_only):
+        return [value for index, value in enumerate(operands) if index not in shape_only]
+    return operands
 
 
 def data_uses(value: SSAValue, most: int = 2, ignored: Container[Operation] = ()) -> int:
@@ -52,8 +59,9 @@ def data_uses(value: SSAValue, most: int = 2, ignored: Container[Operation] = ()
 
 def outer_reads(op: Operation) -> list[SSAValue]:
     """The results of other ops in its own block that an op, or an op within it, reads. Each is listed once."""
+    block = op.parent
     values = dict.fromkeys(values_read(op))
-    return [value for value in values if value.owner.parent is op.parent and isinstance(value.owner, Operation)]
+    return [value for value in values if value.owner.parent is block and type(value.owner) is not Block]
 
 
 def is_unused(op: Operation) -> bool:

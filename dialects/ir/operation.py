@@ -26,8 +26,10 @@ class DefinedOp(FastOperation):
 
     def __post_init__(self) -> None:
         # IRDL would search for defaults here, on every creation; `call` supplies them.
-        self._known: tuple[Sequence[object], Mapping[str, Attribute], Call] | None = None
-        """The last call, after the operands and properties from which it was worked out."""
+        self._call: Call | None = None
+        """The last one that was worked out."""
+        self._call_operands: Sequence[SSAValue] | None = None
+        self._call_properties: Mapping[str, Attribute] | None = None
 
     @classmethod
     def from_call(
@@ -39,11 +41,13 @@ class DefinedOp(FastOperation):
         attributes: Mapping[str, Attribute] = {},
         location: Any = None,
     ) -> Self:
-        properties = call.properties
+        op = create_op(cls, operands, result_types, attributes, location)
+        op._call = call
+        op._call_operands = operands_of(op)
+        op._properties = op._call_properties = None
         if call.op.has_list_result and len(result_sizes) > 1 and has_result_segments(call.op):
-            properties = {**properties, RESULT_SIZES: INTS.encode(tuple(result_sizes))}
-        op = create_op(cls, operands, result_types, properties, attributes, location)
-        op._known = (operands_of(op), properties, call)
+            op.properties[RESULT_SIZES] = INTS.encode(tuple(result_sizes))
+            op._call_properties = dict(op.properties)
         return op
 
     def clone_without_regions(
@@ -58,11 +62,11 @@ class DefinedOp(FastOperation):
         copies = {} if value_mapper is None else value_mapper
         operands = [copies.get(value, value) for value in operands_of(self)] if clone_operands else []
         types = [result.type for result in self.results]
-        op = create_op(type(self), operands, types, self.properties, self.attributes, self.location)
-        op._known = None
-        if self._known is not None:
-            known_operands, properties, call = self._known
-            op._known = (range(len(known_operands)), properties, call)  # it must not keep the original alive
+        op = create_op(type(self), operands, types, self.attributes, self.location)
+        op._call = self._call
+        op._call_operands = None
+        op._call_properties = self._call_properties
+        op._properties = None if self._properties is None else dict(self._properties)
         for result, copy in zip(self.results, op.results):
             copies[result] = copy
             if clone_name_hints and result.name_hint is not None:
@@ -70,21 +74,33 @@ class DefinedOp(FastOperation):
         return op
 
     @property
+    def properties(self) -> dict[str, Attribute]:
+        """The call's attributes as xDSL holds them. Few ops are ever asked, so they are made on demand."""
+        if self._properties is None:
+            assert self._call is not None
+            self._call_properties = self._call.properties
+            self._properties = dict(self._call_properties)
+        return self._properties
+
+    @properties.setter
+    def properties(self, new: dict[str, Attribute]) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        self._properties: dict[str, Attribute] | None = new
+
+    @property
     def call(self) -> Call:
         """The op's definition with its operand types and attributes. It follows any edit to the op."""
-        operands = operands_of(self)
-        if self._known is not None:
-            known_operands, properties, call = self._known
-            if properties == self.properties:
-                if known_operands is operands:
-                    return call
-                if len(known_operands) == len(operands):
-                    call = call.with_metas(metas_of(operands))
-                    self._known = (operands, properties, call)
-                    return call
-        call = self._decode()
-        self._known = (operands, dict(self.properties), call)
-        return call
+        if self._call_operands is not operands_of(self) or self._call_properties != self._properties:
+            self._follow_edits()
+        return self._call  # pyright: ignore[reportReturnType]
+
+    def _follow_edits(self) -> None:
+        operands, call = operands_of(self), self._call
+        if call is not None and self._call_properties == self._properties and len(call.metas) == len(operands):
+            self._call = call.with_metas(metas_of(operands))
+        else:
+            self._call = self._decode()
+            self._call_properties = dict(self.properties)
+        self._call_operands = operands
 
     def _decode(self) -> Call:
         op = self.DEFINITION

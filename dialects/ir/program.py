@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from xdsl.dialects import builtin, func
 from xdsl.ir import Block, Operation, Region
 
+from ..define.definition import Op
 from ..errors import PirkitError
+from .operation import DefinedOp
 from .places import place
 
 
@@ -52,3 +54,9 @@ def ops_in(block: Block) -> Iterator[Operation]:
             for inner in region.blocks:
                 yield from ops_in(inner)
         op = following
+
+
+def ops_of_kind(block: Block, *definitions: Op) -> list[DefinedOp]:
+    """The block's own ops that have one of these definitions."""
+    names = {definition.name for definition in definitions}
+    return [op for op in ops_of_block(block) if op.name in names and isinstance(op, DefinedOp)]

@@ -4,13 +4,13 @@ Most of it does what a public call does, faster; the rest has no public form. A 
 """
 
 from abc import ABCMeta
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, wraps
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 from xdsl.dialects.builtin import FileLineColLoc, StringAttr, UnknownLoc
-from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue, SSAValues, Use
+from xdsl.ir import Attribute, Block, Operation, OpOperands, OpResult, SSAValue, SSAValues, Use
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.utils.lexer import Span
@@ -20,6 +20,8 @@ from ..unchecked import number, unchecked
 _OpT = TypeVar("_OpT", bound=Operation)
 _AttributeT = TypeVar("_AttributeT", bound=Attribute)
 _NOWHERE = UnknownLoc()
+_NO_VALUES = SSAValues[Any]()
+_new = object.__new__
 
 operands_of: Callable[[Operation], tuple[SSAValue, ...]] = attrgetter("_operands")
 """`op.operands` without its wrapper. An edit of the operands makes a new tuple, so `is` tells of one."""
@@ -43,6 +45,37 @@ class _FastUse(Use):
 _FastUse.operation, _FastUse.index = _FastUse._operation, _FastUse._index  # pyright: ignore
 
 
+class _FastOperands(OpOperands):
+    """Over a plain tuple, which is quicker to make and to read than xDSL's `SSAValues`."""
+
+    def __getitem__(self, idx: Any) -> Any:
+        found = self._op._operands[idx]
+        return SSAValues(found) if type(idx) is slice else found
+
+
+def _start_reading(op: Operation, operands: Sequence[SSAValue]) -> None:
+    """For an op that has no operands yet."""
+    uses: list[Use] = []
+    for value in operands:
+        use = _new(_FastUse)
+        use._operation = op
+        use._index = len(uses)
+        use._prev_use = None
+        use._next_use = following = value.first_use
+        value.first_use = use
+        if following is not None:
+            following._prev_use = use
+        uses.append(use)
+    op._operands = tuple(operands)  # pyright: ignore[reportAttributeAccessIssue]
+    op._operand_uses = tuple(uses)
+
+
+def _set_operands(op: Operation, operands: Iterable[SSAValue]) -> None:
+    new = tuple(operands)
+    drop_operands(op)
+    _start_reading(op, new)
+
+
 class _Concrete(ABCMeta):
     """An op class has no virtual subclasses, so `isinstance` need not search for them."""
 
@@ -55,12 +88,13 @@ class FastOperation(IRDLOperation, metaclass=_Concrete):
     __slots__ = ("_next_op", "_operand_uses", "_operands", "_prev_op", "parent", "results")
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+    operands = property(_FastOperands, _set_operands)  # pyright: ignore
 
     @wraps(IRDLOperation.__init__, assigned=())  # for the signature that `help` shows
     def __new__(cls, *args: Any, **options: Any) -> Self:
         """The slots hide the defaults that xDSL's constructors count on."""
         op = object.__new__(cls)
-        op._operands, op._operand_uses = SSAValues(), ()
+        op._operands, op._operand_uses = _NO_VALUES, ()
         op.parent = op._next_op = op._prev_op = None
         return op
 
@@ -82,35 +116,21 @@ def create_op(
     cls: type[_OpT],
     operands: Sequence[SSAValue],
     result_types: Sequence[Attribute],
-    properties: Mapping[str, Attribute],
     attributes: Mapping[str, Attribute],
     location: Any = None,
 ) -> _OpT:
-    """`cls.create` for an op without regions or successors, in half the time. It skips `__post_init__`."""
-    op = object.__new__(cls)
-    uses: list[Use] = []
-    for value in operands:
-        use = object.__new__(_FastUse)
-        use._operation = op
-        use._index = len(uses)
-        use._prev_use = None
-        use._next_use = following = value.first_use
-        value.first_use = use
-        if following is not None:
-            following._prev_use = use
-        uses.append(use)
+    """`cls.create` for an op without regions or successors, in half the time. The caller sets its properties."""
+    op = _new(cls)
+    _start_reading(op, operands)
     results: list[OpResult] = []
     for type in result_types:
-        result = object.__new__(_FastResult)
+        result = _new(_FastResult)
         result._type = type
         result.op = op
         result.index = len(results)
         result.first_use = None
         results.append(result)
-    op._operands = SSAValues(operands)
-    op._operand_uses = tuple(uses)
-    op.results = SSAValues(results)
-    op.properties = dict(properties)
+    op.results = SSAValues(results) if results else _NO_VALUES
     op.attributes = dict(attributes)
     op.location = _NOWHERE if location is None else location
     op.parent = op._next_op = op._prev_op = None
@@ -142,26 +162,43 @@ def insert_before(block: Block, op: Operation, later: Operation) -> None:
 
 def append(block: Block, op: Operation) -> None:
     """As `Block.add_op`."""
-    if block._last_op is None:
+    last = block._last_op
+    if last is None or op.regions or op.parent is not None:
         block.add_op(op)
     else:
-        insert_after(block, op, block._last_op)
+        op.parent = block
+        op._prev_op = last
+        last._next_op = block._last_op = op
+
+
+def detach(op: Operation) -> None:
+    """As `Operation.detach`."""
+    earlier, later = op._prev_op, op._next_op
+    if earlier is None or later is None:
+        op.detach()
+    else:
+        earlier._next_op = later
+        later._prev_op = earlier
+        op.parent = op._prev_op = op._next_op = None
 
 
 def replace_operands(op: Operation, replacements: Mapping[SSAValue, SSAValue]) -> None:
     """Set many operands at once. Setting one through `op.operands` copies them all."""
-    for value, use in zip(op._operands, op._operand_uses):
+    operands = op._operands
+    if replacements.keys().isdisjoint(operands):
+        return
+    for value, use in zip(operands, op._operand_uses):
         if value in replacements:
             value.remove_use(use)
             replacements[value].add_use(use)
-    op._operands = SSAValues([replacements.get(value, value) for value in op._operands])
+    op._operands = tuple(map(replacements.get, operands, operands))  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def drop_operands(op: Operation) -> None:
     """As `op.operands = ()`."""
     for value, use in zip(op._operands, op._operand_uses):
         value.remove_use(use)
-    op._operands, op._operand_uses = SSAValues(), ()
+    op._operands, op._operand_uses = _NO_VALUES, ()
 
 
 def set_type(value: SSAValue, type: Attribute) -> None:

@@ -63,15 +63,15 @@ class Assignment:
     def assign(self, splits_backward: bool, remove_dead_code: Callable[[], None]) -> None:
         block = self._function.body.block
         roles = analyse(self._function).roles
-        scheduled = [op for op in block.ops if op in self.flow.varying and not self.flow.is_repeatable(op)]
+        scheduled = [op for op in roles if op in self.flow.varying and op not in self.flow.repeatable]
         self._assign_forward([op for op in scheduled if roles[op] is Role.FORWARD])
 
         backward = [op for op in scheduled if roles[op] is not Role.FORWARD]
         chunks = backward_chunks(backward, self.flow, self._chunks, self._last_chunk)
-        accumulate_on_each_stage(block, chunks, self.layout.stage_of)
+        accumulate_on_each_stage(self.flow.accumulations, chunks, self.layout.stage_of)
         remove_dead_code()
         self.flow = Dataflow(block)
-        backward = [op for op in block.ops if op in chunks and not self.flow.is_repeatable(op)]
+        backward = [op for op in self.flow.producers if op in chunks and op not in self.flow.repeatable]
         for op in backward:
             self._schedule(op, "B", chunks[op])
         if splits_backward:
@@ -115,7 +115,7 @@ class Assignment:
         flow = self.flow
         after: list[Operation] = []
         for op in flow.producers:
-            if op in self.jobs or _stays_outside_jobs(op) or flow.is_repeatable(op):
+            if op in self.jobs or op in flow.repeatable or _stays_outside_jobs(op):
                 continue
             if op in flow.awaited:
                 self._chunks[op] = self._last_chunk
@@ -123,19 +123,18 @@ class Assignment:
             else:
                 after.append(op)
         self._chunks |= once_a_step_chunks(self._function.body.block, after, flow, self._chunks)
-        order: dict[Operation, int] = {}
+        jobs: dict[Operation, JobKey] = {}
         for op in after:
             stage = self.layout.stage_of(self._chunks[op])
-            order[op] = 0
-            for producer in flow.producers[op]:
-                if producer in order:
-                    transfers = 0 if self.jobs[producer].stage == stage else 1
-                    order[op] = max(order[op], order[producer] + transfers)
-            self.jobs[op] = JobKey(Period.AFTER, order[op], "O", stage)
+            order = 0
+            for earlier in filter(None, map(jobs.get, flow.producers[op])):
+                order = max(order, earlier.order + (earlier.stage != stage))
+            jobs[op] = JobKey(Period.AFTER, order, "O", stage)
+        self.jobs |= jobs
 
 
 def _stays_outside_jobs(op: Operation) -> bool:
     """Inputs, state, accumulations, and ops without results, such as fetches and write-backs."""
-    if is_source(op) or is_accumulation(op):
-        return True
-    return isinstance(op, DefinedOp | func.ReturnOp) and not op.results
+    if not op.results:
+        return isinstance(op, DefinedOp | func.ReturnOp)
+    return is_source(op) or is_accumulation(op)

@@ -1,15 +1,18 @@
 """Which chunk of the model each backward op belongs to: that of the forward op which it differentiates or repeats."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
 from ...analysis.cost.sizes import assumed_bytes
-from ...analysis.dataflow import producers, values_needed, values_read
+from ...analysis.dataflow import producers, values_needed
 from ...analysis.training_step import is_grad_op
 from ...dialects.define.definition import dist, pd
+from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.xdsl_internals import operands_of
+from ...dialects.types import meta_of_type
 from .dataflow import Dataflow
 
 Chunks = dict[Operation, int]
@@ -73,7 +76,7 @@ class _Placer:
             incoming = [self._gradient_on[producer] for producer in producers(op) if producer in self._gradient_on]
             self.chunks[op] = min([self.chunks[guarded], *incoming])
         chunk = self.chunks.setdefault(op, self._saved_on.get(op, 0))
-        for inner in op.walk() if op.regions else [op]:
+        for inner in with_inner_ops(op):
             held = tuple([self._as_held_by(chunk, value) for value in operands_of(inner)])
             if held != operands_of(inner):
                 inner.operands = held
@@ -83,8 +86,8 @@ class _Placer:
                 self.chunks[producer] = max(self.chunks.get(producer, 0), chunk)
 
     def _as_held_by(self, chunk: int, value: SSAValue) -> SSAValue:
-        maker = value.owner
-        if not isinstance(maker, Operation) or self._fixed.get(maker, chunk) == chunk:
+        maker: Any = value.owner
+        if self._fixed.get(maker, chunk) == chunk:
             return value
         if is_op(maker, pd.depend):
             return self._as_held_by(chunk, maker.operands[0])
@@ -99,7 +102,7 @@ class _Placer:
         """The first op of a chunk may save only its operand, which the chunk before made."""
         if not isinstance(op, DefinedOp) or op.DEFINITION.forward is None:
             return []
-        originals = [self._original.get(value, value) for value in op.operands]
+        originals = [self._original.get(value, value) for value in operands_of(op)]
         saved = [value for value in originals if value.owner in self._forward]
         readers = [use.operation for use in saved[0].uses] if saved else []
         return [
@@ -129,13 +132,13 @@ def _originals(flow: Dataflow) -> dict[SSAValue, SSAValue]:
     original: dict[SSAValue, SSAValue] = {}
     first: dict[tuple[object, ...], Operation] = {}
     for op in flow.producers:
-        if not isinstance(op, DefinedOp):
+        if not op.results or not isinstance(op, DefinedOp) or op.DEFINITION.effect:
             continue
-        operands = [original.get(value, value) for value in values_read(op)]
+        operands = tuple(map(original.get, operands_of(op), operands_of(op)))
         if op.DEFINITION is pd.depend:
             original[op.results[0]] = operands[0]
             continue
-        twin = first.setdefault((op.call, *op.result_types, *operands), op)
+        twin = first.setdefault((op.call, operands, *[meta_of_type(result.type) for result in op.results]), op)
         if twin is not op:
             original.update(zip(op.results, twin.results))
     return original

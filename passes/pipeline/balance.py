@@ -15,7 +15,7 @@ from ...analysis.liveness import live_at_cuts
 from ...dialects.define.definition import pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.interface import interface
+from ...dialects.interface import named_ops
 from ...dialects.ir.operation import is_op
 from ...spmd.annotation.plan import matching
 
@@ -112,9 +112,7 @@ def forward_chunks(function: func.FuncOp, ops: Sequence[Operation], chunks: int,
     """With listed stages, an op goes to the latest chunk of the ops and parameters `above` it."""
     if not (stages := settings_of(function).get("stages")):
         return _balanced(ops, chunks, above)
-    parameters = {
-        name: variable.op for name, variable in interface(function).state.items() if is_op(variable.op, pd.parameter)
-    }
+    parameters = {name: op for name, op in named_ops(function).state.items() if is_op(op, pd.parameter)}
     found: dict[Operation, int] = {parameters[name]: n for name, n in _listed(stages, list(parameters), chunks).items()}
     for op in ops:
         found[op] = max((found.get(other, 0) for other in above(op)), default=0)

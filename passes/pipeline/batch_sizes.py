@@ -10,6 +10,7 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import MICRO
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import ops_of_kind
 from ...dialects.pd_op.common.bodies import count_of
 from ...dialects.types import meta_of, meta_of_type
 from .dataflow import Dataflow
@@ -17,9 +18,7 @@ from .dataflow import Dataflow
 
 def accumulate_before_other_axes(block: Block) -> None:
     """Lowering totals a size over all the axes that split it at once. Here `micro` gets a collective of its own."""
-    for op in list(block.ops):
-        if not isinstance(op, DefinedOp) or not is_op(op, dist.all_reduce, dist.all_gather):
-            continue
+    for op in ops_of_kind(block, dist.all_reduce, dist.all_gather):
         group = op["over"]
         others = [axis for axis in group.names if axis != MICRO]
         is_separable = op.DEFINITION is dist.all_reduce or group.names[-1:] == (MICRO,)

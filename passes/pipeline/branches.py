@@ -16,6 +16,7 @@ from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.control_flow import IfOp, yielded
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import ops_of_block
 from ...dialects.types import meta_of, meta_of_type
 from .dataflow import gradient_operands, is_one_number, is_source, is_zeros
 
@@ -26,10 +27,13 @@ class _CannotInline(Exception):
 
 def flatten_scalar_branches(block: Block) -> None:
     """Each `if` that makes only numbers from the batch, with the later ones on its condition, such as its gradient."""
+    branches = [op for op in ops_of_block(block) if isinstance(op, IfOp)]
+    if not branches:
+        return
     on_inputs = forward_slice(block, [op for op in block.ops if is_source(op) and not is_state(op)])
     groups: dict[SSAValue, list[IfOp]] = {}
-    for op in block.ops:
-        if isinstance(op, IfOp) and op in on_inputs:
+    for op in branches:
+        if op in on_inputs:
             groups.setdefault(op.condition, []).append(op)
     for group in groups.values():
         if all(is_one_number(result) for result in group[0].results if meta_of_type(result.type) and result.first_use):

@@ -6,7 +6,8 @@ program's interface and the accumulations over micro-batches stay outside jobs.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
@@ -21,11 +22,13 @@ from ...dialects.dist.jobs import STAGES, JobOp
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO
 from ...dialects.dist.program import MESH, mesh_of
-from ...dialects.interface import interface
+from ...dialects.interface import named_ops
 from ...dialects.ir.builder import Builder
+from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.xdsl_internals import append, operands_of
+from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.xdsl_internals import append, detach, operands_of, replace_operands, uses_of
 from ...dialects.types import meta_of
 from ..outlining import enclose
 from ..training.guard import Guard, open_guard
@@ -35,6 +38,8 @@ from .dataflow import Dataflow, is_source
 from .layout import Layout
 from .statistics import without_waiting
 from .weight_gradients import unread_factor
+
+_FIRST_AFTERWARDS = JobKey(Period.AFTER, 0, "O", 0)
 
 
 def cut(function: func.FuncOp, splits_backward: bool, local_statistics: bool) -> str:
@@ -71,7 +76,7 @@ def _schedulable_dataflow(function: func.FuncOp, local_statistics: bool) -> Data
     accumulate_before_other_axes(block)
     flow = Dataflow(block)
     # A loop's counter is made with each micro-batch, but is the same for all, so their maximum will do.
-    varying_results = [op for op in block.ops if op in flow.varying and is_op(op, pd.fetch, pd.write_back)]
+    varying_results = [op for op in flow.producers if op in flow.varying and is_op(op, pd.fetch, pd.write_back)]
     for op in varying_results:
         with Builder(op):
             maximum = dist.all_reduce(op.operands[0], over=mesh_of(function).along([MICRO]), kind="max")
@@ -86,8 +91,8 @@ class _Cutter:
         self._block = block
         self._flow = flow
         self._assignment = assignment
-        self._position = {op: index for index, op in enumerate(block.ops)}
-        self._repeatable = {op for op in flow.producers if flow.is_repeatable(op)}
+        self._position = {op: index for index, op in enumerate(ops_of_block(block))}
+        self._repeatable = flow.repeatable
         self._bodies: defaultdict[JobKey, Block] = defaultdict(Block)
         self._copies: defaultdict[JobKey, dict[SSAValue, SSAValue]] = defaultdict(dict)
         """Each job's own copies of repeatable values."""
@@ -99,47 +104,51 @@ class _Cutter:
                 self._bodies[self._assignment.scheduled_job(kind, chunk)] = Block()
 
     def fill_jobs(self) -> None:
-        for op in list(self._block.ops):
+        outside: list[Operation] = []
+        for op in list(self._position):
             if op in self._assignment.jobs:
                 self._move(op, self._assignment.jobs[op])
-            elif is_accumulation(op):
+                continue
+            outside.append(op)
+            if is_accumulation(op):
                 self._make_operand_in(self._assignment.job_before(op), op)
             elif is_op(op, pd.fetch, pd.write_back):
-                self._make_operand_in(JobKey(Period.AFTER, 0, "O", 0), op)
-        for op in reversed(list(self._block.ops)):
-            is_leftover_check = isinstance(op, DefinedOp) and op.name.startswith("dist.") and not op.results
+                self._make_operand_in(_FIRST_AFTERWARDS, op)
+        for op in reversed(outside):
+            is_leftover_check = not op.results and op.name.startswith("dist.") and isinstance(op, DefinedOp)
             if op in self._repeatable or is_leftover_check:
                 self._block.erase_op(op)
 
     def assemble(self, guard: Guard | None) -> None:
         """Inputs and state, then each job with its accumulations, then fetches and write-backs."""
-        outside = [op for op in self._block.ops if not is_source(op)]
+        outside = [op for op in ops_of_block(self._block) if not is_source(op)]
         for op in outside:
-            self._block.detach_op(op)
+            detach(op)
         for job in sorted(self._bodies):
             body = self._bodies[job]
             if guard is not None and job.kind == "O":
                 guard.close(body)
             job_op = _job_op(job, body)
             self._block.add_op(job_op)
-            readers = [use.operation for result in job_op.results for use in result.uses]
-            self._block.add_ops([op for op in readers if is_accumulation(op)])
-        self._block.add_ops([op for op in outside if op.parent is None])
+            readers = [reader for result in job_op.results for reader, _ in uses_of(result)]
+            self._block.add_ops(filter(is_accumulation, readers))
+        for op in outside:
+            if op.parent is None:
+                append(self._block, op)
 
     def _move(self, op: Operation, job: JobKey) -> None:
         unread = unread_factor(op) if job.kind == "W" else None
         if unread is not None and op.operands[unread].owner in self._repeatable:
             self._give_zeros(op, unread, job)  # or else ZeRO's stage 3 would gather the weight once more
         copies = self._repeat(job, values_needed(op))
-        for inner in op.walk():
-            if not copies.keys().isdisjoint(operands_of(inner)):
-                inner.operands = [copies.get(value, value) for value in operands_of(inner)]
-        self._block.detach_op(op)
+        for inner in with_inner_ops(op):
+            replace_operands(inner, copies)
+        detach(op)
         self._append(job, op)
 
     def _make_operand_in(self, job: JobKey, op: Operation) -> None:
         """For an op that stays outside jobs: if it reads repeatable work, that job does the work."""
-        (value,) = op.operands
+        (value,) = operands_of(op)
         if value.owner in self._repeatable:
             copies = self._repeat(job, [value])
             op.operands = [copies[value]]
@@ -151,17 +160,18 @@ class _Cutter:
         def is_missing(op: Operation) -> bool:
             return op in self._repeatable and op.results[0] not in copies
 
-        owners = [value.owner for value in values]
-        wanted = [op for op in owners if op in self._repeatable and isinstance(op, Operation) and is_missing(op)]
-        missing = backward_slice(wanted, is_missing, lambda op: self._flow.producers[op])
-        for op in sorted(missing, key=lambda op: self._position[op]):
-            self._append(job, op.clone(copies))
+        wanted: list[Any] = [value.owner for value in values if value.owner in self._repeatable and value not in copies]
+        if wanted:
+            missing = backward_slice(filter(is_missing, wanted), is_missing, self._flow.producers.__getitem__)
+            for op in sorted(missing, key=self._position.__getitem__):
+                self._append(job, op.clone(copies))
         return copies
 
     def _append(self, job: JobKey, op: Operation) -> None:
         """Where the op reads only the shape of another job's value, it gets zeros, so that nothing is kept or sent."""
         body = self._bodies[job]
-        for index, value in enumerate(operands_of(op)):
+        for index in sorted(op.call.shape_only) if isinstance(op, DefinedOp) else ():
+            value = operands_of(op)[index]
             if not reads_only_static_shape(op, index) or value.owner.parent is body:
                 continue
             is_stored_here = is_source(value.owner) and self._assignment.stage_of(value.owner) == job.stage
@@ -184,25 +194,24 @@ def _job_op(job: JobKey, body: Block) -> JobOp:
 def _place_interface(function: func.FuncOp) -> None:
     """Written state lives where it is written, other state wherever it is read, and a fetch where it is made."""
     reading_stages: dict[SSAValue, set[int]] = {}
-    for op in function.body.block.ops:
-        if isinstance(op, JobOp):
-            for value in outer_reads(op):
-                reading_stages.setdefault(value, set()).add(op.stage)
+    stage_of = {op: op.stage for op in ops_of_block(function.body.block) if type(op) is JobOp}
+    for job, stage in stage_of.items():
+        for value in outer_reads(job):
+            reading_stages.setdefault(value, set()).add(stage)
 
     def stages_reading(value: SSAValue) -> tuple[int, ...]:
         return tuple(sorted(reading_stages.get(value, {0})))
 
     def stage_making(value: SSAValue) -> int:
-        maker = value.owner
-        if isinstance(maker, Operation) and is_accumulation(maker):
+        maker: Any = value.owner
+        if is_accumulation(maker):
             maker = maker.operands[0].owner
-        return maker.stage if isinstance(maker, JobOp) else stages_reading(value)[0]
+        return stage_of[maker] if maker in stage_of else stages_reading(value)[0]
 
-    named = interface(function)
-    for result in (*named.fetches.values(), *named.writes.values()):
-        result.op.attributes[STAGES] = LONGS.encode((stage_making(result.value),))
-    for name, state in named.state.items():
-        if name in named.writes:
-            state.op.attributes[STAGES] = named.writes[name].op.attributes[STAGES]
-        else:
-            state.op.attributes[STAGES] = LONGS.encode(stages_reading(state.value))
+    named = named_ops(function)
+    encode = cache(LONGS.encode)
+    for op in (*named.fetches.values(), *named.writes.values()):
+        op.attributes[STAGES] = encode((stage_making(*operands_of(op)),))
+    for name, op in named.state.items():
+        write = named.writes.get(name)
+        op.attributes[STAGES] = write.attributes[STAGES] if write else encode(stages_reading(*op.results))

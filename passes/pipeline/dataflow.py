@@ -5,13 +5,11 @@ An op is *varying* if its results differ between micro-batches. An *accumulation
 optimizer, unless a varying op waits for it, as the loss may wait for a count of tokens.
 """
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import data_producers, producers
-from ...dialects.caching import CACHE_SIZE
-from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.define.dims import flatten
 from ...dialects.dist.ops import COLLECTIVES
@@ -19,6 +17,7 @@ from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.errors import PirkitError
 from ...dialects.interface import is_state
+from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
@@ -39,11 +38,13 @@ class Dataflow:
         """The most accumulations on any path to the op, itself included."""
         self.awaited: set[Operation] = set()
         """Ops that some varying op waits for."""
+        self.accumulations: list[DefinedOp] = []
 
         for op, earlier in self.producers.items():
+            self.depth[op] = max(map(self.depth.__getitem__, earlier)) if earlier else 0
             uses_micro_axis = _uses_micro_axis(op)
-            self.depth[op] = max(map(self.depth.__getitem__, earlier), default=0)
-            if is_accumulation(op):
+            if uses_micro_axis and isinstance(op, DefinedOp) and is_accumulation(op):
+                self.accumulations.append(op)
                 self.depth[op] += 1
             elif uses_micro_axis or not self.varying.isdisjoint(earlier):
                 self.varying.add(op)
@@ -53,29 +54,30 @@ class Dataflow:
             if op in self.varying or op in self.awaited:
                 self.awaited.update(earlier)
 
-    def is_repeatable(self, op: Operation) -> bool:
+    @cached_property
+    def repeatable(self) -> set[Operation]:
         """Work on inputs alone, or on state alone, is done by each job that needs it, and never sent."""
-        if is_source(op) or is_accumulation(op) or not op.results or isinstance(op, OpaqueOp):
-            return False
-        if op in self.varying:
-            return op not in self.stateful
-        return self.depth[op] == 0 and (op in self.awaited or op not in self.stateful)
+        on_inputs = [op for op in self.varying if op not in self.stateful]
+        constant = [op for op, depth in self.depth.items() if depth == 0 and op not in self.varying]
+        on_state = [op for op in constant if op in self.awaited or op not in self.stateful]
+        return {op for op in on_inputs + on_state if op.results and not is_source(op) and type(op) is not OpaqueOp}
 
     def state_read_by(self, op: Operation) -> list[Operation]:
         """Directly, or through repeatable ops."""
         return [state for producer in producers(op) for state in self._state_behind.get(producer, ())]
 
     def producers_and_state(self, op: Operation) -> list[Operation]:
-        return [*producers(op), *self.state_read_by(op)]
+        found = producers(op)
+        return found + [state for producer in found for state in self._state_behind.get(producer, ())]
 
     @cached_property
     def _state_behind(self) -> dict[Operation, list[Operation]]:
         """For each state and each repeatable op, the state that it is made from."""
         behind: dict[Operation, list[Operation]] = {}
         for op, earlier in self.producers.items():
-            if is_state(op):
+            if not earlier and is_state(op):
                 behind[op] = [op]
-            elif self.is_repeatable(op):
+            elif op in self.repeatable:
                 states = [state for producer in earlier for state in behind.get(producer, ())]
                 behind[op] = list(dict.fromkeys(states))
         return behind
@@ -114,17 +116,18 @@ def describe_reader(op: Operation) -> str:
     return describe(op)
 
 
-@lru_cache(maxsize=CACHE_SIZE)
-def _has_micro_group(call: Call) -> bool:
-    return any(isinstance(group, Mesh) and MICRO in group.names for group in call.attributes.values())
+def _has_micro_group(op: Operation) -> bool:
+    if not op.name.startswith("dist.") or not isinstance(op, DefinedOp):
+        return False
+    return any(type(group) is Mesh and MICRO in group.names for group in op.call.attributes.values())
 
 
 def _uses_micro_axis(op: Operation) -> bool:
     """Whether it, or an op within it, does. Refuses any collective over that axis but an accumulation in the block."""
-    found = False
-    for inner in op.walk() if op.regions else [op]:
-        if isinstance(inner, DefinedOp) and _has_micro_group(inner.call):
-            if is_op(inner, *COLLECTIVES) and not (inner is op and is_accumulation(op)):
-                raise PirkitError(f"{describe_reader(inner)}: it needs values of several micro-batches at once")
-            found = True
-    return found
+    if not op.regions and not _has_micro_group(op):
+        return False
+    users = list(filter(_has_micro_group, with_inner_ops(op)))
+    for inner in users:
+        if is_op(inner, *COLLECTIVES) and not (inner is op and is_accumulation(op)):
+            raise PirkitError(f"{describe_reader(inner)}: it needs values of several micro-batches at once")
+    return bool(users)

@@ -17,7 +17,7 @@ from ...dialects.interface import Variable, interface
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
-from ...dialects.ir.program import ops_in
+from ...dialects.ir.program import ops_in, ops_of_kind
 from ...dialects.types import DYNAMIC, meta_of
 from ...drr.rewriter import apply_patterns
 from ...spmd.annotation.constraints import constrain, insert_after
@@ -35,9 +35,8 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
     flatten_scalar_branches(block)
     apply_patterns(function, [reduce_selected], fold=False)
     remove_dead_code(block, lambda op: is_pure(op) and not is_op(op, dist.shard_tensor))
-    for op in list(block.ops):
-        if isinstance(op, DefinedOp) and is_op(op, pd.divide_grad, pd.multiply_grad):
-            _simplify_scalar_gradient(op)
+    for op in ops_of_kind(block, pd.divide_grad, pd.multiply_grad):
+        _simplify_scalar_gradient(op)
     mesh = mesh_of(function)
     named = interface(function)
     placements = solve(function)

@@ -10,6 +10,7 @@ from ...dialects.define.definition import pd
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.interface import is_state
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import ops_of_kind
 from .backward import Chunks
 from .dataflow import Dataflow
 
@@ -39,16 +40,15 @@ def once_a_step_chunks(block: Block, ops: Sequence[Operation], flow: Dataflow, p
 
 def _chunks_of_weights_fed(
     block: Block, ops: Sequence[Operation], flow: Dataflow, placed: Chunks
-) -> dict[Operation, set[int]]:
+) -> dict[Operation, frozenset[int]]:
     """For each op, the chunks of the placed state whose new value depends on it."""
     by_name = {op["name"]: chunk for op, chunk in placed.items() if isinstance(op, DefinedOp) and is_state(op)}
-    fed: dict[Operation, set[int]] = {}
-    for op in block.ops:
-        if isinstance(op, DefinedOp) and is_op(op, pd.write_back) and op["name"] in by_name:
-            fed[op] = {by_name[op["name"]]}
-    for op in [*fed, *reversed(ops)]:
-        for producer in flow.producers[op]:
-            fed.setdefault(producer, set()).update(fed.get(op, ()))
+    writes = [op for op in ops_of_kind(block, pd.write_back) if op["name"] in by_name]
+    fed: dict[Operation, frozenset[int]] = {op: frozenset([by_name[op["name"]]]) for op in writes}
+    for op in [*writes, *reversed(ops)]:
+        if own := fed.get(op):
+            for producer in flow.producers[op]:
+                fed[producer] = fed[producer] | own if producer in fed else own
     return fed
 
 

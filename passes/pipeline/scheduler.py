@@ -22,9 +22,8 @@ from ...dialects.dist.pipeline import Pipeline, is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
 from ...dialects.dist.program import MESH, is_local, mesh_of
 from ...dialects.errors import PirkitError, PirkitWarning, ShapeError, suggest
-from ...dialects.ir.operation import is_op
 from ...dialects.ir.places import place
-from ...dialects.ir.program import functions
+from ...dialects.ir.program import functions, ops_of_kind
 from ...dialects.types import finfo, is_half, meta_of
 from ...formats.limits import MAX_MICRO_BATCHES
 from ...formats.programs import AnyProgram
@@ -152,7 +151,7 @@ class PipelinePass(Pass):
 
     def _warn_of_narrow_sums(self, function: func.FuncOp) -> None:
         """A term of a long sum in 16 bits keeps fewer than three bits of its own."""
-        sums = [op for op in function.body.block.ops if is_accumulation(op) and is_op(op, dist.all_reduce)]
+        sums = filter(is_accumulation, ops_of_kind(function.body.block, dist.all_reduce))
         for dtype in sorted({meta_of(op.results[0]).dtype for op in sums}, key=str):
             if is_half(dtype) and self.num_micro_batches * float(finfo(dtype).eps) > 1 / 8:
                 note = f"{self.name}: {self.num_micro_batches} micro-batches are added up in {dtype.name}"

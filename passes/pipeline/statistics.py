@@ -26,7 +26,9 @@ from .late_factor import NotProportional, apply_factor_late
 def refuse_batch_norms(function: func.FuncOp) -> None:
     """Before lowering, since such an op then dissolves into others and could no longer be named."""
     defined = [op for op in ops_in(function.body.block) if isinstance(op, DefinedOp)]
-    norms = [op for op in defined if any(spec.name == "saved_mean" for spec in op.DEFINITION.results)]
+    kinds = {op.DEFINITION for op in defined}
+    norm_kinds = {kind for kind in kinds if any(spec.name == "saved_mean" for spec in kind.results)}
+    norms = [op for op in defined if op.DEFINITION in norm_kinds]
     if not norms:
         return
     placements = solve(function)
@@ -48,8 +50,7 @@ def _reduces_over_micro_batches(op: DefinedOp, placement: OpPlacement) -> bool:
 
 def _blocking_accumulations(flow: Dataflow) -> list[DefinedOp]:
     """Accumulations of activations that a micro-batch would have to wait for."""
-    accumulations = [op for op in flow.producers if isinstance(op, DefinedOp) and is_accumulation(op)]
-    return [op for op in accumulations if op in flow.awaited and op in flow.stateful]
+    return [op for op in flow.accumulations if op in flow.awaited and op in flow.stateful]
 
 
 def without_waiting(block: Block, flow: Dataflow, local_statistics: bool) -> Dataflow:

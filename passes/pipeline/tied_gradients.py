@@ -3,22 +3,21 @@
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects.define.definition import dist, pd
-from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.types import is_float, meta_of
 from .backward import Chunks
 
 
-def accumulate_on_each_stage(block: Block, chunks: Chunks, stage_of: Callable[[int], int]) -> None:
+def accumulate_on_each_stage(
+    accumulations: Sequence[DefinedOp], chunks: Chunks, stage_of: Callable[[int], int]
+) -> None:
     """Exchange an accumulation with a sum of terms from several stages. `chunks` gets the new ops; the old are dead."""
-    for op in list(block.ops):
-        if not (isinstance(op, DefinedOp) and is_accumulation(op) and is_op(op, dist.all_reduce)):
-            continue
-        if op["kind"] != "sum" or not is_float(meta_of(op.operands[0]).dtype):
+    for op in accumulations:
+        if op.DEFINITION is not dist.all_reduce or op["kind"] != "sum" or not is_float(meta_of(op.operands[0]).dtype):
             continue
         finishing, total = _linear_chain(op.operands[0], chunks)
         terms_by_stage: dict[int, list[SSAValue]] = {}

@@ -15,6 +15,7 @@ from ...dialects.interface import interface
 from ...dialects.ir.builder import ON, Builder
 from ...dialects.ir.control_flow import IfOp, YieldOp, yielded
 from ...dialects.ir.operation import is_op
+from ...dialects.ir.program import ops_of_block
 from ...dialects.types import meta_of
 from ...spmd.propagation.sub_meshes import SubMeshes, assign_sub_meshes
 from ..outlining import enclose
@@ -102,7 +103,7 @@ class Guard:
 
 
 def open_guard(block: Block) -> Guard | None:
-    op = next((op for op in block.ops if isinstance(op, IfOp) and UPDATING in op.attributes), None)
+    op = next((op for op in ops_of_block(block) if UPDATING in op.attributes and isinstance(op, IfOp)), None)
     if op is None or op.else_region.block.first_op is not op.else_region.block.last_op:
         return None
     maker = op.condition.owner

@@ -13,10 +13,12 @@ from ...analysis.training_step import Role, Roles, analyse, is_grad_op
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import INT32, python_value
 from ...dialects.errors import PirkitError
-from ...dialects.interface import interface
+from ...dialects.interface import named_ops
 from ...dialects.ir.builder import Builder
+from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
+from ...dialects.ir.xdsl_internals import operands_of, replace_operands
 from ...dialects.types import is_float, meta_of_type
 from ..base import Form, Pass, PassType, Report
 from .segments import BACKWARD_ID, FORWARD_ID, Forward, Refinement
@@ -32,7 +34,7 @@ class _Cloner:
     It may still be split otherwise than its original, and then differs in rounding.
     """
 
-    def __init__(self, function: func.FuncOp, roles: Roles, segments: Mapping[int, Sequence[Operation]]) -> None:
+    def __init__(self, roles: Roles, segments: Mapping[int, Sequence[Operation]], on_inputs: set[Operation]) -> None:
         self.clones = 0
         self._roles = roles
         self._position = {op: index for index, op in enumerate(roles)}
@@ -42,8 +44,7 @@ class _Cloner:
         pure = [op for op in self._segment if isinstance(op, DefinedOp) and not op.DEFINITION.effect]
         # The coordinates from `nonzero` are kept: they are few, and decide the shapes of what is kept too.
         self._dropped: set[SSAValue] = {value for op in pure if not is_op(op, pd.nonzero) for value in op.results}
-        inputs = [variable.op for variable in interface(function).inputs.values()]
-        self._on_inputs = forward_slice(function.body.block, inputs)
+        self._on_inputs = on_inputs
 
     def keep(self, ops: Sequence[Operation]) -> None:
         self._dropped.difference_update(value for op in ops for value in op.results)
@@ -57,16 +58,15 @@ class _Cloner:
                 gradients.update(value for value in op.results if meta_of_type(value.type))
             for missing in self._missing(op):
                 self._clone(missing, op, incoming)
-            for reader in op.walk():
-                if not self._copies.keys().isdisjoint(reader.operands):
-                    reader.operands = self._recomputed(reader.operands)
+            for reader in with_inner_ops(op):
+                replace_operands(reader, self._copies)
             if isinstance(op, DefinedOp) and op.name in _COMPARING:
                 self._renew_result(op)
 
     def _keep_checkpoints(self) -> None:
         """They are the values that leave a segment."""
         for op, role in self._roles.items():
-            if role is not Role.BACKWARD:
+            if role is not Role.BACKWARD and not self._dropped.isdisjoint(values_read(op)):
                 here = self._segment.get(op)
                 self._dropped -= {value for value in data_read(op) if self._segment.get(value.owner) != here}
 
@@ -109,7 +109,7 @@ class _Cloner:
 
     def _clone(self, op: Operation, reader: Operation, incoming: SSAValue | None) -> None:
         number = self._segment[op]
-        operands = self._recomputed(op.operands)
+        operands = self._recomputed(operands_of(op))
         checkpoints = {value for value in data_read(op) if value not in self._copies}
         with Builder(reader):
             operands = [self._gated(value, number, incoming) if value in checkpoints else value for value in operands]
@@ -162,8 +162,9 @@ class RecomputePass(Pass):
         dead = dead_ops(function.body.block)
         if any(is_grad_op(op) and op not in dead for op in roles):  # or else its gradients are yet to be fetched
             roles = {op: role for op, role in roles.items() if op not in dead}
-        segments = self._chosen(Forward(roles), list(interface(function).state))
-        cloner = _Cloner(function, roles, segments)
+        named = named_ops(function)
+        segments = self._chosen(Forward(roles), list(named.state))
+        cloner = _Cloner(roles, segments, on_inputs=forward_slice(function.body.block, named.inputs.values()))
         for refinement in map(Refinement, self.refined_ops_patterns):
             kept = [op for ops in segments.values() for op in refinement.kept(ops)]
             if not kept and refinement.most:

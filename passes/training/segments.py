@@ -1,5 +1,6 @@
 """Where to cut a forward pass into segments that are recomputed."""
 
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -61,11 +62,11 @@ class Forward:
         self.ops: list[Operation] = []
         made: dict[SSAValue, int] = {}
         for op, role in roles.items():
-            has_effect = isinstance(op, DefinedOp) and op.DEFINITION.effect
-            if role is Role.FORWARD and not has_effect and not _is_held_anyway(op):
-                if any(value in made or source_of(value) for value in values_read(op)):
-                    made.update(dict.fromkeys(op.results, len(self.ops)))
-                    self.ops.append(op)
+            if role is not Role.FORWARD or (isinstance(op, DefinedOp) and op.DEFINITION.effect) or _is_held_anyway(op):
+                continue
+            if any(value in made or source_of(value) for value in values_read(op)):
+                made.update(dict.fromkeys(op.results, len(self.ops)))
+                self.ops.append(op)
         self.crossing = live_at_cuts(self.ops, assumed_bytes)
         self.saved = [0] * len(self.ops)
         backward = (op for op, role in roles.items() if role is Role.BACKWARD)
@@ -86,21 +87,29 @@ class Forward:
 
     def around(self, globs: Sequence[str], state: Sequence[str]) -> list[list[Operation]]:
         """For each glob, the ops from its first parameter to its last, widened to the narrowest cuts nearby."""
-        read = [{s["name"] for v in values_read(op) if (s := source_of(v))}.intersection(state) for op in self.ops]
-        readers, spans = [index for index, names in enumerate(read) if names], list[tuple[int, int, str]]()
+        first_read: dict[str, int] = {}
+        last_read: dict[str, int] = {}
+        readers: list[int] = []
+        is_state = set(state).__contains__
+        for index, op in enumerate(self.ops):
+            for name in filter(is_state, [source["name"] for source in map(source_of, values_read(op)) if source]):
+                first_read.setdefault(name, index)
+                last_read[name] = index
+                readers.append(index)
+        spans: list[tuple[int, int, str]] = []
         for glob in globs:
-            names = set(matching(glob, state))
-            own = [index for index in readers if read[index] & names]
-            if not own:
+            names = matching(glob, first_read)
+            if not names:
                 hint = suggest(glob.replace("*", "0"), state)
                 raise PirkitError(f"segment {glob!r} matches no parameter of the forward pass{hint}")
-            before = max((index for index in readers if index < own[0]), default=-1)
-            after = min((index for index in readers if index > own[-1]), default=len(self.ops))
-            start = min(range(before + 1, own[0] + 1), key=self.crossing.__getitem__)
-            spans.append((start, min(range(own[-1] + 1, after + 1), key=self.crossing.__getitem__), glob))
-        for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
+            first, last = min(map(first_read.__getitem__, names)), max(map(last_read.__getitem__, names))
+            before = max(readers[: bisect_left(readers, first)], default=-1)
+            after = min(readers[bisect_right(readers, last) :], default=len(self.ops))
+            start = min(range(before + 1, first + 1), key=self.crossing.__getitem__)
+            spans.append((start, min(range(last + 1, after + 1), key=self.crossing.__getitem__), glob))
+        for (_, end, one), (start, _, other) in pairwise(sorted(spans)):
             if start < end:
-                raise PirkitError(f"segments {first!r} and {second!r} overlap")
+                raise PirkitError(f"segments {one!r} and {other!r} overlap")
         return [self.ops[start:end] for start, end, _ in sorted(spans)]
 
 

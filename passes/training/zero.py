@@ -1,6 +1,6 @@
 """ZeRO, as placements: each rank holds a shard of every tensor in a parameter's family."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import func
@@ -13,11 +13,12 @@ from ...analysis.state import Family, Kind, families, raw_gradients
 from ...analysis.training_step import (
     UPDATING,
     Role,
+    TrainingStep,
     analyse,
+    expect_updates,
     is_fused_update,
     merges_gradients,
     source_of,
-    training_step,
 )
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import MeshAttr
@@ -25,7 +26,7 @@ from ...dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ...dialects.dist.program import MESH, mesh_of
 from ...dialects.dist.submeshes import EVERYWHERE
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.interface import Variable, interface
+from ...dialects.interface import Variable, named_ops
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.control_flow import IfOp
 from ...dialects.ir.expansion import expand_all
@@ -74,26 +75,30 @@ class ShardingPass(Pass):
         return axis
 
     def run(self, function: func.FuncOp, report: Report) -> None:
-        self._check(function)
+        step = analyse(function)
+        self._check(function, step)
         axis = self.choose_axis(function)
-        expand_all(function.body.block, is_fused_update)
+        if expand_all(function.body.block, is_fused_update):
+            step = analyse(function)
         if mesh_of(function).ways([axis]) == 1:
             return
-        sharder = _Sharder(function, self.stage, axis)
-        for family in families(function).values():
+        found = families(function)
+        sharder = _Sharder(function, step, found, self.stage, axis)
+        for family in found.values():
             if family.members.keys().isdisjoint(self.exclude):
                 report.count("parameters sliced", sharder.shard(family))
 
-    def _check(self, function: func.FuncOp) -> None:
+    def _check(self, function: func.FuncOp, step: TrainingStep) -> None:
         if self.stage not in (1, 2, 3):
             raise PirkitError(f"{self.name}: stage is {self.stage}, but must be 1, 2 or 3")
-        state = interface(function).state
+        state = named_ops(function).state
         for name in self.exclude:
             if name not in state:
                 raise PirkitError(f"{self.name}: there is no parameter {name!r}{suggest(name, state)}")
         if merges_gradients(function):
             return
-        for update in training_step(function, self.name).updates:
+        expect_updates(function, step, self.name)
+        for update in step.updates:
             if source_of(update.param) is None:
                 problem = f"{update.op.name} does not update a parameter directly"
                 raise PirkitError(f"{place(update.op)}: {self.name}: {problem}")
@@ -101,8 +106,8 @@ class ShardingPass(Pass):
 
 def _batch_axis(function: func.FuncOp) -> str:
     placements = solve(function)
-    for variable in interface(function).inputs.values():
-        placement = placements[variable.op].results[0]
+    for op in named_ops(function).inputs.values():
+        placement = placements[op].results[0]
         if placement and placement.dims and placement.dims[0]:
             return placement.dims[0][0]
     return "dp"
@@ -151,16 +156,17 @@ def _gather_operand(op: Operation, index: int, sharded: Placement, whole: Placem
 class _Sharder:
     """Works from the program as it was before the first family was sharded."""
 
-    def __init__(self, function: func.FuncOp, stage: int, axis: str) -> None:
+    def __init__(
+        self, function: func.FuncOp, step: TrainingStep, found: Mapping[str, Family], stage: int, axis: str
+    ) -> None:
         self._stage = stage
         self._axis = axis
         self._mesh = mesh_of(function)
         self._block = function.body.block
-        self._writes = interface(function).writes
+        self._writes = named_ops(function).writes
         self._placements = solve(function)
         self._sub_meshes = assign_sub_meshes(function)
-        step = analyse(function)
-        self._gradients = raw_gradients(step, families(function))
+        self._gradients = raw_gradients(step, found)
         dead = dead_ops(self._block)
         self._roles = {op: role for op, role in step.roles.items() if op not in dead}
         self._position = {op: index for index, op in enumerate(step.roles)}
@@ -220,7 +226,7 @@ class _Sharder:
         def is_accumulating(op: Operation) -> bool:
             return self._roles.get(op) is Role.OPTIMIZE or is_op(op, dist.shard_tensor, dist.reshard)
 
-        for annotation in _annotations(backward_slice([self._writes[merged.name].op], is_accumulating)):
+        for annotation in _annotations(backward_slice([self._writes[merged.name]], is_accumulating)):
             if self._stage > 1:
                 _set_placement(annotation, sharded)
                 continue
@@ -236,7 +242,7 @@ class _Sharder:
         constrain(weight, whole)
         if weight.name not in self._writes:
             return
-        write = self._writes[weight.name].op
+        write = self._writes[weight.name]
         new = write.operands[0]
         if isinstance(new, OpResult) and isinstance(new.op, IfOp) and UPDATING in new.op.attributes:
             updating_yield = new.op.then_region.block.last_op

@@ -9,6 +9,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...analysis.training_step import Role, is_update, source_of
+from ...dialects.collector import collector_paused
 from ...dialects.define.definition import Op, dist, pd
 from ...dialects.define.kinds import INT32
 from ...dialects.errors import PirkitError, ShapeError
@@ -119,6 +120,7 @@ class Optimizer:
                 block.erase_op(op)
             raise
 
+    @collector_paused()
     def apply_gradients(self, params_grads: Iterable[tuple[Value, Value | None]]) -> list[Operation]:
         """Add the updates, and give their ops. A parameter whose gradient is None is left alone."""
         pairs = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
+from ...dialects.ir.dataflow import data_operands
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import ops_in
 from ...dialects.ir.xdsl_internals import operands_of
@@ -217,9 +218,6 @@ def _data_reads(block: Block, dead: Set[Operation]) -> list[SSAValue]:
     """Each value once for each operand that reads its data, and not only its shape."""
     reads: list[SSAValue] = []
     for op in ops_in(block):
-        operands = operands_of(op)
-        if not operands or op in dead:
-            continue
-        shape_only = op.call.shape_only if isinstance(op, DefinedOp) else ()
-        reads += [value for index, value in enumerate(operands) if index not in shape_only] if shape_only else operands
+        if op not in dead:
+            reads += data_operands(op)
     return reads

@@ -16,7 +16,7 @@ from ...dialects.define.definition import dist
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ...dialects.dist.program import DIST_ATTR, mesh_of
-from ...dialects.interface import interface
+from ...dialects.interface import named_ops
 from ...dialects.ir.operation import is_op
 from ...dialects.ir.program import ops_of_block
 from ...dialects.types import meta_of
@@ -46,18 +46,20 @@ class _Problem:
         self.mesh = mesh_of(function)
         self.dead = dead_ops(self.block)
         self.dynamic = DynamicSplits(self.block, self.dead, on_sub_meshes=bool(self.sub_meshes))
-        named = interface(function)
-        self.inputs = [entry.value for entry in named.inputs.values()]
-        self.state = [entry.value for entry in named.state.values()]
+        named = named_ops(function)
+        reads = named.inputs | named.state
+        value_named: dict[str, SSAValue] = {name: value for name, op in reads.items() for value in op.results}
+        self.inputs = list(map(value_named.__getitem__, named.inputs))
+        self.state = list(map(value_named.__getitem__, named.state))
         self.replaced_state: dict[Operation, SSAValue] = {
-            write.op: named.state[name].value for name, write in named.writes.items() if name in named.state
+            write: value_named[name] for name, write in named.writes.items() if name in named.state
         }
         self.annotated: dict[SSAValue, SSAValue] = {}
         """For each constrained input or state, its annotation's result, which is what other ops read."""
         self.constraints: dict[SSAValue, Placement] = {}
         for value in (*self.inputs, *self.state):
             if annotation := annotation_of(value):
-                self.annotated[value] = annotation.results[0]
+                (self.annotated[value],) = annotation.results
                 self.constraints[value] = requested_placement(annotation, self.mesh)
         ops = ops_of_block(self.block)
         protected = self._protected_axes()
@@ -98,11 +100,8 @@ class _Problem:
     def _protected_axes(self) -> dict[SSAValue, Axes]:
         """A tensor-parallel weight should stay split. One that is split over the batch's axes, as in FSDP, need not."""
         batch_axes = self._batch_axes(self.constraints)
-        protected: dict[SSAValue, Axes] = {}
-        for value in self.state:
-            if placement := self.constraints.get(value):
-                protected[self.annotated[value]] = tuple(axis for axis in placement.axes if axis not in batch_axes)
-        return protected
+        kept = {at: tuple(axis for axis in at.axes if axis not in batch_axes) for at in set(self.constraints.values())}
+        return {self.annotated[value]: kept[at] for value in self.state if (at := self.constraints.get(value))}
 
     def _weight_matrices(self, axes: Axes) -> set[SSAValue]:
         """State of several dimensions, and its annotated forms unless one of these axes splits them."""

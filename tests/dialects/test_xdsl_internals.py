@@ -43,9 +43,10 @@ def test_a_fast_op_has_every_field_that_xdsl_gives_one():
     cls = pd.add.cls
     given = {"properties": {"p": i32}, "attributes": {"a": f32}}
     public = cls.create(operands=[x, y, x], result_types=[i32, f32], **given)
-    fast = internals.create_op(cls, [x, y, x], [i32, f32], given["properties"], given["attributes"])
+    fast = internals.create_op(cls, [x, y, x], [i32, f32], given["attributes"])
+    fast.properties = dict(given["properties"])
 
-    for name in fields(public) - {"_known", "results", "_operand_uses"}:
+    for name in fields(public) - {"_call", "_call_operands", "_call_properties", "results", "_operand_uses"}:
         assert getattr(fast, name) == getattr(public, name), name
     assert fields(fast) <= fields(public) | set(dir(Operation)), "a field that xDSL no longer has"
     assert uses(x) == [(fast, 2), (fast, 0), (public, 2), (public, 0)]
@@ -78,7 +79,7 @@ def test_replacing_operands_keeps_the_uses_right():
 
 
 def test_inserted_ops_are_linked_as_xdsl_links_them():
-    a, b, c, d = (internals.create_op(pd.add.cls, [], [], {}, {}) for _ in range(4))
+    a, b, c, d = (internals.create_op(pd.add.cls, [], [], {}) for _ in range(4))
     block = Block()
     internals.append(block, a)
     internals.append(block, c)
@@ -94,16 +95,35 @@ def test_inserted_ops_are_linked_as_xdsl_links_them():
 
 
 def test_an_op_is_inserted_before_another():
-    a, b, c = (internals.create_op(pd.add.cls, [], [], {}, {}) for _ in range(3))
+    a, b, c = (internals.create_op(pd.add.cls, [], [], {}) for _ in range(3))
     block = Block([c])
     internals.insert_before(block, a, c)
     internals.insert_before(block, b, c)
     assert list(block.ops) == [a, b, c] == list(reversed(block.ops))[::-1]
 
 
+@pytest.mark.parametrize("index", range(3))
+def test_a_detached_op_leaves_the_others_linked(index):
+    ops = [internals.create_op(pd.add.cls, [], [], {}) for _ in range(3)]
+    block, gone = Block(ops), ops.pop(index)
+    internals.detach(gone)
+    assert list(block.ops) == ops == list(reversed(block.ops))[::-1]
+    assert (gone.parent, gone.prev_op, gone.next_op) == (None, None, None)
+
+
+def test_operands_are_read_and_set_as_in_xdsl():
+    x, y = arguments(2)
+    op = internals.create_op(pd.add.cls, [x, y], [], {})
+    assert op.operands[1] is y and op.operands[:1].types == (i32,)
+    op.operands = reversed(op.operands)
+    assert list(op.operands) == [y, x] and (uses(x), uses(y)) == ([(op, 1)], [(op, 0)])
+    op.operands[0] = x
+    assert not y.uses and len(uses(x)) == 2
+
+
 def test_uses_are_listed_as_xdsl_lists_them():
     x, y = arguments(2)
-    ops = [test.TestOp([x, y, x]), internals.create_op(pd.add.cls, [y, x], [], {}, {}), test.TestOp([x])]
+    ops = [test.TestOp([x, y, x]), internals.create_op(pd.add.cls, [y, x], [], {}), test.TestOp([x])]
     assert internals.uses_of(x) == uses(x) and len(uses(x)) == 4
     ops[0].erase()
     assert internals.uses_of(x) == uses(x) == [(ops[2], 0), (ops[1], 1)]
@@ -136,7 +156,7 @@ def test_unchecked_attributes_equal_checked_ones(sizes):
 
 def test_a_type_is_set_in_place():
     values = [*arguments(1), *test.TestOp(result_types=[i32]).results]
-    values += internals.create_op(pd.add.cls, [], [i32], {}, {}).results
+    values += internals.create_op(pd.add.cls, [], [i32], {}).results
     for value in values:
         internals.set_type(value, f32)
         assert value.type == f32

@@ -11,7 +11,7 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.ir.control_flow import IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
-from ...dialects.types import show_shape
+from ...dialects.types import dtype_name, show_shape
 from ...spmd.lowering.reasons import Reason, reasons_of
 from .lineage import PROGRAM, Lineage
 from .names import WEIGHT, Names, op_name
@@ -100,7 +100,7 @@ class Explainer:
             "axes": list(message.axes),
             "group_size": message.group_size,
             "shape": tensor and show_shape(tensor.shape),
-            "dtype": tensor and tensor.dtype.name,
+            "dtype": tensor and dtype_name(tensor.dtype),
             "bytes": bytes_of(tensor) if is_known else None,
             "times": message.times,
             "sent": round(message.sent * message.times),

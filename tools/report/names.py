@@ -1,9 +1,13 @@
 """What to call a value, and which layer an op belongs to. Saved programs give layers to their forward ops only."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ...dialects.caching import CACHE_SIZE
+from ...dialects.define.call import Call, nest_results
 from ...dialects.define.definition import pd
 from ...dialects.define.dims import flatten
 from ...dialects.define.kinds import python_value
@@ -13,6 +17,7 @@ from ...dialects.ir.control_flow import GroupOp, yielded
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.program import ops_in
+from ...dialects.ir.xdsl_internals import operands_of
 
 
 class Subject(NamedTuple):
@@ -45,13 +50,16 @@ class Names:
         self._weight_layers: dict[str, str] = {}
         self._inner: dict[SSAValue, SSAValue] = {}
         for turn, op in enumerate(ops_in(block)):
-            if isinstance(op, JobOp | GroupOp):
+            if op.regions and isinstance(op, JobOp | GroupOp):
                 self._inner.update(zip(op.results, yielded(op.body)))
             elif op.results:
-                operands = [self.inner(value) for value in op.operands]
+                operands = tuple(map(self.inner, operands_of(op))) if self._inner else operands_of(op)
                 if isinstance(op, DefinedOp):
                     self._find_subjects(op, operands)
-                self._find_layer(op, operands, turn)
+                if LAYER_PATH in op.attributes:
+                    self._note_layer(op, operands)
+                elif operands:
+                    self._infer_layer(op, operands, turn)
 
     def inner(self, value: SSAValue) -> SSAValue:
         """A job's result is the value that the job yields."""
@@ -69,37 +77,58 @@ class Names:
         owner = self.inner(value).owner
         return self.layers.get(owner, "") if isinstance(owner, Operation) else ""
 
-    def _find_subjects(self, op: DefinedOp, operands: list[SSAValue]) -> None:
+    def _find_subjects(self, op: DefinedOp, operands: Sequence[SSAValue]) -> None:
         subjects, definition = self.subjects, op.DEFINITION
-        if definition is pd.parameter or definition is pd.data:
-            role = WEIGHT if definition is pd.parameter else "state" if op["persistable"] else INPUT
-            subjects[op.results[0]] = Subject(role, op["name"])
+        if not operands:
+            if is_op(op, pd.parameter, pd.data):
+                role = WEIGHT if definition is pd.parameter else "state" if op["persistable"] else INPUT
+                subjects.update(dict.fromkeys(op.results, Subject(role, op["name"])))
         elif definition.forward or definition.in_place:
-            named, is_update = op.call.named(operands), definition.forward is None
-            for spec, results in zip(definition.results, op.nested_results()):
-                source = named.get(definition.overwrites.get(spec.name) or spec.name.removesuffix("_grad"))
-                for result, operand in zip(flatten([results]), flatten([source])):
-                    if (subject := subjects.get(operand)) and (is_update or subject.role == WEIGHT):
-                        subjects[result] = subject if is_update else Subject(GRADIENT, subject.name)
-        elif operands and operands[0] in subjects:
+            for result, operand in _sources(op.call, op.result_sizes):
+                subject = subjects.get(operands[operand])
+                if subject and definition.forward is None:
+                    subjects[op.results[result]] = subject
+                elif subject and subject.role == WEIGHT:
+                    subjects[op.results[result]] = Subject(GRADIENT, subject.name)
+        elif operands[0] in subjects:
             if op.name.startswith("dist.") or is_op(op, pd.cast, pd.assign, pd.depend, pd.add_n):
                 subjects[op.results[0]] = subjects[operands[0]]
 
-    def _find_layer(self, op: Operation, operands: list[SSAValue], turn: int) -> None:
+    def _weights(self, operands: Sequence[SSAValue]) -> list[str]:
+        return [subject.name for subject in map(self.subjects.get, operands) if subject and subject.role == WEIGHT]
+
+    def _note_layer(self, op: Operation, operands: Sequence[SSAValue]) -> None:
         definition = op.DEFINITION if isinstance(op, DefinedOp) else None
-        weights = [s.name for value in operands if (s := self.subjects.get(value)) and s.role == WEIGHT]
-        if LAYER_PATH in op.attributes:
-            layer = self.layers[op] = str(python_value(op.attributes[LAYER_PATH]))
-            self._forward.update(((definition, value), layer) for value in (*operands, *op.results))
-            for name in weights if op.results[0] not in self.subjects else ():
-                self._weight_layers.setdefault(name, layer)
-            return
-        forward = definition and definition.forward
-        twins = (self._forward.get((forward, value)) for value in (operands[::-1] if forward else ()))
-        owners = (self._weight_layers.get(name) or name.rpartition(".")[0] for name in weights)
-        above = [self._spreading[value] for value in operands if value in self._spreading]
-        latest = max(above)[1] if 0 < len({layer for _, layer in above}) <= _MOST_JOINED else ""
-        layer = next(filter(None, twins), None) or next(owners, None) or latest
+        layer = self.layers[op] = str(python_value(op.attributes[LAYER_PATH]))
+        self._forward.update(((definition, value), layer) for value in (*operands, *op.results))
+        for name in self._weights(operands) if op.results[0] not in self.subjects else ():
+            self._weight_layers.setdefault(name, layer)
+
+    def _infer_layer(self, op: Operation, operands: Sequence[SSAValue], turn: int) -> None:
+        layer = self._layer_of_forward_op(op, operands) if self._forward else ""
+        if not layer and (weights := self._weights(operands)):
+            layer = self._weight_layers.get(weights[0]) or weights[0].rpartition(".")[0]
+        if not layer and (above := list(filter(None, map(self._spreading.get, operands)))):
+            if len(above) <= _MOST_JOINED or len({layer for _, layer in above}) <= _MOST_JOINED:
+                _, layer = max(above)
         if layer:
             self.layers[op] = layer
             self._spreading.update(dict.fromkeys(op.results, (turn, layer)))
+
+    def _layer_of_forward_op(self, op: Operation, operands: Sequence[SSAValue]) -> str:
+        forward = op.DEFINITION.forward if isinstance(op, DefinedOp) else None
+        layers = [self._forward.get((forward, value)) for value in reversed(operands)] if forward else ()
+        return next(filter(None, layers), "")
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _sources(call: Call, result_sizes: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Each result of a grad op or an update, with the operand whose gradient or new value it is."""
+    operands = call.named(range(call.operand_count))
+    results = nest_results(call.op, result_sizes, range(sum(result_sizes)))
+    pairs: list[tuple[int, int]] = []
+    for spec, entry in zip(call.op.results, results):
+        source = operands.get(call.op.overwrites.get(spec.name) or spec.name.removesuffix("_grad"))
+        if source is not None:
+            pairs += zip(flatten([entry]), flatten([source]))
+    return pairs

@@ -4,7 +4,10 @@ import base64
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from .markup import Html, counted, flops, in_bytes, in_flops, joined, size, tag
 from .tables import AT_LEAST, section, tile
 
 Data = Mapping[str, Any]
-_VALUE_TEXTS = ("op", "name", "layer", "shape", "placement")
+_value_texts = itemgetter("op", "name", "layer", "shape", "placement")
 
 
 def _legend(*entries: tuple[str, str] | None) -> Html:
@@ -97,20 +100,15 @@ def _export_notes(notes: Sequence[Data]) -> Html | None:
 
 def _packed_values(values: Sequence[Data]) -> Html:
     """Each text once, and a row of numbers for each value. `page.js` unpacks it."""
-    texts: dict[str, int] = {}
-
-    def code(text: str) -> int:
-        return texts.setdefault(text, len(texts))
+    texts: dict[str, int] = defaultdict(count().__next__)
+    code = texts.__getitem__
 
     def row(value: Data) -> list[int | str]:
         file = value["place"].rstrip("0123456789:")
-        found: list[int | str] = [*(code(value[key]) for key in _VALUE_TEXTS), code(file), value["place"][len(file) :]]
+        found: list[int | str] = [*map(code, _value_texts(value)), code(file), value["place"][len(file) :]]
         for axis, origin in value["from"].items():
-            found += [
-                code(axis),
-                code(origin.get("as") or origin["by"]),
-                value["id"] - origin.get("value", value["id"]),
-            ]
+            distance = value["id"] - origin.get("value", value["id"])
+            found += code(axis), code(origin.get("as") or origin["by"]), distance
         return found
 
     rows = list(map(row, values))

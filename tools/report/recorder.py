@@ -4,6 +4,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
+from ...dialects.define.call import Call
 from ...dialects.define.definition import dist
 from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitError
@@ -20,6 +21,10 @@ def main_of(module: ModuleOp) -> func.FuncOp | None:
         return None
 
 
+def _dist_ops(block: Block) -> list[DefinedOp]:
+    return [op for op in ops_in(block) if op.name.startswith("dist.") and isinstance(op, DefinedOp)]
+
+
 class Recorder:
     def __init__(self, module: ModuleOp) -> None:
         self.module = module
@@ -27,6 +32,7 @@ class Recorder:
         self.makers: dict[Operation, str] = {}
         self.lineage: Lineage | None = None
         self._whole: Block | None = None
+        self._seen: dict[DefinedOp, Call] = {}
         self.look(PROGRAM)
 
     def look_at_plan(self) -> None:
@@ -37,15 +43,17 @@ class Recorder:
         if (function := main_of(self.module)) is None:
             return
         block = function.body.block
-        for op in ops_in(block):
-            if isinstance(op, DefinedOp) and op.name.startswith("dist."):
-                if variable := constrained_variable(op):
-                    for axis in op["placement"].axes:
-                        self.authors.setdefault((variable["name"], axis), author)
-                elif op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
-                    self.authors.setdefault(op, author)
-                else:
-                    self.makers.setdefault(op, author)
+        known, self._seen = self._seen, {op: op.call for op in _dist_ops(block)}
+        for op, call in self._seen.items():
+            if known.get(op) is call:
+                continue
+            if variable := constrained_variable(op):
+                for axis in op["placement"].axes:
+                    self.authors.setdefault((variable["name"], axis), author)
+            elif op.DEFINITION is dist.shard_tensor or op.DEFINITION is dist.reshard:
+                self.authors.setdefault(op, author)
+            else:
+                self.makers.setdefault(op, author)
         if not is_local(function):
             self._whole, self.lineage = block, Lineage(block, self.authors) if has_placements(block) else None
         elif self.lineage is None and self._whole is not None and has_placements(self._whole):

@@ -28,7 +28,7 @@ from ...dialects.ir.places import describe, place
 from ...dialects.ir.program import ops_in
 from ...dialects.pd_op.collectives import RING_OPS
 from ...dialects.ps.settings import PS
-from ...dialects.types import show_shape
+from ...dialects.types import dtype_name, show_shape
 from ...passes.base import Report
 from .collectives import Explainer
 from .lineage import Lineage
@@ -76,7 +76,7 @@ def _unknowns(function: func.FuncOp, costs: Sequence[RankCost], open_inputs: Seq
         yield f"Sizes that depend on data count as 1. There are {len(unsized)} such values; the first is at {first}."
     if names := sorted({op_name(op) for op in ops if not isinstance(op, _UNDERSTOOD)}):
         yield f"What these ops compute and send is not known, and only their results are counted: {_listed(names)}."
-    if count := sum(is_op(op, *RING_OPS) for op in ops):
+    if count := sum(isinstance(op, DefinedOp) and op.DEFINITION in RING_OPS for op in ops):
         yield f"This is one rank's program. Its {count} collectives name no mesh axis, so their bytes are not counted."
 
 
@@ -86,20 +86,21 @@ def _open_inputs(costs: ProgramCost, given: Mapping[str, Shape] | None) -> list[
 
 def _notes(function: func.FuncOp, lineage: Lineage | None) -> Iterator[str]:
     """How to read the figures."""
-    ops = list(ops_in(function.body.block))
+    kinds = set(map(type, ops_in(function.body.block)))
     if not is_local(function) and mesh_of(function).size > 1:
         yield "The program is not lowered, so the figures are for all of it on one rank."
     if is_local(function) and lineage is None and PS not in function.attributes:
         yield "The program came already lowered, so the reasons for its collectives and placements are not known."
-    if any(isinstance(op, WhileOp) for op in ops):
+    if WhileOp in kinds:
         yield "A loop counts as one iteration; how many it runs depends on the data."
-    if any(isinstance(op, IfOp) for op in ops):
+    if IfOp in kinds:
         yield "An if counts as its costlier branch. With gradient merge, that is the step that updates."
 
 
 def _rank(costs: ProgramCost, cost: RankCost, names: Names) -> dict[str, Any]:
     trace = cost.trace
-    parameters = {name for name, state in costs.variables.state.items() if is_op(state.op, pd.parameter)}
+    state = costs.variables.state
+    parameters = [name for name in cost.state if name in state and is_op(state[name].op, pd.parameter)]
     sent, handed, count = defaultdict[Any, float](float), Counter[Any](), Counter[Any]()
     for message in (message for message in trace.messages if message.times and message.kind != "recv"):
         key = (message.axes, message.kind)
@@ -111,7 +112,7 @@ def _rank(costs: ProgramCost, cost: RankCost, names: Names) -> dict[str, Any]:
         "rank": costs.mesh.rank(cost.coordinates),
         "coordinates": cost.coordinates,
         "state_bytes": cost.state_bytes,
-        "parameter_bytes": sum(size for name, size in cost.state.items() if name in parameters),
+        "parameter_bytes": sum(cost.state[name] for name in parameters),
         "peak_bytes": cost.peak_bytes,
         "peak_at": peak and {"op": op_name(peak), "layer": names.layers.get(peak, ""), "place": place(peak)},
         "flops": trace.flops,
@@ -156,7 +157,7 @@ def _variable(costs: ProgramCost, variable: Variable, lineage: Lineage | None) -
         "name": variable.name,
         "role": "input" if variable.name in costs.variables.inputs else role,
         "shape": show_shape(variable.meta.shape),
-        "dtype": variable.meta.dtype.name,
+        "dtype": dtype_name(variable.meta.dtype),
         "placement": row["placement"] if row and not costs.mesh.names else str(variable.placement),
         "local_shape": shard and show_shape(shard.shape),
         "bytes": bytes_of(shard) if shard and shard.is_static else None,
