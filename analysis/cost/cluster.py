@@ -10,6 +10,7 @@ DEVICES: Mapping[str, Mapping[str, float]] = {
     "A100-40GB": {"tflops": 312, "memory_gib": 40, "memory_gbytes_per_s": 1555, "link_gbytes_per_s": 300},
     "A100-80GB": {"tflops": 312, "memory_gib": 80, "memory_gbytes_per_s": 2039, "link_gbytes_per_s": 300},
     "H100-80GB": {"tflops": 989, "memory_gib": 80, "memory_gbytes_per_s": 3350, "link_gbytes_per_s": 450},
+    "H200-141GB": {"tflops": 989, "memory_gib": 140, "memory_gbytes_per_s": 4800, "link_gbytes_per_s": 450},
 }
 
 

@@ -81,7 +81,11 @@ def test_a_figure_overrides_the_devices_own():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("A100-80GB", "B200", "'B200' is not known; name one of A100-40GB, A100-80GB, H100-80GB, or give tflops"),
+        (
+            "A100-80GB",
+            "B200",
+            "'B200' is not known; name one of A100-40GB, A100-80GB, H100-80GB, H200-141GB, or give tflops",
+        ),
         ('device = "A100-80GB"', "tflops = 9", "device is missing.*or give memory_gib"),
         ("nodes = 2", "node = 2", "no setting 'node'; did you mean 'nodes'"),
         ("nodes = 2", "", "nodes is missing"),
