@@ -10,7 +10,7 @@ import numpy as np
 from ...dialects.define.definition import dist
 from ...dialects.dist.ops import combine
 from ...dialects.types import is_float, show_shape, wide
-from ...runtime.engines.mpi.collectives import Group, all_reduce_in_place, combine_into, serve
+from ...runtime.engines.mpi.collectives import Group, Shape, all_reduce_in_place, combine_into, serve
 from ..errors import CommunicationError
 from .channel import COLLECTIVE, Call, Channel
 from .tasks import Task
@@ -30,8 +30,9 @@ def readable(caller: str, tensor: Any) -> np.ndarray:
 
 def writable(caller: str, tensor: Any) -> np.ndarray:
     array = readable(caller, tensor)
-    if isinstance(tensor, np.generic) or not array.flags.writeable:
-        found = "a NumPy scalar" if isinstance(tensor, np.generic) else "read-only"
+    is_scalar = array is not tensor and isinstance(tensor, np.generic)
+    if is_scalar or not array.flags.writeable:
+        found = "a NumPy scalar" if is_scalar else "read-only"
         raise CommunicationError(f"{caller}: the result lands in the tensor, but that is {found}; pass np.array(x)")
     return array
 
@@ -82,41 +83,39 @@ def _store(caller: str, room: list[np.ndarray], results: Sequence[np.ndarray]) -
         target[...] = result.reshape(target.shape)
 
 
-def _expect_reducible(caller: str, tensor: np.ndarray, kind: str) -> None:
-    if not (is_float(tensor.dtype) or (kind != "avg" and tensor.dtype.kind in "biu")):
-        raise CommunicationError(f"{caller}: cannot take the {kind} of {tensor.dtype} tensors")
+@lru_cache(maxsize=256)
+def _reduction(caller: str, kind: str, dtype: np.dtype, shape: Shape | None, options: str = "") -> Call:
+    if not (is_float(dtype) or (kind != "avg" and dtype.kind in "biu")):
+        raise CommunicationError(f"{caller}: cannot take the {kind} of {dtype} tensors")
+    return f"{caller}({kind}{options})", str(dtype), shape
 
 
-def _all_reduce(channel: Channel, call: Call, x: np.ndarray, kind: str) -> None:
-    if x.nbytes <= _NOTE_BYTES:
-        notes = channel.meet(call, x.tobytes(), channel.peers, COLLECTIVE)
-        combine_into(x, [np.ndarray(x.shape, x.dtype, bytearray(note)) for note in notes], kind)
+def _reduce(channel: Channel, call: Call, x: np.ndarray, kind: str) -> None:
+    if kind == "avg":
+        total = x.astype(wide(x.dtype), copy=False)
+        _reduce(channel, call, total, "sum")
+        x[...] = total / len(channel.ranks)
+    elif x.nbytes <= _NOTE_BYTES:
+        terms = channel.meet(call, bytearray(x.tobytes()), channel.peers, COLLECTIVE)
+        for peer in channel.peers:
+            terms[peer] = np.ndarray(x.shape, x.dtype, terms[peer])
+        terms[channel.rank] = x
+        combine_into(x, terms, kind)
     else:
         notes = channel.meet(call, x.shape, channel.peers, COLLECTIVE)
         all_reduce_in_place(x, channel.group(call, notes), kind)
 
 
-def _reduce(channel: Channel, call: Call, tensor: np.ndarray, kind: str) -> None:
-    if kind == "avg":
-        total = tensor.astype(wide(tensor.dtype), copy=False)
-        _all_reduce(channel, call, total, "sum")
-        tensor[...] = total / len(channel.ranks)
-    else:
-        _all_reduce(channel, call, tensor, kind)
-
-
 def all_reduce(channel: Channel, tensor: Any, kind: str, sync: bool) -> Task:
     x = writable("all_reduce", tensor)
-    _expect_reducible("all_reduce", x, kind)
-    call = (f"all_reduce({kind})", _name_of(x.dtype), x.shape)
+    call = _reduction("all_reduce", kind, x.dtype, x.shape)
     return channel.start(call, partial(_reduce, channel, call, x, kind), sync)
 
 
 def reduce(channel: Channel, tensor: Any, dst: int, kind: str, sync: bool) -> Task:
     is_root = place_of("reduce", channel, dst) == channel.rank
     x = writable("reduce", tensor) if is_root else readable("reduce", tensor).copy()
-    _expect_reducible("reduce", x, kind)
-    call = (f"reduce({kind}, dst={dst})", _name_of(x.dtype), x.shape)
+    call = _reduction("reduce", kind, x.dtype, x.shape, f", dst={dst}")
     return channel.start(call, partial(_reduce, channel, call, x, kind), sync)
 
 
@@ -196,7 +195,7 @@ def scatter(channel: Channel, tensor: Any, given: Any, src: int, sync: bool) -> 
 
 def reduce_scatter(channel: Channel, tensor: Any, given: Any, kind: str, sync: bool) -> Task:
     x, parts = writable("reduce_scatter", tensor), _parts("reduce_scatter", given, len(channel.ranks))
-    _expect_reducible("reduce_scatter", parts[0], kind)
+    call = _reduction("reduce_scatter", kind, parts[0].dtype, None)
 
     def move(group: Group) -> None:
         terms = _exchange(group, parts)
@@ -207,7 +206,6 @@ def reduce_scatter(channel: Channel, tensor: Any, given: Any, kind: str, sync: b
             return _store("reduce_scatter", [x], [np.asarray(total / len(terms), terms[0].dtype)])
         _store("reduce_scatter", [x], [combine(terms, kind)])
 
-    call = (f"reduce_scatter({kind})", _name_of(parts[0].dtype), None)
     return channel.run(call, [part.shape for part in parts], move, sync)
 
 

@@ -28,6 +28,8 @@ COLLECTIVE, NEW_GROUP, _LABEL, _DATA = 1, 2, 3, 4
 _NOTES = (COLLECTIVE, NEW_GROUP, _LABEL)
 _LABEL_BYTES = 1024
 _DONE = Task()
+_FIRST_POLLS = range(8)
+"""Ranks that are in step meet within these, sooner than a wait with a deadline could be set up."""
 
 Call = tuple[str, str, Shape | None]
 """What the members must agree on: the call, and where they matter its tensor's dtype and shape."""
@@ -81,25 +83,27 @@ class Channel:
     def meet(self, call: Call, note: Any, peers: list[int], kind: int) -> list[Any]:
         """Every member's note, once those of `peers` have come and name the same call."""
         self.expect_in_step(call)
-        own, missing = (call, note), peers.copy()
-        heard = [own] * len(self.ranks)
         for peer in peers:
-            self.post(own, peer, kind)
-        self.wait(partial(self._hear, call, kind, missing, heard), call, missing)
-        notes: list[Any] = []
-        for theirs, note in heard:
-            if theirs != call:
-                other = f"rank {self.ranks[len(notes)]} calls {show_call(theirs)}"
-                raise CommunicationError(f"{self.describe(call)}: {other}")
-            notes.append(note)
+            self.post((call, note), peer, kind)
+        notes, missing, others = [note] * len(self.ranks), peers.copy(), {}
+        for _ in _FIRST_POLLS:
+            if self._hear(call, kind, missing, notes, others):
+                break
+        else:
+            self.wait(partial(self._hear, call, kind, missing, notes, others), call, missing)
+        if others:
+            other = f"rank {self.ranks[min(others)]} calls {show_call(others[min(others)])}"
+            raise CommunicationError(f"{self.describe(call)}: {other}")
         return notes
 
-    def _hear(self, call: Call, kind: int, missing: list[int], heard: list[tuple[Call, Any]]) -> bool:
-        """Take the notes that have come. Gives whether all have."""
+    def _hear(self, call: Call, kind: int, missing: list[int], notes: list[Any], others: dict[int, Call]) -> bool:
+        """Take the notes that have come, and keep in `others` the calls that differ. Gives whether all have come."""
         for peer in missing.copy():
             if message := self.comm.improbe(peer, kind):
-                if (theirs := message.recv()) is not None:
-                    heard[peer] = theirs
+                if (heard := message.recv()) is not None:
+                    theirs, notes[peer] = heard
+                    if theirs != call:
+                        others[peer] = theirs
                     missing.remove(peer)
                     continue
                 self.left.add((peer, kind))
@@ -114,9 +118,9 @@ class Channel:
 
     def post(self, note: Any, peer: int, kind: int) -> None:
         sending = self._sending[kind]
+        sending.append(self.comm.isend(note, peer, kind))
         while sending and sending[0].Test():
             sending.popleft()
-        sending.append(self.comm.isend(note, peer, kind))
 
     def wait(self, is_done: Callable[[], Any], call: Call, missing: Sequence[int] = ()) -> None:
         if is_done():

@@ -37,13 +37,17 @@ class Words:
     def __init__(self, text: bytes) -> None:
         import pyarrow  # only now: it is slow to import, and every rank imports this module
 
-        padded = b"".join([b" ", text, b"\n"])
-        self._bytes = np.frombuffer(padded, np.uint8)
-        is_blank = self._bytes <= ord(" ")
-        edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]).astype(np.int64, copy=False) + 1
-        self._starts = edges[::2]
+        padded = np.frombuffer(b"".join([b" ", text, b"\n"]), np.uint8)
+        is_blank = padded <= ord(" ")
+        self._bytes = padded[1:]
+        edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]).astype(np.int64, copy=False)
+        self._starts = edges[::2].copy()
+        self._first, self._second = self._bytes.take(self._starts), self._bytes[1:].take(self._starts)
+        self._digits = self._first - np.uint8(ord("0"))
+        self._digits *= (self._digits <= 9) & (self._second <= ord(" "))
+        """The value of each word that is one digit, and 0 for the others."""
         # Words and the gaps between them in turn, so that Arrow reads the text where it lies.
-        buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(padded)]
+        buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(self._bytes)]
         self._spans = pyarrow.Array.from_buffers(pyarrow.large_binary(), max(0, len(edges) - 1), buffers)
 
     def lines(self) -> tuple[np.ndarray, np.ndarray]:
@@ -58,17 +62,15 @@ class Words:
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         """As `integers`, but quick where most are one digit."""
-        starts = self._starts[indices]
-        digits = self._bytes[starts] - ord("0")
-        values = digits.astype(np.int64)
-        if len(others := np.flatnonzero((digits > 9) | (self._bytes[starts + 1] > ord(" ")))):
+        values = self._digits.take(indices).astype(np.int64)
+        if np.count_nonzero(values) < len(values):
+            others = np.flatnonzero(values == 0)
             values[others] = self.integers(indices[others])
         return values
 
     def integers(self, indices: np.ndarray) -> np.ndarray:
-        starts = self._starts[indices]
-        first = self._bytes[starts]
-        if (self._bytes[starts + 1] > ord("9")).any():
+        first = self._first.take(indices)
+        if (self._second.take(indices) > ord("9")).any():
             raise ValueError("a letter")  # Arrow would read 0x10
         is_unsigned = first >= ord("0")
         if is_unsigned.all():

@@ -68,7 +68,7 @@ class SlotFormat:
         for field, width in enumerate(widths):
             at = heads[field]
             # A wild count must not lead outside the words; the checks below find it.
-            heads[field + 1] = at + 1 + (width or words.counts(np.minimum(at, last)) & _LARGEST_COUNT)
+            heads[field + 1] = at + (1 + (width or words.counts(np.minimum(at, last)) & _LARGEST_COUNT))
         _expect(heads[-1] == ends)
         counts = np.diff(heads, axis=0).ravel() - 1
         _expect((counts > 0) & (counts == words.counts(heads[:-1].ravel())))

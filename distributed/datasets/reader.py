@@ -16,7 +16,10 @@ from .parser import BadLine, SlotFormat
 from .pipe import Pipe, expect_files
 from .slots import Samples, regroup
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 19
+"""Small enough for the arrays made of it to stay in the cache."""
+_MANY_SLOTS = 64
+"""Each slot costs a few calls in each chunk, so beyond this many the chunks are twice as large."""
 LINE_LIMIT = 1 << 24
 TURN = 1024
 _CHUNKS_AHEAD = 2
@@ -26,8 +29,9 @@ def read_file(path: str, command: str, form: SlotFormat, stop: threading.Event) 
     """The samples of a file, a chunk at a time. If `stop` is set, they end early."""
     with Pipe(path, command, stop) as pipe:
         line, unfinished = 1, b""
+        size = CHUNK_BYTES if len(form.slots) <= _MANY_SLOTS else 2 * CHUNK_BYTES
         try:
-            while chunk := pipe.read(CHUNK_BYTES):
+            while chunk := pipe.read(size):
                 text, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
                 if newline:
                     yield form.parse(_without_marks(text))

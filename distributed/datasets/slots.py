@@ -87,7 +87,9 @@ class Ragged:
     def ranges(starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """Row i counts up from `starts[i]`."""
         offsets = offsets_of(lengths)
-        return Ragged(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets)
+        values = np.repeat(starts - offsets[:-1], lengths)
+        values += np.arange(len(values))
+        return Ragged(values, offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -4,6 +4,7 @@ A reduction scatters the shards and combines them in the group's order. That sen
 simulator's result to the bit.
 """
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ from .messages import message, slices
 
 Shape = tuple[int, ...]
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+_NATIVE = "?" + np.typecodes["AllInteger"] + "fdgFDG"
+"""The dtypes that are reduced as they are, and not widened first."""
+_QUIET = contextvars.Context()
+"""In which NumPy warns of no overflow. `np.errstate` would take longer than a small reduction."""
+_QUIET.run(np.seterr, all="ignore")
 _BURST = 32
 """Polls between two pauses. Each poll moves a few pages through shared memory, so single ones would slow the data."""
 
@@ -60,14 +66,15 @@ class Group(NamedTuple):
         return self.exchange(self.parts(x, dim), shapes)
 
 
-@np.errstate(all="ignore")
 def combine_into(own: np.ndarray, terms: Sequence[np.ndarray], kind: str) -> None:
-    """As `combine`, without new memory. `own` may be one of the terms, and the first is overwritten."""
-    if len(terms) == 1 or kind not in _UFUNCS or own.dtype.kind not in "biufc" or own.dtype.char == "e":
-        own[...] = combine(terms, kind)
+    """As `combine`, without new memory. `own` may be one of the terms; of more than two, the first is overwritten."""
+    quietly = _QUIET.copy().run
+    if len(terms) == 1 or kind not in _UFUNCS or own.dtype.char not in _NATIVE:
+        own[...] = quietly(combine, terms, kind)
         return
-    for term in terms[1:]:
-        _UFUNCS[kind](terms[0], term, out=own if term is terms[-1] else terms[0])
+    for term in terms[1:-1]:
+        quietly(_UFUNCS[kind], terms[0], term, out=terms[0])
+    quietly(_UFUNCS[kind], terms[0], terms[-1], out=own)
 
 
 def all_reduce_in_place(x: np.ndarray, group: Group, kind: str) -> None:
