@@ -210,7 +210,7 @@ class Matcher:
         op = tensors_in(actual)[0].owner
         if isinstance(op, DefinedOp) and op.DEFINITION is wanted.op.definition and result_of(wanted, op) == actual:
             return op
-        name = op.name if isinstance(op, Operation) else "a block argument"
+        name = getattr(op, "name", "a block argument")
         self.fail(reader, lambda: f"its operand comes from {name}, not {wanted.op.definition.name}")
         return None
 
@@ -303,7 +303,7 @@ class Matcher:
 
     def paired(self, wanted: SourceOp, op: DefinedOp) -> Pairs | None:
         pairs: Pairs = []
-        entries = op.call.nest(tuple(operands_of(op)))
+        entries = op.call.nest(operands_of(op))
         for spec, expected, actual in zip(op.DEFINITION.operands, wanted.operands, entries):
             if expected is None and actual is None:
                 continue

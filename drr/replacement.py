@@ -14,7 +14,7 @@ from ..dialects.errors import ShapeError
 from ..dialects.ir.builder import ON, Builder, value_of
 from ..dialects.ir.operation import DefinedOp
 from ..dialects.ir.places import place
-from ..dialects.ir.xdsl_internals import drop_operands, replace_operands, uses_of
+from ..dialects.ir.xdsl_internals import detach, drop_operands, replace_operands, uses_of
 from ..dialects.types import meta_of
 from .backward import Backward, build_backward, find_backward
 from .errors import Refusal
@@ -135,7 +135,7 @@ class Replacement:
         for reader in dict.fromkeys(readers):
             replace_operands(reader, replaced)
         for op in removed:  # only each other reads them by now
-            block.detach_op(op)
+            detach(op)
             drop_operands(op)
         erase_unused([op for op in self.matched if op.parent is block])
         return readers

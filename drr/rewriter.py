@@ -59,7 +59,8 @@ class _BlockRewriter:
 
     @cached_property
     def has_gradients(self) -> bool:
-        return any(isinstance(op, DefinedOp) and (op.DEFINITION.forward or is_grad_op(op)) for op in self.ops)
+        one_of_each_kind = dict(zip(map(type, self.ops), self.ops)).values()
+        return any(isinstance(op, DefinedOp) and (op.DEFINITION.forward or is_grad_op(op)) for op in one_of_each_kind)
 
     def run(self, patterns: Sequence[Pattern]) -> None:
         """Patterns of greater benefit go first. After the first round, only what was touched is looked at."""

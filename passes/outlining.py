@@ -15,14 +15,16 @@ Holder = TypeVar("Holder", bound=Operation)
 def enclose(body: Block, create: Callable[[list[Attribute]], Holder]) -> Holder:
     """The body yields what is read outside it. `create` gets those types, and its op's results take over the reads."""
     inside = set(ops_in(body))
-    outside_readers: dict[SSAValue, list[Operation]] = {}
+    leaving: list[SSAValue] = []
+    outside_readers: dict[Operation, None] = {}
     for op in ops_of_block(body):
         for value in op.results:
             if readers := [reader for reader, _ in uses_of(value) if reader not in inside]:
-                outside_readers[value] = readers
-    holder = create([value.type for value in outside_readers])
-    for (value, readers), result in zip(outside_readers.items(), holder.results):
-        for reader in readers:
-            replace_operands(reader, {value: result})
-    body.add_op(YieldOp.create(operands=list(outside_readers)))
+                leaving.append(value)
+                outside_readers.update(dict.fromkeys(readers))
+    holder = create([value.type for value in leaving])
+    results = dict(zip(leaving, holder.results))
+    for reader in outside_readers:
+        replace_operands(reader, results)
+    body.add_op(YieldOp.create(operands=leaving))
     return holder

@@ -28,6 +28,11 @@ def _as_key(attributes: dict[str, Any]) -> ByText:
     return by_text(attributes, repr(list(attributes.values())))
 
 
+@lru_cache(maxsize=CACHE_SIZE)
+def _defaults(op: Op) -> ByText:
+    return _as_key(op.complete({}))
+
+
 class Call:
     """`sizes` counts the tensors of each operand, then of each `Fed` attribute. `metas` lists them all, flat."""
 
@@ -51,7 +56,7 @@ class Call:
 
     @staticmethod
     def flat(op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], attributes: Mapping[str, Any]) -> Call:
-        return _intern(op, sizes, metas, _as_key(op.complete(attributes)))
+        return _intern(op, sizes, metas, _as_key(op.complete(attributes)) if attributes else _defaults(op))
 
     def with_metas(self, metas: tuple[Meta, ...]) -> Call:
         return self if metas == self.metas else _intern(self.op, self.sizes, metas, self._key)

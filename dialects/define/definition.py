@@ -157,9 +157,9 @@ class Op:
         if len(args) > len(self.operands):
             names = ", ".join(spec.name for spec in self.operands)
             raise ShapeError(f"{self.name} takes {len(self.operands)} operands ({names}), got {len(args)}")
-        attributes = dict(keywords)
-        by_keyword = [attributes.pop(spec.name, None) for spec in self.operands[len(args) :]]
-        operands = [*args, *by_keyword]
+        attributes, operands = dict(keywords), list(args)
+        for spec in self.operands[len(args) :]:
+            operands.append(attributes.pop(spec.name, None))
         for spec, operand in zip(self.operands, operands):
             if operand is None and not spec.optional:
                 raise ShapeError(f"{self.name} needs operand {spec.name}")

@@ -87,6 +87,7 @@ class Symbol:
 
 
 _VALUES = (Symbol, SSAValue)
+_NUMBERS = (int, float, type(None))
 
 
 def value_of(tensor: Any) -> SSAValue:
@@ -155,7 +156,7 @@ class Builder:
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[Attribute] | None = None
     ) -> list[Any]:
         """Add an op, and give a Symbol, a list or None for each result. `types` overrides the inferred types."""
-        attributes, fed = self._split_fed(op, attributes)
+        attributes, fed = self._split_fed(op, attributes) if op.fed else (attributes, [])
         try:
             sizes, tensors = flatten_with_sizes([*operands, *fed])
             values = list(map(value_of, tensors))
@@ -172,7 +173,7 @@ class Builder:
         made = op.cls.from_call(call, values, types, result_sizes, self.attributes, self.location)
         self.insert(made)
         results = [None if is_absent(result) else Symbol(result) for result in made.results]
-        return nest_results(op, result_sizes, results)
+        return nest_results(op, result_sizes, results) if op.has_list_result else results
 
     def _split_fed(self, op: Op, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[list[SSAValue]]]:
         """A `Fed` attribute that holds a value of the program becomes operands. Gives the rest, and those operands."""
@@ -180,7 +181,7 @@ class Builder:
         fed: list[list[SSAValue]] = []
         for spec in op.fed:
             items = list(flatten([attributes.get(spec.name)]))
-            if any(isinstance(item, _VALUES) for item in items):
+            if any(isinstance(item, _VALUES) for item in items if type(item) not in _NUMBERS):
                 constant[spec.name] = AT_RUN_TIME
                 fed.append([self._as_value(item) for item in items])
             else:

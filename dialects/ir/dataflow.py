@@ -1,15 +1,12 @@
 """What an op reads, and whether anything reads it. `analysis/` builds on these; they are here for the dialects' use."""
 
 from collections.abc import Callable, Container, Sequence
-from operator import attrgetter
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from .operation import DefinedOp
 from .program import ops_in
 from .xdsl_internals import operands_of
-
-_first_use = attrgetter("first_use")
 
 
 def with_inner_ops(op: Operation) -> list[Operation]:
@@ -65,7 +62,10 @@ def outer_reads(op: Operation) -> list[SSAValue]:
 
 
 def is_unused(op: Operation) -> bool:
-    return not any(map(_first_use, op.results))
+    for result in op.results:  # noqa: SIM110  (in half the time of `all`)
+        if result.first_use is not None:
+            return False
+    return True
 
 
 def erase_unused(ops: Sequence[Operation], may_go: Callable[[Operation], bool] = lambda op: True) -> None:

@@ -27,9 +27,10 @@ class DefinedOp(FastOperation):
     def __post_init__(self) -> None:
         # IRDL would search for defaults here, on every creation; `call` supplies them.
         self._call: Call | None = None
-        """The last one that was worked out."""
-        self._call_operands: Sequence[SSAValue] | None = None
-        self._call_properties: Mapping[str, Attribute] | None = None
+        """None after an edit, and while the properties are in others' hands."""
+        self._last_call: Call | None = None
+        self._last_properties: Mapping[str, Attribute] | None = None
+        """Those that `_last_call` stands for."""
 
     @classmethod
     def from_call(
@@ -42,12 +43,11 @@ class DefinedOp(FastOperation):
         location: Any = None,
     ) -> Self:
         op = create_op(cls, operands, result_types, attributes, location)
-        op._call = call
-        op._call_operands = operands_of(op)
-        op._properties = op._call_properties = None
+        op._call = op._last_call = call
+        op._properties = op._last_properties = None
         if call.op.has_list_result and len(result_sizes) > 1 and has_result_segments(call.op):
             op.properties[RESULT_SIZES] = INTS.encode(tuple(result_sizes))
-            op._call_properties = dict(op.properties)
+            op._last_properties = dict(op.properties)
         return op
 
     def clone_without_regions(
@@ -63,10 +63,9 @@ class DefinedOp(FastOperation):
         operands = [copies.get(value, value) for value in operands_of(self)] if clone_operands else []
         types = [result.type for result in self.results]
         op = create_op(type(self), operands, types, self.attributes, self.location)
-        op._call = self._call
-        op._call_operands = None
-        op._call_properties = self._call_properties
+        op._call, op._last_call = None, self._last_call
         op._properties = None if self._properties is None else dict(self._properties)
+        op._last_properties = self._last_properties
         for result, copy in zip(self.results, op.results):
             copies[result] = copy
             if clone_name_hints and result.name_hint is not None:
@@ -77,30 +76,35 @@ class DefinedOp(FastOperation):
     def properties(self) -> dict[str, Attribute]:
         """The call's attributes as xDSL holds them. Few ops are ever asked, so they are made on demand."""
         if self._properties is None:
-            assert self._call is not None
-            self._call_properties = self._call.properties
-            self._properties = dict(self._call_properties)
+            assert self._last_call is not None
+            self._last_properties = self._last_call.properties
+            self._properties, self._call = dict(self._last_properties), None
         return self._properties
 
     @properties.setter
     def properties(self, new: dict[str, Attribute]) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         self._properties: dict[str, Attribute] | None = new
+        self._call = None
 
     @property
     def call(self) -> Call:
         """The op's definition with its operand types and attributes. It follows any edit to the op."""
-        if self._call_operands is not operands_of(self) or self._call_properties != self._properties:
-            self._follow_edits()
-        return self._call  # pyright: ignore[reportReturnType]
+        return self._call or self._work_out_call()
 
-    def _follow_edits(self) -> None:
-        operands, call = operands_of(self), self._call
-        if call is not None and self._call_properties == self._properties and len(call.metas) == len(operands):
-            self._call = call.with_metas(metas_of(operands))
+    def _work_out_call(self) -> Call:
+        operands, call = operands_of(self), self._last_call
+        if call is not None and self._properties == self._last_properties and len(call.metas) == len(operands):
+            call = call.with_metas(metas_of(operands))
         else:
-            self._call = self._decode()
-            self._call_properties = dict(self.properties)
-        self._call_operands = operands
+            call = self._decode()
+            self._last_properties = dict(self.properties)
+        self._last_call = call
+        if self._properties is None:
+            self._call = call
+        return call
+
+    def _forget_derived(self) -> None:
+        self._call = None
 
     def _decode(self) -> Call:
         op = self.DEFINITION

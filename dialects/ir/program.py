@@ -50,9 +50,10 @@ def ops_in(block: Block) -> Iterator[Operation]:
     while op is not None:
         following = op.next_op
         yield op
-        for region in op.regions:
-            for inner in region.blocks:
-                yield from ops_in(inner)
+        if op.regions:
+            for region in op.regions:
+                for inner in region.blocks:
+                    yield from ops_in(inner)
         op = following
 
 

@@ -24,7 +24,7 @@ _NO_VALUES = SSAValues[Any]()
 _new = object.__new__
 
 operands_of: Callable[[Operation], tuple[SSAValue, ...]] = attrgetter("_operands")
-"""`op.operands` without its wrapper. An edit of the operands makes a new tuple, so `is` tells of one."""
+"""`op.operands` without its wrapper. An edit of the operands makes a new tuple."""
 
 
 class _FastResult(OpResult):
@@ -51,6 +51,15 @@ class _FastOperands(OpOperands):
     def __getitem__(self, idx: Any) -> Any:
         found = self._op._operands[idx]
         return SSAValues(found) if type(idx) is slice else found
+
+    def __setitem__(self, idx: int, operand: SSAValue) -> None:
+        super().__setitem__(idx, operand)
+        _operands_changed(self._op)
+
+
+def _operands_changed(op: Operation) -> None:
+    if isinstance(op, FastOperation):
+        op._forget_derived()
 
 
 def _start_reading(op: Operation, operands: Sequence[SSAValue]) -> None:
@@ -97,6 +106,9 @@ class FastOperation(IRDLOperation, metaclass=_Concrete):
         op._operands, op._operand_uses = _NO_VALUES, ()
         op.parent = op._next_op = op._prev_op = None
         return op
+
+    def _forget_derived(self) -> None:
+        """Called on each edit that may give an operand another type."""
 
 
 FastOperation.next_op = FastOperation._next_op  # pyright: ignore
@@ -189,8 +201,11 @@ def replace_operands(op: Operation, replacements: Mapping[SSAValue, SSAValue]) -
         return
     for value, use in zip(operands, op._operand_uses):
         if value in replacements:
+            new = replacements[value]
             value.remove_use(use)
-            replacements[value].add_use(use)
+            new.add_use(use)
+            if new.type is not value.type:
+                _operands_changed(op)
     op._operands = tuple(map(replacements.get, operands, operands))  # pyright: ignore[reportAttributeAccessIssue]
 
 
@@ -199,11 +214,14 @@ def drop_operands(op: Operation) -> None:
     for value, use in zip(op._operands, op._operand_uses):
         value.remove_use(use)
     op._operands, op._operand_uses = _NO_VALUES, ()
+    _operands_changed(op)
 
 
 def set_type(value: SSAValue, type: Attribute) -> None:
     """In place, where `Rewriter.replace_value_with_new_type` makes another value."""
     value._type = type
+    for reader, _ in uses_of(value):
+        _operands_changed(reader)
 
 
 def set_name(value: SSAValue, name: str) -> None:

@@ -51,9 +51,6 @@ class ValueBase:
             set_attribute(ssa.op, "shape", type.shape)
             set_attribute(ssa.op, "dtype", type.dtype)
         set_type(ssa, type.attribute)
-        for reader in {use.operation for use in ssa.uses}:
-            # An op remembers its operands' types for as long as it has the same tuple of them.
-            reader.operands = list(reader.operands)
 
     @property
     def shape(self) -> list[int]:

@@ -188,11 +188,11 @@ class Lowering:
             check_pinned(rule, placement, [self.resharder.made_at(value) for value in op.operands])
         for index, dim in recipe.restricted:
             self._note_fallback(op, index, dim, placement)
-        if recipe.uses_body and has_whole_heads(op.call, placement):
-            recipe = replace(recipe, uses_body=False, partitioner=attend_with_dropout)
         if recipe.uses_body:
-            self._lower_body(op, placement)
-            return
+            if not has_whole_heads(call, placement):
+                self._lower_body(op, placement)
+                return
+            recipe = replace(recipe, uses_body=False, partitioner=attend_with_dropout)
         operands = self._local_operands(op, placement, recipe)
         types = self._local_result_types(op, placement, recipe)
         partitioner = recipe.partitioner
@@ -217,13 +217,12 @@ class Lowering:
         return operands
 
     def _local_result_types(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> Sequence[Attribute]:
-        global_types = tuple(map(_type_of, op.results))
-        key = tuple(map(id, global_types))
-        if key not in recipe.local_types:
+        key = tuple(map(id, map(_type_of, op.results)))
+        known = recipe.local_types.get(key)
+        if known is None:
             # The entry holds the global types too, so that their ids stay taken.
-            recipe.local_types[key] = (global_types, self._local_types(op.results, placement.results))
-        _, local_types = recipe.local_types[key]
-        return local_types
+            known = recipe.local_types[key] = (op.result_types, self._local_types(op.results, placement.results))
+        return known[1]
 
     def _partition(
         self,

@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import final
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -189,10 +189,10 @@ class Graph:
             self._protected[result] = self._protected[operand]
         requested = requested_placement(op, self.mesh)
         is_preference = definition is dist.shard_tensor and op not in self.dead
-        return ConstraintNode(op, operand, result, requested, OpPlacement((requested,), (requested,)), is_preference)
+        return ConstraintNode(op, operand, result, requested, _kept_at(requested), is_preference)
 
     def _rule_node(self, op: DefinedOp, rule: Rule) -> RuleNode:
-        operands = tuple(operands_of(op))
+        operands = operands_of(op)
         results = tuple(op.results)
 
         protected: tuple[Axes, ...] = ()
@@ -212,6 +212,11 @@ class Graph:
         attends = is_attention(op.DEFINITION)
         decisions = self._decisions(rule.structure, attends, arrives_reduced, is_read, protected, barred)
         return RuleNode(op, rule, operands, results, decisions)
+
+
+@lru_cache(maxsize=1 << 12)
+def _kept_at(placement: Placement) -> OpPlacement:
+    return OpPlacement((placement,), (placement,))
 
 
 def _data_reads(block: Block, dead: Set[Operation]) -> list[SSAValue]:

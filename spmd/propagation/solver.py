@@ -4,7 +4,7 @@ The sweeps let each op decide alone, which can go wrong for the program as a who
 policies where those could help, and the run that reshards the fewest bytes wins.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,13 +12,14 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dead_code import dead_ops
-from ...dialects.define.definition import dist
+from ...dialects.define.definition import dist, pd
 from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ...dialects.dist.program import DIST_ATTR, mesh_of
 from ...dialects.interface import named_ops
 from ...dialects.ir.operation import is_op
 from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.xdsl_internals import uses_of
 from ...dialects.types import meta_of
 from ..annotation.constraints import annotation_of, requested_placement
 from ..dynamic.splits import DynamicSplits
@@ -116,7 +117,16 @@ class _Problem:
 
 
 def _constrains_activation(node: ConstraintNode) -> bool:
-    return is_op(node.op, dist.shard_tensor) and not is_op(node.operand.owner, *PLACED_WITHOUT_RULE)
+    """Not an input or a state, nor the new value of a state, nor a fetch that is to be whole."""
+    if not is_op(node.op, dist.shard_tensor) or is_op(node.operand.owner, *PLACED_WITHOUT_RULE):
+        return False
+    ends = [pd.write_back, pd.fetch] if node.requested.is_replicated else [pd.write_back]
+    return not all(is_op(reader, *ends) for reader in _readers_past_reshards(node.result))
+
+
+def _readers_past_reshards(value: SSAValue) -> Iterator[Operation]:
+    for reader, _ in uses_of(value):
+        yield from _readers_past_reshards(*reader.results) if is_op(reader, dist.reshard) else [reader]
 
 
 def _discounts_change_a_choice(propagation: Propagation) -> bool:

@@ -49,13 +49,16 @@ class Propagation:
         self._stored = dict(constraints)
         """Where inputs, state and loop-carried values are: those that keep one placement from step to step."""
         self._has_changed = False
+        self._chosen: dict[Operation, OpPlacement] = {}
+        """By the last backward sweep. Such a choice stands until one of the op's operands is among `_moved`."""
+        self._moved: set[SSAValue] = set()
 
     def run(self, preferred: Mapping[SSAValue, Placement]) -> None:
         """`preferred` is for the values that are read outside the block."""
         self._sweep_forward(self.graph.block)
         for _ in range(MOST_ROUNDS):
             self._has_changed = False
-            self._preferred = dict(preferred)
+            self._preferred, self._moved = dict(preferred), set()
             self._sweep_backward(self.graph.block)
             self._sweep_forward(self.graph.block)
             if not self._has_changed:
@@ -89,17 +92,20 @@ class Propagation:
     def _sweep_forward(self, block: Block) -> None:
         for argument in block.args:
             if stored := self._stored_at(argument):
-                self.value_placements[argument] = stored
-        placements = self.placements
+                self._move(argument, stored)
+        placements, chosen, moved = self.placements, self._chosen, self._moved
         for node in self.graph.nodes[block]:
             if type(node) is RuleNode:
-                placement = self.choose(node).placement
+                placement = chosen.get(node.op)
+                if placement is None or not moved.isdisjoint(node.operands):
+                    placement = self.choose(node).placement
                 if placements.get(node.op) is not placement:
                     self._record(node.op, placement)
             elif type(node) is SourceNode:
                 stored = self._stored.get(node.value, node.replicated)
-                placements[node.op] = _source_placement(stored)
-                self.value_placements[node.value] = stored
+                if node.op not in placements or self.value_placements[node.value] is not stored:
+                    placements[node.op] = _source_placement(stored)
+                    self._move(node.value, stored)
             elif type(node) is ConstraintNode:
                 placements[node.op] = node.placement
                 self.value_placements[node.result] = node.requested
@@ -108,8 +114,14 @@ class Propagation:
             else:
                 self._record(node, self._place_without_rule(node))
 
+    def _move(self, value: SSAValue, placement: Placement) -> None:
+        self.value_placements[value] = placement
+        self._moved.add(value)
+
     def _record(self, op: Operation, placement: OpPlacement) -> None:
         self.placements[op] = placement
+        if self._chosen:
+            self._moved.update(op.results)
         for value, made in zip(op.results, placement.results):
             if made is not None:
                 self.value_placements[value] = made
@@ -161,7 +173,8 @@ class Propagation:
         for node in reversed(self.graph.nodes[block]):
             if type(node) is RuleNode:
                 if node.op not in dead:
-                    for index, need in self.choose(node).preferences:
+                    self._chosen[node.op], preferences = self.choose(node)
+                    for index, need in preferences:
                         self._prefer(node.operands[index], need)
             elif type(node) is SourceNode:
                 self._split_further(node.value, self._preferred.get(node.value))

@@ -17,7 +17,7 @@ from ....dialects.ir.builder import Builder
 from ....dialects.ir.operation import DefinedOp, is_op
 from ....dialects.ir.program import ops_in
 from ....dialects.ir.xdsl_internals import set_type
-from ....dialects.types import DYNAMIC, Meta, meta, meta_of, meta_of_type
+from ....dialects.types import DYNAMIC, meta, meta_of, meta_of_type
 
 AS_SAVED = "target_as_saved"
 """Marks a target with several unknown sizes that the file itself spells with a 0. It is written back so."""
@@ -53,13 +53,6 @@ def _with_target(op: DefinedOp, target: list[int]) -> DefinedOp:
     return made
 
 
-def _retype(value: SSAValue, tensor: Meta) -> None:
-    set_type(value, tensor.type)
-    for reader in {use.operation for use in value.uses}:
-        # An op remembers its operands' types for as long as it has the same tuple of them.
-        reader.operands = list(reader.operands)
-
-
 def _declare_static_sizes(value: SSAValue, shapes: SymbolicShapes) -> None:
     """Control flow declares the types that it hands on, so what it reads stays as it is, as does what would not fit."""
     declared = meta_of_type(value.type)
@@ -69,12 +62,12 @@ def _declare_static_sizes(value: SSAValue, shapes: SymbolicShapes) -> None:
     readers = [use.operation for use in value.uses]
     if known is declared or not all(isinstance(reader, DefinedOp) for reader in readers):
         return
-    _retype(value, known)
+    set_type(value, known.type)
     try:
         for reader in readers:
             cast(DefinedOp, reader).check()
     except ShapeError:
-        _retype(value, declared)
+        set_type(value, declared.type)
 
 
 def has_several_unknown_sizes(op: DefinedOp) -> bool:
