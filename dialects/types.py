@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, SSAValue
 
-from .caching import CACHE_SIZE, interned
+from .caching import CACHE_SIZE, cached_property, interned
 from .errors import ShapeError, suggest
 from .unchecked import tensor_type
 
@@ -92,7 +92,7 @@ def product(sizes: Iterable[int]) -> int:
 
 
 def show_shape(shape: Iterable[int]) -> str:
-    return "x".join("?" if size == DYNAMIC else str(size) for size in shape) or "scalar"
+    return "x".join(["?" if size == DYNAMIC else str(size) for size in shape]) or "scalar"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +111,7 @@ class Meta:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def is_static(self) -> bool:
         return DYNAMIC not in self.shape
 

@@ -96,15 +96,18 @@ def _verify_sub_meshes(function: func.FuncOp) -> None:
 def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
     own = list[SSAValue](block.args)
     defined.update(own)
+    is_nested = not isinstance(block.parent_op(), func.FuncOp | builtin.ModuleOp)
     for op in ops_of_block(block):
         try:
             if not defined.issuperset(operands_of(op)):
                 index = next(i for i, operand in enumerate(op.operands) if operand not in defined)
                 raise ShapeError(f"operand {index} is used before it is defined, or outside its region")
-            if isinstance(op, DefinedOp):
-                _verify_defined_op(op, block, mesh)
-            else:
+            if not isinstance(op, DefinedOp):
                 _verify_other_op(op, defined, mesh)
+            else:
+                _verify_defined_op(op, mesh)
+                if is_nested and op.DEFINITION.effect and "name" in op.DEFINITION.attribute:
+                    raise ShapeError("inputs, state and fetches belong in the function's own block")
         except (ShapeError, DiagnosticException) as error:
             raise PirkitError(f"{describe(op)}: {str(error).splitlines()[0]}") from None
         defined.update(op.results)
@@ -112,16 +115,13 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
     defined.difference_update(own)
 
 
-def _verify_defined_op(op: DefinedOp, block: Block, mesh: Mesh) -> None:
+def _verify_defined_op(op: DefinedOp, mesh: Mesh) -> None:
     op.check()
     if op.name.startswith("dist."):
         _verify_axes(op.call, mesh)
-    if type(sharded := op.attributes.get(SHARDED)) is ShardedAttr:
+    if SHARDED in op.attributes and type(sharded := op.attributes[SHARDED]) is ShardedAttr:
         local, *_ = op.results or operands_of(op)
         _verify_shard(meta_of(local), sharded.data, mesh)
-    is_variable = op.DEFINITION.effect and "name" in op.DEFINITION.attribute
-    if is_variable and _is_nested(block):
-        raise ShapeError("inputs, state and fetches belong in the function's own block")
 
 
 def _verify_other_op(op: Operation, defined: set[SSAValue], mesh: Mesh) -> None:
@@ -152,10 +152,7 @@ def _axes_within(function: Operation) -> Mesh:
     return Mesh((*mesh.names, MICRO), (*mesh.sizes, count)) if isinstance(count, int) else mesh
 
 
-def _is_nested(block: Block) -> bool:
-    return not isinstance(block.parent_op(), func.FuncOp | builtin.ModuleOp)
-
-
+@lru_cache(maxsize=CACHE_SIZE)
 def _verify_axes(call: Call, mesh: Mesh) -> None:
     for value in call.attributes.values():
         if isinstance(value, Placement):

@@ -95,6 +95,7 @@ def compile_program(
     verify: bool = False,
     cluster: ClusterLike | None = None,
 ) -> Compiled[Program]: ...
+@collector_paused()
 def compile_program(
     program: Any,
     plan: _Plan = None,
@@ -128,19 +129,18 @@ def compile_program(
     shapes = None if given is None else {name: _shape(name, value) for name, value in given.items()}
     if check and given and any(isinstance(value, tuple) for value in given.values()):
         raise PirkitError("inputs: the check needs arrays, not only their shapes")
-    with collector_paused():
-        opened = open_program(program)
-        copy = _copy(opened, is_callers=opened is program)
-        module = module_of(copy)
-        if isinstance(params, str | os.PathLike):
-            params = read_weights(Path(params), module)
-        elif check and params is None and isinstance(opened, StoredProgram):
-            params = opened.weights or None
-        compilation = Compilation(copy, plan, passes, is_reported=True)
-        verify_form(module)  # only now: its annotations may name axes of the plan's mesh
-        if check:
-            compilation.check_with(given, params)
-        if verify:
-            compilation.verify_each()
-        compilation.run()
-        return Compiled(copy, report_on([compilation], shapes, source, cluster=cluster))
+    opened = open_program(program)
+    copy = _copy(opened, is_callers=opened is program)
+    module = module_of(copy)
+    if isinstance(params, str | os.PathLike):
+        params = read_weights(Path(params), module)
+    elif check and params is None and isinstance(opened, StoredProgram):
+        params = opened.weights or None
+    compilation = Compilation(copy, plan, passes, is_reported=True)
+    verify_form(module)  # only now: its annotations may name axes of the plan's mesh
+    if check:
+        compilation.check_with(given, params)
+    if verify:
+        compilation.verify_each()
+    compilation.run()
+    return Compiled(copy, report_on([compilation], shapes, source, cluster=cluster))

@@ -7,6 +7,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from ...dialects.define.call import Call
+from ...dialects.define.definition import Op
 from ...dialects.define.dims import flatten
 from ...dialects.errors import ShapeError
 from ...dialects.ir.operation import DefinedOp
@@ -73,6 +74,13 @@ def _loops(call: Call, results: Sequence[Meta | None]) -> Loops | None:
     named = call.named(call.metas)
     out = named.get("out_grad") or results[0]
     return _RULES[name](**{"out": out, **call.attributes, **named})
+
+
+@lru_cache(maxsize=1 << 12)
+def may_have_flops(op: Op) -> bool:
+    """Whether it is a product or a product's gradient, or has a body that may hold one."""
+    name = (op.forward or op).short_name
+    return name in _RULES or name == "einsum" or (op.body_function is not None and op.in_place is not True)
 
 
 def _types_of_results(op: Operation) -> tuple[Meta | None, ...]:

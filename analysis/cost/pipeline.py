@@ -77,9 +77,7 @@ class StageCost(NamedTuple):
     job_events: dict[Operation, list[Event]]
 
 
-def stage_cost(
-    stages: Stages, shapes: RankShapes, lifetimes: Lifetimes, coordinates: Mapping[str, int], new_walk: type[Walk]
-) -> StageCost:
+def stage_cost(stages: Stages, shapes: RankShapes, coordinates: Mapping[str, int], new_walk: type[Walk]) -> StageCost:
     stage = coordinates[stages.pipeline.axis]
     micro_batches = stages.pipeline.micro_batches
     first_of_likeness: dict[tuple[int, ...], int] = {}
@@ -87,21 +85,20 @@ def stage_cost(
     for micro_batch in range(micro_batches):
         likeness = shapes.classes.likeness({**coordinates, MICRO: micro_batch})
         first_alike.append(first_of_likeness.setdefault(likeness, micro_batch))
-    walks = {first: new_walk(shapes, lifetimes, {**coordinates, MICRO: first}) for first in first_of_likeness.values()}
+    walks = {first: new_walk(shapes, {**coordinates, MICRO: first}) for first in first_of_likeness.values()}
     memories = {op: stages.memory_of(op) for op in stages.ops_on[stage] if isinstance(op, JobOp)}
     profiles = {first: _profiles(stages, stage, walk, memories) for first, walk in walks.items()}
 
     runs: list[_Run] = []
     for op, micro_batch in stages.runs(stage):
-        profile = profiles[first_alike[micro_batch or 0]][op]
-        if profile.bytes_by_lifetime or isinstance(op, JobOp):
+        if profile := profiles[first_alike[micro_batch or 0]].get(op):
             runs.append(_Run(profile, op, micro_batch))
     total = _replay_memory(runs, micro_batches)
 
+    transfers = {first: _transfers(stages, stage, walk) for first, walk in walks.items()}
     for first, count in Counter(first_alike).items():
-        costs = [(op, profile.trace) for op, profile in profiles[first].items()]
-        transfers = _transfers(stages, stage, walks[first])
-        costs += [(message.value.owner, Trace(messages=[message])) for message in transfers]
+        costs = [(job, profiles[first][job].trace) for job in memories]
+        costs += [(message.value.owner, Trace(messages=[message])) for message in transfers[first]]
         for op, trace in costs:
             times = count if is_per_micro_batch(op) else int(first == 0)
             if times:
@@ -109,13 +106,15 @@ def stage_cost(
                 total.messages += [message.repeated(times) for message in trace.messages]
             if first == 0:
                 total.loops += trace.loops
-    job_flops = {op: profile.trace.flops for op, profile in profiles[0].items()}
+    job_flops: dict[Operation, int] = {job: profiles[0][job].trace.flops for job in memories}
     job_events: dict[Operation, list[Event]] = {job: profiles[0][job].trace.events for job in memories}
-    _add_work_between_jobs(stages, stage, walks[0], job_events)
+    _add_work_between_jobs(stages, stage, walks[0], transfers[0], job_events)
     return StageCost(total, job_flops, walks[0].unsized, job_events)
 
 
-def _add_work_between_jobs(stages: Stages, stage: int, walk: Walk, events: dict[Operation, list[Event]]) -> None:
+def _add_work_between_jobs(
+    stages: Stages, stage: int, walk: Walk, transfers: Sequence[Message], events: dict[Operation, list[Event]]
+) -> None:
     """A job ends by adding its results to their sums, and by sending those that other stages read."""
     absorbed: set[object] = set()
     for op in stages.ops_on[stage]:
@@ -130,14 +129,14 @@ def _add_work_between_jobs(stages: Stages, stage: int, walk: Walk, events: dict[
             events[result.op].append(Event(op, accumulation_kernel(*sizes)))
     for own in events.values():
         own[:] = [event for event in own if event.op not in absorbed]
-    for message in _transfers(stages, stage, walk):
+    for message in transfers:
         maker = message.value.owner
         if message.kind == "send" and isinstance(maker, Operation):
             events.setdefault(maker, []).append(Event(maker, message))
 
 
 def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, JobMemory]) -> dict[Operation, _Profile]:
-    """Walk each op of a stage once."""
+    """Walk each op of a stage once. Only jobs, and the ops that make or read temporaries, get a profile."""
     profiles: dict[Operation, _Profile] = {}
     lifetime_of: dict[Buffer, _Lifetime] = {}
     values_in: dict[Buffer, set[SSAValue]] = {}
@@ -148,8 +147,7 @@ def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, J
         for buffer in {walk.buffers[value] for value in stages.reads[job]}:
             readers = (stages.readers_on(stage, value) for value in values_in[buffer])
             buffer.holders = sum(position[ops[-1]] >= position[job] for ops in readers if ops)
-        walk.lifetimes = lifetimes
-        return walk.trace(job.body.block)
+        return walk.trace(job.body.block, lifetimes)
 
     def use(value: SSAValue, buffer: Buffer, user: Operation, is_made: bool) -> None:
         walk.buffers[value] = buffer
@@ -183,7 +181,6 @@ def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, J
             if memory.summed:
                 profiles[op].first_trace, results = trace_job(op, memory.first_run)
         else:
-            profiles[op] = _Profile()
             results = walk.run_op(op) if isinstance(op, DefinedOp) and op.results else []
         for value, buffer in zip(op.results, results):
             use(value, buffer, op, is_made=True)
@@ -193,7 +190,7 @@ def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, J
         sizes[lifetime] += buffer.bytes
     for lifetime, size in sizes.items():
         for user in lifetime.users:
-            profiles[user].bytes_by_lifetime[lifetime] = size
+            profiles.setdefault(user, _Profile()).bytes_by_lifetime[lifetime] = size
     return profiles
 
 

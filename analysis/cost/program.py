@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
@@ -64,7 +65,6 @@ class ProgramCost:
         self.mesh = mesh_of(function) if is_local(function) else Mesh()
         self.stages = Stages(function) if is_pipelined(function) else None
         self.pipeline = self.stages.pipeline if self.stages else None
-        self._lifetimes = Lifetimes(self.block)
 
         axes = mesh_of(function)
         if self.pipeline:
@@ -76,6 +76,10 @@ class ProgramCost:
         for variable in (self.variables.writes | self.variables.state).values():
             for stage in holders(variable.op) or [None]:
                 self._state_on.setdefault(stage, []).append(variable)
+
+    @cached_property
+    def _lifetimes(self) -> Lifetimes:
+        return Lifetimes(self.block)
 
     def _refuse_input_sizes(self, op: Operation, error: ShapeError) -> None:
         """In a branch or a loop, these sizes may never reach the op."""
@@ -104,10 +108,10 @@ class ProgramCost:
         state = self._state_held(coordinates)
         resident = sum(size for name, size in state.items() if name in self.variables.state)
         if self.stages:
-            stage = stage_cost(self.stages, self.shapes, self._lifetimes, coordinates, new_walk)
+            stage = stage_cost(self.stages, self.shapes, coordinates, new_walk)
             return RankCost(coordinates, state, resident, *stage)
-        walk = new_walk(self.shapes, self._lifetimes, coordinates)
-        trace, _ = walk.trace(self.block)
+        walk = new_walk(self.shapes, coordinates)
+        trace, _ = walk.trace(self.block, self._lifetimes)
         return RankCost(coordinates, state, resident, trace, {}, walk.unsized, {})
 
     def _state_held(self, coordinates: Mapping[str, int]) -> dict[str, int]:

@@ -24,7 +24,7 @@ from ..liveness import Lifetimes
 from ..shapes.facts import Fact, specialised
 from ..shapes.ranks import RankShapes
 from .aliases import aliases_of
-from .flops import flops_of_call, used_results
+from .flops import flops_of_call, may_have_flops, used_results
 from .kernels import Kernel
 from .sizes import bytes_of
 from .traffic import Message, kind_of
@@ -96,18 +96,19 @@ def _flops(call: Call, operands: tuple[Fact, ...], results: tuple[Meta | None, .
 
 
 class Walk:
-    def __init__(self, shapes: RankShapes, lifetimes: Lifetimes, coordinates: Mapping[str, int]) -> None:
+    def __init__(self, shapes: RankShapes, coordinates: Mapping[str, int]) -> None:
         self.shapes = shapes
-        self.lifetimes = lifetimes
         self.coordinates = coordinates
         self.buffers: dict[SSAValue, Buffer] = {}
         self.unsized: dict[SSAValue, None] = {}
         """The values of which a size is not known."""
+        self._dying: Mapping[Operation | Block, Sequence[SSAValue]] = {}
         self._live = 0
         self._trace = Trace()
 
-    def trace(self, block: Block) -> tuple[Trace, list[Buffer]]:
+    def trace(self, block: Block, lifetimes: Lifetimes) -> tuple[Trace, list[Buffer]]:
         """The block's cost, and what it yields. The outer values that it reads must be in `buffers`, and held."""
+        self._dying = lifetimes.dying
         self._live = 0
         self._trace = Trace()
         yielded = self._run_block(block, list(map(self.new_buffer, block.args)))
@@ -130,7 +131,7 @@ class Walk:
             self._hold(buffer)
 
     def _free(self, after: Operation | Block) -> None:
-        for value in self.lifetimes.dying.get(after, ()):
+        for value in self._dying.get(after, ()):
             buffer = self.buffers[value]
             buffer.holders -= 1
             if not buffer.holders:
@@ -172,7 +173,7 @@ class Walk:
         elif definition in COLLECTIVES:
             over = op["over"]
             self._trace.messages.append(Message(op.results[0], kind_of(op), over.names, over.size, operands[0].tensor))
-        else:
+        elif may_have_flops(definition):
             facts = tuple([self.shapes.of(value, self.coordinates) for value in operands_of(op)])
             tensors = tuple([result.tensor for result in results])
             self._trace.flops += _flops(op.call, facts, tensors, used_results(op))

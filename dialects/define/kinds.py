@@ -93,13 +93,21 @@ def _integer_value(attribute: builtin.IntegerAttr) -> int:
     return bool(attribute.value.data) if attribute.type == builtin.i1 else attribute.value.data
 
 
+def _array_values(attribute: builtin.DenseArrayBase) -> tuple[Any, ...]:
+    """They are kept on the attribute, which is immutable and often shared."""
+    fields = vars(attribute)
+    if "unpacked" not in fields:
+        fields["unpacked"] = tuple(attribute.get_values())
+    return fields["unpacked"]
+
+
 _PYTHON_VALUES: dict[type, Callable[[Any], Any]] = {
     builtin.IntegerAttr: _integer_value,
     builtin.FloatAttr: operator.attrgetter("value.data"),
     builtin.StringAttr: operator.attrgetter("data"),
     builtin.BytesAttr: text_of,
     builtin.ArrayAttr: lambda attribute: tuple(map(python_value, attribute.data)),
-    builtin.DenseArrayBase: lambda attribute: tuple(attribute.get_values()),
+    builtin.DenseArrayBase: _array_values,
 }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from xdsl.ir import OpResult, SSAValue
 
+from ...dialects.collector import collector_paused
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import ShapeError, suggest
 from ...dialects.ir.places import describe
@@ -23,9 +24,10 @@ def _listed(given: Named | Iterable[Named | None] | None) -> list[Named | None]:
 
 
 def values_named(program: Program, given: Named | Iterable[Named] | None) -> list[Value]:
-    variables, block = program._interface(), program.global_block().block
-    known, found = variables.inputs | variables.state, list[Value]()
-    for item in _listed(given):
+    block, items, found = program.global_block().block, _listed(given), list[Value]()
+    variables = program._interface() if any(isinstance(item, str) for item in items) else None
+    known = variables.inputs | variables.state if variables else {}
+    for item in items:
         if isinstance(item, str) and item not in known:
             raise NotFoundError(f"{users_line()}: the program has no input or state {item!r}{suggest(item, known)}")
         found.append(Value(known[item].value if isinstance(item, str) else ssa_within(item, block)))  # pyright: ignore[reportArgumentType]
@@ -45,6 +47,7 @@ def _is_marked(value: SSAValue) -> bool:
     return len(flags) == len(value.op.results) and flags[value.index]
 
 
+@collector_paused()
 def gradients(
     targets: Value | Sequence[Value],
     inputs: Named | Sequence[Named],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...dialects.collector import collector_paused
 from ...dialects.errors import PirkitError
 from ...formats.files import write_files
 
@@ -36,6 +37,7 @@ class CostReport:
     def json(self) -> str:
         return "{\n" + ",\n".join(f' "{key}": {_lines(value)}' for key, value in self.data.items()) + "\n}\n"
 
+    @collector_paused()
     def html(self) -> str:
         """One page that needs no other file, and no network."""
         from .page import page

@@ -13,19 +13,25 @@ class Html(str):
 
 def joined(children: Any) -> Html:
     """Text, markup, or any nesting of them. None is left out."""
-    if isinstance(children, Html):
-        return children
-    if isinstance(children, str) or not isinstance(children, Iterable):
-        return Html("" if children is None else html.escape(str(children)))
-    return Html("".join(map(joined, children)))
+    return Html(_markup(children))
+
+
+def _markup(child: Any) -> str:
+    if isinstance(child, str):
+        return child if isinstance(child, Html) else html.escape(child)
+    if isinstance(child, (tuple, list, Iterable)):
+        return "".join(map(_markup, child))
+    return "" if child is None else html.escape(str(child))
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
     """`name` may end in classes, as `td.number`. In an attribute's name, `_` stands for `-`."""
-    name, *classes = name.split(".")
-    given = ({"class": " ".join(classes)} if classes else {}) | attributes
-    shown = (f' {key.replace("_", "-")}="{html.escape(str(v))}"' for key, v in given.items() if v is not None)
-    return Html(f"<{name}{''.join(shown)}>{joined(children)}</{name}>")
+    name, _, classes = name.partition(".")
+    shown = f' class="{html.escape(classes.replace(".", " "))}"' if classes else ""
+    for key, value in attributes.items():
+        if value is not None:
+            shown += f' {key.replace("_", "-")}="{html.escape(str(value))}"'
+    return Html(f"<{name}{shown}>{_markup(children)}</{name}>")
 
 
 def _scaled(value: float, base: int, units: list[str]) -> tuple[str, str]:

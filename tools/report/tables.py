@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from .markup import Html, counted, flops, joined, size, tag
@@ -15,6 +16,7 @@ _IDLE = "nothing to do"
 _SHOWN, _MOST_MISSES, _COLOURS = 12, 100, 6
 
 
+@lru_cache(maxsize=1 << 12)
 def _pattern(text: str) -> tuple[str, ...]:
     return tuple(_NUMBER.split(text)[::2])
 
