@@ -93,7 +93,7 @@ def _integer_value(attribute: builtin.IntegerAttr) -> int:
     return bool(attribute.value.data) if attribute.type == builtin.i1 else attribute.value.data
 
 
-def _array_values(attribute: builtin.DenseArrayBase) -> tuple[Any, ...]:
+def _array_values(attribute: Any) -> tuple[Any, ...]:
     """They are kept on the attribute, which is immutable and often shared."""
     fields = vars(attribute)
     if "unpacked" not in fields:

@@ -8,7 +8,6 @@ by its body, which is propagated and lowered in turn.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from operator import attrgetter
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
@@ -26,7 +25,7 @@ from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
 from ...dialects.ir.program import ops_of_block
 from ...dialects.ir.xdsl_internals import operands_of, uses_of
-from ...dialects.types import meta_of, meta_of_type, metas_of
+from ...dialects.types import Meta, meta_of, meta_of_type, metas_of
 from ..annotation.constraints import requested_placement
 from ..dynamic.splits import DynamicSplits
 from ..partitioners import Partitioner, Shard, Split
@@ -41,7 +40,6 @@ from .resharding import Resharder
 
 Positions = dict[Operation, int]
 """The ops that are being lowered, of a block or of a body, with their numbers in order."""
-_type_of = attrgetter("type")
 _INTERFACE_OPS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
 
 
@@ -114,7 +112,9 @@ class Lowering:
 
     def _reduce_early(self, op: Operation, placements: Placements, order: Positions) -> None:
         """Reduce a partial result at once, unless that also gathers it: a gradient is then not held whole for long."""
-        for result, made in zip(op.results, placements[op].results):
+        made_at = placements[op].results
+        for result in op.results:
+            made = made_at[result.index]
             if made is None or not made.partial:
                 continue
             need = self.first_need(result, order, placements)
@@ -164,10 +164,9 @@ class Lowering:
             types = []
             call = call.with_metas(metas_of(operands))
         self._check_interface_op(call, at)
-        made = self._insert_like(op, call, operands, types, op.attributes)
-        if not at.is_replicated:
-            made.attributes[SHARDED] = _sharded_attribute(tensor.shape, at)
-        self._define(op.results, placement.results, made.results)
+        made = self._insert_like(op, placement, call, operands, types, op.attributes)
+        if sharded := _sharded_attribute(tensor, at):
+            made.attributes[SHARDED] = sharded
 
     def _check_interface_op(self, call: Call, at: Placement) -> None:
         if call.op is pd.fetch:
@@ -199,16 +198,16 @@ class Lowering:
         if recipe.is_split and op in self.dynamic.shapings:
             partitioner = partial(self.resharder.sizes.partition, op)
         if partitioner is not None:
-            results = self._partition(partitioner, op, placement, operands, types)
+            self._define(op.results, placement.results, self._partition(partitioner, op, placement, operands, types))
         else:
-            call = call.with_metas(metas_of(operands))
-            results = self._insert_like(op, call, operands, types, attributes).results
-        self._define(op.results, placement.results, results)
+            self._insert_like(op, placement, call.with_metas(metas_of(operands)), operands, types, attributes)
 
     def _local_operands(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> list[SSAValue]:
         operands: list[SSAValue] = []
-        for value, need in zip(operands_of(op), placement.operands):
-            if len(operands) in recipe.shape_only:
+        for value in operands_of(op):
+            index = len(operands)
+            need = placement.operands[index]
+            if index in recipe.shape_only:
                 operands.append(self.resharder.shape_at(value, need))
             else:
                 operands.append(self.copies[value].get(need) or self.resharder.copy_at(value, need))
@@ -217,7 +216,7 @@ class Lowering:
         return operands
 
     def _local_result_types(self, op: DefinedOp, placement: OpPlacement, recipe: Recipe) -> Sequence[Attribute]:
-        key = tuple(map(id, map(_type_of, op.results)))
+        key = tuple([id(result.type) for result in op.results])
         known = recipe.local_types.get(key)
         if known is None:
             # The entry holds the global types too, so that their ids stay taken.
@@ -308,6 +307,7 @@ class Lowering:
     def _insert_like(
         self,
         op: DefinedOp,
+        placement: OpPlacement,
         call: Call,
         operands: Sequence[SSAValue],
         types: Sequence[Attribute],
@@ -317,6 +317,9 @@ class Lowering:
         made = op.from_call(call, operands, types, result_sizes, attributes, self.builder.location)
         made.attributes.pop(DIST_ATTR, None)
         self.builder.insert(made)
+        made_at, shards = placement.results, tuple(made.results)
+        for result in op.results:
+            self.copies[result] = {made_at[result.index]: shards[result.index]}
         return made
 
     def _define(
@@ -345,5 +348,5 @@ def _only_reduces(made: Placement, need: Placement) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def _sharded_attribute(shape: tuple[int, ...], placement: Placement) -> ShardedAttr:
-    return ShardedAttr(Sharded(shape, placement))
+def _sharded_attribute(tensor: Meta, placement: Placement) -> ShardedAttr | None:
+    return None if placement.is_replicated else ShardedAttr(Sharded(tensor.shape, placement))

@@ -2,10 +2,11 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import final
+from operator import itemgetter
+from typing import Any, final
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -19,6 +20,7 @@ from ...dialects.types import meta_of
 from ..annotation.constraints import requested_placement
 from ..attention import is_attention
 from ..dynamic.splits import DynamicSplits
+from .choice import ANY_SPLIT
 from .rule import Rule, rule_for
 from .situation import Decisions, Situation
 from .sub_meshes import SubMeshes
@@ -26,6 +28,9 @@ from .sub_meshes import SubMeshes
 PLACED_WITHOUT_RULE = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.shard_tensor, dist.reshard}
 """The program's interface, and the user's constraints."""
 _MUCH_SMALLER = 4
+
+Picker = Callable[[Mapping[SSAValue, Any]], Hashable]
+"""Gives a table's entries for some values, as one key."""
 
 
 @final
@@ -38,6 +43,8 @@ class RuleNode:
     operands: tuple[SSAValue, ...]
     results: tuple[SSAValue, ...]
     decisions: Decisions
+    at_operands: Picker
+    at_results: Picker
 
 
 @final
@@ -104,9 +111,11 @@ class Graph:
         reads = Counter([*_data_reads(block, dead), *set(returned)])
         self.read = set(reads)
         """The values whose data some op reads."""
+        self.no_preferences: dict[SSAValue, Placement | None] = dict.fromkeys(reads, ANY_SPLIT)
+        """What each op's results are taken to prefer until a reader says: any split, or if there is none, nothing."""
         self._shared = {value for value, count in reads.items() if count > 1}
         self._rules = dynamic.rules
-        self._protected = dict(protected)
+        self._protected = {value: axes for value, axes in protected.items() if axes}
         self._decisions = cache(lambda *fields: Decisions(mesh, Situation(*fields)))
         self._add_block(block, ops)
         if dynamic.routes:
@@ -196,7 +205,7 @@ class Graph:
         results = tuple(op.results)
 
         protected: tuple[Axes, ...] = ()
-        if any(map(self._protected.get, operands)):
+        if not self._protected.keys().isdisjoint(operands):
             protected = tuple([self._protected.get(value, ()) for value in operands])
             if all(protected):
                 self._protected.update(dict.fromkeys(results, protected[0]))
@@ -208,10 +217,15 @@ class Graph:
             is_foreign = [self.sub_meshes.get(value.owner) != sub_mesh for value in operands]
             arrives_reduced = tuple(map(any, zip(arrives_reduced, is_foreign)))
 
-        is_read = tuple(map(self.read.__contains__, results))
+        for result in results:
+            self.no_preferences.setdefault(result)
         attends = is_attention(op.DEFINITION)
-        decisions = self._decisions(rule.structure, attends, arrives_reduced, is_read, protected, barred)
-        return RuleNode(op, rule, operands, results, decisions)
+        decisions = self._decisions(rule.structure, attends, arrives_reduced, protected, barred)
+        return RuleNode(op, rule, operands, results, decisions, _picker(operands), _picker(results))
+
+
+def _picker(values: Sequence[SSAValue]) -> Picker:
+    return itemgetter(*values) if values else lambda table: ()
 
 
 @lru_cache(maxsize=1 << 12)

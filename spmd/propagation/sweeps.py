@@ -15,6 +15,7 @@ from ...dialects.ir.control_flow import IfOp, WhileOp, yielded
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import meta_of
 from ..routes import resharding_cost
+from .choice import ANY_SPLIT
 from .graph import ConstraintNode, Graph, ResultNode, RuleNode, SourceNode
 from .placements import Placements, combined_splits, common_splits, data_needs, replicated
 from .situation import Decision
@@ -44,7 +45,7 @@ class Propagation:
         self._constraints = constraints
         self._replaced_state = replaced_state
         self._merge_preferences = combined_splits if splits_eagerly else common_splits
-        self._preferred: dict[SSAValue, Placement] = {}
+        self._preferred = graph.no_preferences
         """Where each value's readers would like it."""
         self._stored = dict(constraints)
         """Where inputs, state and loop-carried values are: those that keep one placement from step to step."""
@@ -58,7 +59,7 @@ class Propagation:
         self._sweep_forward(self.graph.block)
         for _ in range(MOST_ROUNDS):
             self._has_changed = False
-            self._preferred, self._moved = dict(preferred), set()
+            self._preferred, self._moved = {**self.graph.no_preferences, **preferred}, set()
             self._sweep_backward(self.graph.block)
             self._sweep_forward(self.graph.block)
             if not self._has_changed:
@@ -85,9 +86,13 @@ class Propagation:
     def choose(self, node: RuleNode) -> Decision:
         """The node's best placement as things stand."""
         decisions = node.decisions
-        operands = map(self.value_placements.__getitem__, node.operands)
-        around = (*operands, *map(self._preferred.get, node.results, decisions.default_preferred))
-        return decisions.for_any_sizes.get(around) or decisions.make(node.op.call, node.rule, around)
+        key = (node.at_operands(self.value_placements), node.at_results(self._preferred))
+        known = decisions.for_any_sizes.get(key) or decisions.by_rule.get((node.rule, key))
+        if known is not None:
+            return known
+        operands = [self.value_placements[value] for value in node.operands]
+        preferred = [self._preferred[value] for value in node.results]
+        return decisions.make(node.op.call, node.rule, operands, preferred, key)
 
     def _sweep_forward(self, block: Block) -> None:
         for argument in block.args:
@@ -208,8 +213,10 @@ class Propagation:
                 self._prefer(value, need)
 
     def _prefer(self, value: SSAValue, need: Placement) -> None:
-        known = self._preferred.setdefault(value, need)
-        if known is not need and known != need:
+        known = self._preferred.get(value)
+        if known is None or known is ANY_SPLIT:
+            self._preferred[value] = need
+        elif known is not need and known != need:
             self._preferred[value] = self._merge_preferences(known, need)
 
     def _stored_at(self, value: SSAValue) -> Placement | None:
@@ -217,7 +224,7 @@ class Propagation:
 
     def _split_further(self, value: SSAValue, more: Placement | None) -> None:
         """Give an input, a state or a loop-carried value the splits of `more` that fit, unless it is constrained."""
-        if more is None or value in self._constraints:
+        if more is None or more is ANY_SPLIT or value in self._constraints:
             return
         before = self._stored_at(value)
         if before is None or before == more:

@@ -46,7 +46,7 @@ def test_a_fast_op_has_every_field_that_xdsl_gives_one():
     fast = internals.create_op(cls, [x, y, x], [i32, f32], given["attributes"])
     fast.properties = dict(given["properties"])
 
-    for name in fields(public) - {"_call", "_call_operands", "_call_properties", "results", "_operand_uses"}:
+    for name in fields(public) - {"_call", "_last_call", "_last_properties", "results", "_operand_uses"}:
         assert getattr(fast, name) == getattr(public, name), name
     assert fields(fast) <= fields(public) | set(dir(Operation)), "a field that xDSL no longer has"
     assert uses(x) == [(fast, 2), (fast, 0), (public, 2), (public, 0)]

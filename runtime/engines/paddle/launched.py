@@ -36,6 +36,7 @@ class JoinedRanks(LaunchedRanks):
                 os.environ.update(ON_LOOPBACK | os.environ)
             device = next((int(text) for key in _DEVICE_SETTINGS if (text := os.environ.get(key, "")).isdecimal()), 0)
             rank = PaddleRank(Assignment(label, folder, job, launch.rank, device, (host, port)))
+            rank.all_gather(None)  # or a rank that fails next could leave another waiting in gloo's set-up
             super().__init__(rank, launch.rank, job.mesh.size, rank.all_gather)
             self._cleanup = stack.pop_all()
 
