@@ -4,6 +4,7 @@ import contextvars
 import fnmatch
 import warnings
 from collections import Counter
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -21,7 +22,9 @@ from pirkit.formats.mlir.text import print_mlir
 from pirkit.passes import PassManager, new_pass
 from pirkit.runtime import run
 from pirkit.spmd import annotate
+from pirkit.spmd.propagation.sweeps import Propagation
 from pirkit.spmd.routes import route
+from small_steps import sgd_step
 from support import Model, apply, assert_same, build, command, count, floats, megatron, sent, with_gradients
 
 ROWS, COLUMNS = ["a", "_"], ["_", "a"]
@@ -398,3 +401,16 @@ def test_routes_of_equal_bytes_tie_on_any_mesh(ways):
     source = Placement(((), ("b",)), (("a", "sum"),))
     found = route(Mesh.of({"a": ways, "b": 7}), source, source.settled)
     assert [move.op for move in found.moves] == [dist.all_reduce]
+
+
+@pytest.mark.parametrize(("activations", "runs"), [({}, 1), ({"down": ["dp", "mp"]}, 4)])
+def test_only_constraints_on_activations_cost_further_runs(monkeypatch, activations, runs):
+    inputs, weights = {"x": floats(4, 4)}, {"up": floats(4, 8), "down": floats(8, 4)}
+    step = sgd_step(lambda x, up, down: pd.mean(pd.tanh(x @ up) @ down), inputs, weights)
+    shard = {"x": ["dp", "_"], "up": ["_", "mp"], "down": ["mp", "_"], "loss": []}
+    plan = {"mesh": {"dp": 2, "mp": 2}, "shard": shard, "activations": activations}
+    sliced = apply(step, "auto-parallel-sharding{axis=dp}", plan)
+    run_spy = create_autospec(Propagation.run, side_effect=Propagation.run)
+    monkeypatch.setattr(Propagation, "run", run_spy)
+    apply(sliced, "spmd-propagate")
+    assert run_spy.call_count == runs
