@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+from ..caching import CACHE_SIZE
 from ..types import Meta, meta
 from .dims import Dim, Dims, Shaped, flatten
 
@@ -19,14 +21,18 @@ class Factor(NamedTuple):
 
     @staticmethod
     def of(root: Dim) -> "Factor":
-        cooperative = "cooperative" in root.marks
-        whole = "whole" in root.marks or root.divides == 1
-        aware = cooperative or "aware" in root.marks
-        return Factor(whole, root.divides, aware, cooperative, "assumed" in root.marks)
+        return _factor(frozenset(root.marks), root.divides)
 
     @property
     def marks(self) -> list[str]:
         return [mark for mark in ("whole", "aware", "cooperative", "assumed") if getattr(self, mark)]
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _factor(marks: frozenset[str], divides: int) -> Factor:
+    cooperative = "cooperative" in marks
+    whole = "whole" in marks or divides == 1
+    return Factor(whole, divides, cooperative or "aware" in marks, cooperative, "assumed" in marks)
 
 
 SPLITTABLE = Factor(whole=False, divides=0, aware=False, cooperative=False, assumed=False)

@@ -26,17 +26,17 @@ def size_pattern(tensors: Sequence[Meta]) -> tuple[tuple[Hashable, ...], list[in
 class Template(NamedTuple):
     relation: Relation
     """For the operands that came first."""
-    sources: list[list[int | None]]
+    sources: tuple[tuple[int | None, ...], ...]
     """For each dimension of each result, which of the operands' sizes it has. None if it does not depend on them."""
 
     @staticmethod
     def of(relation: Relation, dims: Dims) -> "Template":
         _, sizes = size_pattern(relation.operand_metas)
 
-        def sources_of(result: Shaped) -> list[int | None]:
-            return [sizes.index(dim.size) if is_watched(dim) else None for dim in result.dims]
+        def sources_of(result: Shaped) -> tuple[int | None, ...]:
+            return tuple([sizes.index(dim.size) if is_watched(dim) else None for dim in result.dims])
 
-        return Template(relation, [sources_of(result) if result else [] for result in flatten(dims.results)])
+        return Template(relation, tuple([sources_of(result) if result else () for result in flatten(dims.results)]))
 
     def filled(self, operands: tuple[Meta, ...], sizes: Sequence[int]) -> Relation:
         """For other operands of the same pattern, with their `sizes`."""

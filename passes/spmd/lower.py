@@ -1,6 +1,7 @@
 """The lowering pass."""
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 
 from xdsl.dialects import func
@@ -60,9 +61,9 @@ class SpmdLowerPass(Pass):
             report.notes.append(note)
             warnings.warn(note, PirkitWarning, stacklevel=2)
         report.count("functions lowered")
-        for op in ops_in(function.body.block):
-            if isinstance(op, DefinedOp) and op.DEFINITION in COLLECTIVES:
-                report.count(op.name)
+        for kind, count in Counter(map(type, ops_in(function.body.block))).items():
+            if issubclass(kind, DefinedOp) and kind.DEFINITION in COLLECTIVES:
+                report.count(kind.name, count)
 
     def _tell_of(self, fallbacks: list[Fallback], report: Report) -> None:
         """All go into the report, and the largest are warned of."""

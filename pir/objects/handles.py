@@ -12,7 +12,7 @@ from ...dialects.ir.xdsl_internals import location
 from ..errors import ErasedError
 
 _T = TypeVar("_T")
-_PACKAGE = __name__.partition(".")[0] + "."
+_OURS = (__name__.partition(".")[0] + ".", "contextlib")
 
 
 def handle(cls: type[_T], node: Any) -> _T:
@@ -50,7 +50,7 @@ def block_of(op: ir.Operation) -> ir.Block:
 
 def _users_frame() -> tuple[str, int]:
     frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith((_PACKAGE, "contextlib")):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_OURS):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

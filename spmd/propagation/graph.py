@@ -21,13 +21,12 @@ from ..annotation.constraints import requested_placement
 from ..attention import is_attention
 from ..dynamic.splits import DynamicSplits
 from .choice import ANY_SPLIT
-from .rule import Rule, rule_for
+from .rule import MUCH_SMALLER, Rule, rule_for
 from .situation import Decisions, Situation
 from .sub_meshes import SubMeshes
 
 PLACED_WITHOUT_RULE = {pd.data, pd.parameter, pd.fetch, pd.write_back, dist.shard_tensor, dist.reshard}
 """The program's interface, and the user's constraints."""
-_MUCH_SMALLER = 4
 
 Picker = Callable[[Mapping[SSAValue, Any]], Hashable]
 """Gives a table's entries for some values, as one key."""
@@ -151,6 +150,8 @@ class Graph:
         """The readers of operands that are made from much smaller tensors, as a mask is, with those as the price."""
         origin_bytes: dict[SSAValue, int] = {}
         for node in self.rule_nodes():
+            if not node.rule.expands and origin_bytes.keys().isdisjoint(node.operands):
+                continue
             sizes = node.rule.operand_bytes
             prices = list(map(origin_bytes.get, node.operands, sizes))
             if prices != sizes:
@@ -159,7 +160,7 @@ class Graph:
                 yield replace(node, decisions=self._decisions(*situation))
             total = sum(prices)
             for index, size in node.rule.unreduced_bytes:
-                if total * _MUCH_SMALLER <= size:
+                if total * MUCH_SMALLER <= size:
                     origin_bytes[node.results[index]] = total
 
     def _keep_routes_off_taken_axes(self, routes: Mapping[Operation, Sequence[Operation]]) -> None:
@@ -210,7 +211,7 @@ class Graph:
             if all(protected):
                 self._protected.update(dict.fromkeys(results, protected[0]))
 
-        arrives_reduced = tuple(map(self._shared.__contains__, operands))
+        arrives_reduced = tuple([value in self._shared for value in operands])
         barred: Axes = ()
         if sub_mesh := self.sub_meshes.get(op):
             barred = sub_mesh.axes

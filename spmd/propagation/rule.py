@@ -19,6 +19,7 @@ from ...dialects.types import Meta
 from ..partitioners import PARTITIONERS
 
 _MOST_ASSIGNMENTS = 512
+MUCH_SMALLER = 4
 
 Assignment = dict[int, Axes]
 """The mesh axes that split each factor."""
@@ -36,6 +37,8 @@ class _Structure:
 
 
 _structure = interned(_Structure)
+_shared_placement = lru_cache(maxsize=1 << 12)(Placement)
+"""Tables find a key sooner if it is the very object that they hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +93,11 @@ class Rule:
         results = enumerate(zip(self.relation.result_metas, self.relation.pending))
         return [(index, _assumed_bytes(tensor)) for index, (tensor, pending) in results if not pending]
 
+    @cached_property
+    def expands(self) -> bool:
+        """Whether a result is much larger than all the operands."""
+        return any(sum(self.operand_bytes) * MUCH_SMALLER <= size for _, size in self.unreduced_bytes)
+
     def pinned_assignment(self, operands: Sequence[Placement]) -> Assignment:
         return {self.relation.operands[index][dim]: operands[index].dims[dim] for index, dim in self.pinned[:1]}
 
@@ -103,19 +111,15 @@ class Rule:
     def placement(self, assignment: Assignment, kept: Partial = (), group: Sequence[int] = ()) -> OpPlacement:
         """The op's placement under an assignment. `kept` stays partial, from the operands in `group` to the results."""
 
-        def dims(factors: Sequence[int]) -> tuple[Axes, ...]:
-            return tuple(assignment.get(factor, ()) for factor in factors)
+        def placed(factors: Sequence[int], partial: Partial = ()) -> Placement:
+            dims = tuple([assignment.get(factor, ()) for factor in factors])
+            return _shared_placement(dims, tuple(sorted(partial)) if partial else ())
 
-        operands: list[Placement] = []
-        for index, factors in enumerate(self.relation.operands):
-            partial = sorted(kept) if index in group else ()
-            operands.append(Placement(dims(factors), tuple(partial)))
-
+        operands = [placed(own, kept if index in group else ()) for index, own in enumerate(self.relation.operands)]
         results: list[Placement | None] = []
         for factors, pending in zip(self.relation.results, self.relation.pending):
             reduced = [(axis, kind) for factor, kind in pending for axis in assignment.get(factor, ())]
-            partial = sorted([*kept, *reduced])
-            results.append(None if factors is None else Placement(dims(factors), tuple(partial)))
+            results.append(None if factors is None else placed(factors, [*kept, *reduced]))
         return OpPlacement(tuple(operands), tuple(results))
 
     def assignment_of(self, placement: OpPlacement) -> Assignment:

@@ -127,8 +127,8 @@ class Propagation:
         self.placements[op] = placement
         if self._chosen:
             self._moved.update(op.results)
-        for value, made in zip(op.results, placement.results):
-            if made is not None:
+        for value in op.results:
+            if (made := placement.results[value.index]) is not None:
                 self.value_placements[value] = made
 
     def _place_without_rule(self, op: Operation) -> OpPlacement:
