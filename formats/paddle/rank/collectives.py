@@ -180,8 +180,10 @@ def _shards(x: Symbol, group: Group) -> list[Symbol]:
     """Every member's tensor, whatever its shape."""
     if group.is_plain:
         rows, count = _stacked(_flat(x), group), math.prod(x.shape)
-        here, over = group.here(group.across), group.over
-        members = (position_in(group.carrier, {**here, **over.coordinates(index)}) for index in range(over.size))
+        # Every group lies in the ring as the first one does, so only its start depends on the rank.
+        members = group.groups[0]
+        first = position_in(group.carrier, {**group.here(group.across), **group.over.coordinates(0)})
+        rows = _window(rows, 0, first * count, (max(members) + 1) * count)
         return [_reshaped(_window(rows, 0, member * count, count), x.shape) for member in members]
     sizes, counts, room = _measured(x, group)
     if room == 0:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Attribute, SSAValue
 
 from ....dialects.define import kinds
@@ -34,10 +34,17 @@ def _entry_text(name: str, kind: Kind, value: Any, shown: str) -> str:
 
 def extra_text(name: str, attribute: Attribute) -> str | None:
     """None for an attribute that Paddle cannot hold."""
-    if type(attribute) is StringAttr:
-        return entry_text(name, kinds.TEXT, attribute.data)
+    # Other attributes may hold floats, and -0.0 equals 0.0.
+    is_exact = type(attribute) in (StringAttr, IntegerAttr)
+    return (_remembered_extra_text if is_exact else _extra_text)(name, attribute)
+
+
+def _extra_text(name: str, attribute: Attribute) -> str | None:
     extra = write_extra(attribute)
     return None if extra is None else compact({"AT": extra, "N": name})
+
+
+_remembered_extra_text = _remembered(_extra_text)
 
 
 @_remembered
@@ -61,6 +68,11 @@ def _flags_text(flags: Flags, results: int) -> str:
     return ",".join(entry_text(key, kinds.BOOLS, value) for key, value in found.items() if len(value) == results)
 
 
+@_remembered
+def _tag_text(name: str) -> str:
+    return compact(op_tag(name))
+
+
 def op_text(
     name: str,
     operands: Sequence[int],
@@ -72,7 +84,7 @@ def op_text(
 ) -> str:
     reads = ",".join([f'{{"%":{id}}}' for id in operands])
     makes = ",".join([f'{{"%":{id},"TT":{type}}}' for id, type in zip(results, types)])
-    tag, more = compact(op_tag(name)), f',"regions":[{",".join(regions)}]' if regions else ""
+    tag, more = _tag_text(name), f',"regions":[{",".join(regions)}]' if regions else ""
     notes = _flags_text(flags, len(types))
     return f'{{"#":{tag},"A":[{",".join(attributes)}],"I":[{reads}],"O":[{makes}],"OA":[{notes}]{more}}}'
 
