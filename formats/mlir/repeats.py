@@ -77,8 +77,11 @@ class Repeats:
         if match is None:
             return None
         results, call, _, types = match.groups()
-        texts = dict(_NAME.findall(call)) if '"' in call else {}
-        fragments = _VALUE.split(_NAME.sub(r'\1 = ""', call) if texts else call)
+        texts: dict[str, str] = {}
+        if '"' in call:
+            parts = _NAME.split(call)
+            call, texts = "\n".join(parts[::3]), dict(zip(parts[1::3], parts[2::3]))
+        fragments = _VALUE.split(call)
         try:
             operands = [self.parser.ssa_values[name][0] for name in fragments[1::2]]
         except LookupError:

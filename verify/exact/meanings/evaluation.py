@@ -77,8 +77,8 @@ class Meanings:
 
     def _evaluate(self, call: Call, operands: Sequence[Term], declared: Sequence[Meta | None]) -> Results:
         rule, attributes = self._rule(call)
-        if rule not in movement.RESHAPES:
-            operands = self.sizes.agreed(call, operands)
+        if rule not in movement.RESHAPES and (agreed := self.sizes.agreed(call, operands)) is not operands:
+            operands = agreed
             call = call.with_metas(tuple([meta_with(x.shape, tensor) for x, tensor in zip(operands, call.metas)]))
         if any("later" in x.node.summands for x in operands):
             if found := self._of_steps(call, operands):

@@ -135,9 +135,9 @@ class Ranks:
 
     def fitted(self, held: Held, like: Held) -> Held:
         """The same values on each rank, described with the splits of `like`."""
-        misfit = Fault(f"{{0}} is {held}, but it must be {like}", is_certain=True)
+        given = held
         if not held.partial <= like.partial or len(held.local) != len(like.local):
-            raise misfit
+            raise _misfit(given, like)
         for axis in sorted(like.partial):
             held = self.as_partial(held, axis, like.kind)
         for dim, (axes, local) in enumerate(zip(like.axes, like.local)):
@@ -145,5 +145,9 @@ class Ranks:
             if held.term.stored[dim] == 1 and held.local[dim] == local:
                 held = held.with_dim(dim, local, axes, like.term.shape[dim])
         if held.axes != like.axes:
-            raise misfit
+            raise _misfit(given, like)
         return held
+
+
+def _misfit(held: Held, like: Held) -> Fault:
+    return Fault(f"{{0}} is {held}, but it must be {like}", is_certain=True)

@@ -21,8 +21,9 @@ _CUTTING = {"concat", "split", "split_with_num", "slice", "concat_grad", "slice_
 
 class Split(NamedTuple):
     axes: Axes
-    share: Fraction
-    """Of the whole size, on each rank."""
+    local: int
+    size: int
+    """Each rank has `local` of `size`, and as large a share of the other dimensions of this factor."""
     operand: int
     dim: int
 
@@ -54,7 +55,7 @@ def on_shards(
             results.append(None)
             continue
         own = [splits.get(factor) for factor in factors]
-        local = tuple([int(size * split.share) if split else size for size, split in zip(term.shape, own)])
+        local = tuple([size * split.local // split.size if split else size for size, split in zip(term.shape, own)])
         kinds = passed | {axis: kind for factor, kind in pending if factor in splits for axis in splits[factor].axes}
         if len(set(kinds.values())) > 1:
             raise Fault("the verifier cannot follow partial values of two kinds")
@@ -88,7 +89,7 @@ def _splits(relation: Relation, operands: Sequence[Held]) -> dict[int, Split]:
     for index, (x, factors) in enumerate(zip(operands, relation.operands)):
         for dim, axes in enumerate(x.axes):
             if axes and (factors[dim] not in found or x.term.stored[dim] != 1):
-                found[factors[dim]] = Split(axes, Fraction(x.local[dim], x.term.shape[dim]), index, dim)
+                found[factors[dim]] = Split(axes, x.local[dim], x.term.shape[dim], index, dim)
     return found
 
 
@@ -99,7 +100,7 @@ def _as_copies(terms: Terms, x: Held, factors: Sequence[int], splits: dict[int, 
         if (
             split
             and not any(map(x.uses, split.axes))
-            and (term := terms.repeated_further(x.term, dim, 1 / split.share))
+            and (term := terms.repeated_further(x.term, dim, Fraction(split.size, split.local)))
         ):
             x = x._replace(term=term).with_dim(dim, x.local[dim], split.axes)
     return x
@@ -111,9 +112,9 @@ def _adopted(operands: Sequence[Held], local: Relation, splits: dict[int, Split]
         for dim, stored in enumerate(x.term.stored):
             split = splits.get(factors[dim]) if stored == 1 else None
             if split and (x.local[dim] != 1 or single or x.term.is_uniform):
-                size = x.local[dim] / split.share
-                if size.denominator == 1:
-                    x = x.with_dim(dim, x.local[dim], split.axes, int(size))
+                size, rest = divmod(x.local[dim] * split.size, split.local)
+                if not rest:
+                    x = x.with_dim(dim, x.local[dim], split.axes, size)
         found.append(x)
     return found
 
@@ -129,7 +130,7 @@ def _with_splits(call: Call, operands: list[Held]) -> tuple[list[Held], Relation
     for index, (x, factors) in enumerate(zip(operands, relation.operands)):
         for dim, factor in enumerate(factors):
             split = splits.get(factor)
-            if split and (x.axes[dim] != split.axes or x.local[dim] != x.term.shape[dim] * split.share):
+            if split and (x.axes[dim] != split.axes or x.local[dim] * split.size != x.term.shape[dim] * split.local):
                 fault = _mismatch(call, operands, sorted({index, split.operand}))
                 fault.is_certain &= x.axes[dim] != split.axes or not is_unknown(x.term.shape[dim])
                 raise fault
@@ -154,8 +155,8 @@ def _expect_splittable(
     mattering |= {factor for pending in relation.pending for factor, _ in pending}
     for index, split in splits.items():
         factor = relation.factors[index]
-        is_even = split.share == Fraction(1, ranks.count(split.axes))
-        does_divide = not factor.divides or (is_even and factor.divides % ranks.count(split.axes) == 0)
+        ways = ranks.count(split.axes)
+        does_divide = not factor.divides or (split.local * ways == split.size and factor.divides % ways == 0)
         if factor.whole or factor.cooperative or not does_divide or (factor.aware and not is_aware):
             fact = f"{{{split.operand}}} is split over {listed(split.axes)} along dimension {split.dim}"
             text = f"{fact}; {call.op.short_name} needs that dimension whole"
