@@ -1,12 +1,14 @@
 """Which ranks of a lowered program are sure to hold the same value."""
 
+from collections.abc import Iterable
+
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects.define.definition import dist
 from ..dialects.dist.attributes import ShardedAttr
 from ..dialects.dist.program import SHARDED
 from ..dialects.ir.operation import DefinedOp, is_op
-from ..dialects.ir.program import ops_in
+from ..dialects.ir.program import ops_of_block
 from .dataflow import values_needed
 
 _NONE = frozenset[str]()
@@ -26,20 +28,34 @@ def _axes_of_results(op: Operation, of_operands: frozenset[str]) -> frozenset[st
 def varying_axes(block: Block) -> dict[SSAValue, frozenset[str]]:
     """For each value, the mesh axes along which ranks may hold different ones. A value with none is left out."""
     found: dict[SSAValue, frozenset[str]] = {}
-    has_changed = True
-    while has_changed:  # a loop feeds its results back to its arguments
-        has_changed = False
-        for op in ops_in(block):
-            read = list(op.operands if op.regions else values_needed(op))
-            made = list[SSAValue](op.results)
-            for inner in (inner for region in op.regions for inner in region.blocks):
-                if inner.last_op is not None:
-                    read += inner.last_op.operands
-                    made += inner.args
-            axes = _axes_of_results(op, _NONE.union(*(found.get(value, _NONE) for value in read)))
-            for value in made:
-                before = found.get(value, _NONE)
-                if not axes <= before:
-                    found[value] = before | axes
-                    has_changed = True
+    _follow(block, found)
     return found
+
+
+def _follow(block: Block, found: dict[SSAValue, frozenset[str]]) -> None:
+    for op in ops_of_block(block):
+        if not op.regions:
+            _spread(op, values_needed(op), op.results, found)
+            continue
+        inners = [inner for region in op.regions for inner in region.blocks]
+        read = [*op.operands, *(value for inner in inners if inner.last_op for value in inner.last_op.operands)]
+        arguments = [argument for inner in inners for argument in inner.args]
+        _spread(op, read, arguments, found)
+        has_changed = True
+        while has_changed:  # a loop feeds its results back to its arguments
+            for inner in inners:
+                _follow(inner, found)
+            has_changed = _spread(op, read, arguments, found)
+        _spread(op, read, op.results, found)
+
+
+def _spread(
+    op: Operation, read: Iterable[SSAValue], made: Iterable[SSAValue], found: dict[SSAValue, frozenset[str]]
+) -> bool:
+    """Whether any of `made` got a further axis."""
+    axes, has_changed = _axes_of_results(op, _NONE.union(*[found.get(value, _NONE) for value in read])), False
+    for value in made:
+        before = found.get(value, _NONE)
+        if not axes <= before:
+            found[value], has_changed = before | axes, True
+    return has_changed

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 
 import numpy as np
 
@@ -14,9 +15,16 @@ from .traffic import share_sent
 @lru_cache(maxsize=1 << 12)
 def nodes_spanned(mesh: Mesh, axes: Axes, devices_per_node: int) -> int:
     """By the most scattered of the groups over these axes."""
-    dims = [mesh.names.index(axis) for axis in axes]
-    nodes = (np.arange(mesh.size) // devices_per_node).reshape(mesh.sizes)
-    groups = np.moveaxis(nodes, dims, range(len(dims))).reshape(mesh.ways(axes), -1)
+    # Neighbouring axes count as one, so that the planner's many meshes ask few different questions.
+    runs = groupby(zip(mesh.names, mesh.sizes), key=lambda axis: axis[0] in axes)
+    return _nodes_spanned(tuple((is_in, math.prod(size for _, size in run)) for is_in, run in runs), devices_per_node)
+
+
+@lru_cache(maxsize=1 << 12)
+def _nodes_spanned(runs: tuple[tuple[bool, int], ...], devices_per_node: int) -> int:
+    sizes, dims = [size for _, size in runs], [dim for dim, (is_in, _) in enumerate(runs) if is_in]
+    nodes = (np.arange(math.prod(sizes)) // devices_per_node).reshape(sizes)
+    groups = np.moveaxis(nodes, dims, range(len(dims))).reshape(math.prod(sizes[dim] for dim in dims), -1)
     changes = np.diff(np.sort(groups, axis=0), axis=0) != 0
     return 1 + int(changes.sum(axis=0).max())
 

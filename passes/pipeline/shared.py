@@ -46,15 +46,15 @@ class AutoParallelSyncSharedParamsPass(Pass):
         layout = Layout.of(function)
         if "stages" in settings:
             layout = layout._replace(rounds=max(len(settings["stages"]) // layout.stages, 1))
-        on_inputs = forward_slice(function.body.block, [entry.op for entry in interface(function).inputs.values()])
+        named = interface(function)
+        on_inputs = forward_slice(function.body.block, [entry.op for entry in named.inputs.values()])
         computing = [op for op in roles if op in on_inputs and op.results and not _viewed_state(op)]
         forward = [op for op in computing if roles[op] is Role.FORWARD]
         chunks = forward_chunks(function, forward, layout.chunks, _producers_past_views)
         forward_stages = {op: layout.stage_of(chunk) for op, chunk in chunks.items()}
 
-        written = interface(function).writes
         for family in families(function).values():
-            if family.parameter.name not in written or family.of_kind(Kind.TIED_COPY):
+            if family.parameter.name not in named.writes or family.of_kind(Kind.TIED_COPY):
                 continue
             readers = [
                 op for op in dict.fromkeys(_readers(family.parameter.value)) if roles.get(op) is not Role.OPTIMIZE
