@@ -1,5 +1,6 @@
 """Make a block of moved ops the body of a new op."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ..dialects.ir.control_flow import YieldOp
 from ..dialects.ir.program import ops_in, ops_of_block
-from ..dialects.ir.xdsl_internals import replace_operands, uses_of
+from ..dialects.ir.xdsl_internals import set_operands, uses_of
 
 Holder = TypeVar("Holder", bound=Operation)
 
@@ -16,15 +17,17 @@ def enclose(body: Block, create: Callable[[list[Attribute]], Holder]) -> Holder:
     """The body yields what is read outside it. `create` gets those types, and its op's results take over the reads."""
     inside = set(ops_in(body))
     leaving: list[SSAValue] = []
-    outside_readers: dict[Operation, None] = {}
+    # By index, since an op with thousands of operands may read from as many holders.
+    outside_reads = defaultdict[Operation, list[tuple[int, int]]](list)
     for op in ops_of_block(body):
         for value in op.results:
-            if readers := [reader for reader, _ in uses_of(value) if reader not in inside]:
+            if uses := [use for use in uses_of(value) if use[0] not in inside]:
+                for reader, index in uses:
+                    outside_reads[reader].append((index, len(leaving)))
                 leaving.append(value)
-                outside_readers.update(dict.fromkeys(readers))
     holder = create([value.type for value in leaving])
-    results = dict(zip(leaving, holder.results))
-    for reader in outside_readers:
-        replace_operands(reader, results)
+    results = list(holder.results)
+    for reader, reads in outside_reads.items():
+        set_operands(reader, {index: results[number] for index, number in sorted(reads)})
     body.add_op(YieldOp.create(operands=leaving))
     return holder

@@ -194,19 +194,23 @@ def detach(op: Operation) -> None:
         op.parent = op._prev_op = op._next_op = None
 
 
-def replace_operands(op: Operation, replacements: Mapping[SSAValue, SSAValue]) -> None:
+def set_operands(op: Operation, by_index: Mapping[int, SSAValue]) -> None:
     """Set many operands at once. Setting one through `op.operands` copies them all."""
+    operands = list(op._operands)
+    for index, new in by_index.items():
+        old, use = operands[index], op._operand_uses[index]
+        old.remove_use(use)
+        new.add_use(use)
+        operands[index] = new
+        if new.type is not old.type:
+            _operands_changed(op)
+    op._operands = tuple(operands)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def replace_operands(op: Operation, replacements: Mapping[SSAValue, SSAValue]) -> None:
     operands = op._operands
-    if replacements.keys().isdisjoint(operands):
-        return
-    for value, use in zip(operands, op._operand_uses):
-        if value in replacements:
-            new = replacements[value]
-            value.remove_use(use)
-            new.add_use(use)
-            if new.type is not value.type:
-                _operands_changed(op)
-    op._operands = tuple(map(replacements.get, operands, operands))  # pyright: ignore[reportAttributeAccessIssue]
+    if not replacements.keys().isdisjoint(operands):
+        set_operands(op, {index: replacements[value] for index, value in enumerate(operands) if value in replacements})
 
 
 def drop_operands(op: Operation) -> None:
