@@ -79,7 +79,7 @@ def _start_reading(op: Operation, operands: Sequence[SSAValue]) -> None:
     op._operand_uses = tuple(uses)
 
 
-def _set_operands(op: Operation, operands: Iterable[SSAValue]) -> None:
+def _assign_all_operands(op: Operation, operands: Iterable[SSAValue]) -> None:
     new = tuple(operands)
     drop_operands(op)
     _start_reading(op, new)
@@ -97,7 +97,7 @@ class FastOperation(IRDLOperation, metaclass=_Concrete):
     __slots__ = ("_next_op", "_operand_uses", "_operands", "_prev_op", "parent", "results")
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
-    operands = property(_FastOperands, _set_operands)  # pyright: ignore
+    operands = property(_FastOperands, _assign_all_operands)  # pyright: ignore
 
     @wraps(IRDLOperation.__init__, assigned=())  # for the signature that `help` shows
     def __new__(cls, *args: Any, **options: Any) -> Self:
@@ -174,13 +174,10 @@ def insert_before(block: Block, op: Operation, later: Operation) -> None:
 
 def append(block: Block, op: Operation) -> None:
     """As `Block.add_op`."""
-    last = block._last_op
-    if last is None or op.regions or op.parent is not None:
+    if block._last_op is None:
         block.add_op(op)
     else:
-        op.parent = block
-        op._prev_op = last
-        last._next_op = block._last_op = op
+        insert_after(block, op, block._last_op)
 
 
 def detach(op: Operation) -> None:

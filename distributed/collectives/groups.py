@@ -96,7 +96,7 @@ def get_world_size(group: Group | None = None) -> int:
 
 def group_for(caller: str, group: Group | None) -> Group:
     """The group that a call on arrays means."""
-    if 0 not in _groups:
+    if not is_initialized():
         raise CommunicationError(f"{caller}: call init_parallel_env() first")
     if group is None:
         return _groups[0]

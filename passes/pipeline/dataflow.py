@@ -64,11 +64,14 @@ class Dataflow:
 
     def state_read_by(self, op: Operation) -> list[Operation]:
         """Directly, or through repeatable ops."""
-        return [state for producer in producers(op) for state in self._state_behind.get(producer, ())]
+        return self._state_behind_all(producers(op))
 
     def producers_and_state(self, op: Operation) -> list[Operation]:
         found = producers(op)
-        return found + [state for producer in found for state in self._state_behind.get(producer, ())]
+        return found + self._state_behind_all(found)
+
+    def _state_behind_all(self, ops: list[Operation]) -> list[Operation]:
+        return [state for op in ops for state in self._state_behind.get(op, ())]
 
     @cached_property
     def _state_behind(self) -> dict[Operation, list[Operation]]:

@@ -14,7 +14,7 @@ from ...analysis.training_step import Role, Roles, analyse, is_fused_update
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.program import mesh_of
-from ...dialects.interface import interface
+from ...dialects.interface import named_ops
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
@@ -46,8 +46,8 @@ class AutoParallelSyncSharedParamsPass(Pass):
         layout = Layout.of(function)
         if "stages" in settings:
             layout = layout._replace(rounds=max(len(settings["stages"]) // layout.stages, 1))
-        named = interface(function)
-        on_inputs = forward_slice(function.body.block, [entry.op for entry in named.inputs.values()])
+        named = named_ops(function)
+        on_inputs = forward_slice(function.body.block, named.inputs.values())
         computing = [op for op in roles if op in on_inputs and op.results and not _viewed_state(op)]
         forward = [op for op in computing if roles[op] is Role.FORWARD]
         chunks = forward_chunks(function, forward, layout.chunks, _producers_past_views)
@@ -130,12 +130,12 @@ def _forward_counterpart(reader: Operation, forward: Sequence[Operation]) -> Ope
 
 def _copy_family(function: func.FuncOp, family: Family, roles: Roles, prefix: str) -> dict[SSAValue, SSAValue]:
     """Copy a parameter, its master and its moments, and the ops that update them. Gives each value's copy."""
-    named = interface(function)
+    named = named_ops(function)
     members = [member.variable for member in family.members.values() if member.variable.name in named.writes]
     copies: dict[SSAValue, SSAValue] = {}
     for state in members:
         copies[state.value] = add_state(function, prefix + state.name, state.value, initial_from=state.name)
-    writes = [named.writes[state.name].op for state in members]
+    writes = [named.writes[state.name] for state in members]
 
     def is_part_of_update(op: Operation) -> bool:
         return roles.get(op) is Role.OPTIMIZE or _viewed_state(op) is not None

@@ -70,7 +70,7 @@ class Lineage:
 
     def __init__(self, block: Block, authors: Authors) -> None:
         self.names, self.authors = Names(block), authors
-        self._text, self._shape = cache(str), cache(lambda tensor: show_shape(tensor.shape))
+        self._shape = cache(lambda tensor: show_shape(tensor.shape))
         self.values: list[dict[str, Any]] = []
         self.ids: dict[SSAValue, int] = {}
         self.variables: dict[str, int] = {}
@@ -125,7 +125,7 @@ class Lineage:
                         "name": str(subject) if subject else "",
                         "layer": layer,
                         "place": where,
-                        "placement": self._text(at),
+                        "placement": str(at),
                         "shape": self._shape(tensor),
                         "from": {},
                     }
