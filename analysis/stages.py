@@ -13,7 +13,6 @@ from ..dialects.dist.pipeline import Pipeline, is_accumulation, is_per_micro_bat
 from ..dialects.ir.control_flow import yielded
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.program import ops_of_block
-from .dataflow import outer_reads
 from .liveness import Lifetimes
 
 
@@ -36,7 +35,8 @@ class Stages:
         self.pipeline = Pipeline.of(function)
         self.count = len(self.pipeline.schedule.stages)
         self.ops = list(ops_of_block(function.body.block))[:-1]
-        self.reads = {op: outer_reads(op) for op in self.ops}
+        self.reads = {op: self.pipeline.reads_of(op) for op in self.ops}
+        self.accumulations = set(filter(is_accumulation, self.ops))
         self.readers: dict[SSAValue, list[Operation]] = {}
         self.of: dict[Operation | Block, tuple[int, ...]] = {}
         """The stages that run an op. The first of them sends its results."""
@@ -49,7 +49,7 @@ class Stages:
                 self.readers.setdefault(value, []).append(op)
 
     def _stages_of(self, op: Operation) -> tuple[int, ...]:
-        if is_accumulation(op):
+        if op in self.accumulations:
             return self.of[op.operands[0].owner]
         if isinstance(op, JobOp):
             return (op.stage,)
@@ -77,7 +77,7 @@ class Stages:
 
     def readers_on(self, stage: int, value: SSAValue) -> list[Operation]:
         """In the program's order. An accumulation is not among them: it takes its part as that is made."""
-        return [op for op in self.readers.get(value, ()) if stage in self.of[op] and not is_accumulation(op)]
+        return [op for op in self.readers.get(value, ()) if stage in self.of[op] and op not in self.accumulations]
 
     def _is_last_reader(self, job: JobOp, value: SSAValue) -> bool:
         """Whatever the schedule, a job runs after those whose results it reads."""
@@ -90,7 +90,7 @@ class Stages:
 
     def runs(self, stage: int) -> Iterator[tuple[Operation, int | None]]:
         """Each op of a stage, with its micro-batch. Inputs and state come first, and accumulation goes with jobs."""
-        own = [op for op in self.ops_on[stage] if not is_accumulation(op)]
+        own = [op for op in self.ops_on[stage] if op not in self.accumulations]
         own.sort(key=lambda op: not is_op(op, pd.data, pd.parameter))
         scheduled = {(op.kind, op.chunk): op for op in own if isinstance(op, JobOp) and op.kind in SCHEDULED}
         first_scheduled = next(iter(scheduled.values()), None)

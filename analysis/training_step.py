@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from itertools import filterfalse
 from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
+from ..dialects.caching import CACHE_SIZE
+from ..dialects.define.call import Call
 from ..dialects.define.definition import Op, dist, pd
 from ..dialects.define.dims import flatten
 from ..dialects.errors import PirkitError
@@ -17,7 +18,7 @@ from ..dialects.ir.control_flow import IfOp, yielded
 from ..dialects.ir.dataflow import with_inner_ops
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
-from ..dialects.ir.program import ops_of_block
+from ..dialects.ir.program import of_kind, ops_of_block
 from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_float, meta_of, meta_of_type
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
@@ -104,6 +105,13 @@ def is_grad_op(op: Operation) -> bool:
     return op.name.endswith("_grad") or op.name == "pd_op.fused_dconv_drelu_dbn"
 
 
+@lru_cache(maxsize=CACHE_SIZE)
+def gradient_positions(call: Call) -> tuple[int, ...]:
+    """Of the operands that are named as gradients."""
+    positions = call.named(range(call.operand_count))
+    return tuple(flatten([entry for name, entry in positions.items() if name.endswith("_grad") and entry is not None]))
+
+
 def _finishes_gradient(op: Operation) -> bool:
     """Ops that finish a gradient without being grad ops: sums of its parts, collectives, and changes of shape."""
     if op.name.startswith("dist."):
@@ -130,9 +138,8 @@ def _seeds(block: Block, grad_ops: Iterable[Operation]) -> list[DefinedOp]:
     for op in (inner for outer in grad_ops for inner in with_inner_ops(outer)):
         if not isinstance(op, DefinedOp) or not is_grad_op(op):
             continue
-        named = op.call.named(operands_of(op))
-        for gradient in flatten([entry for name, entry in named.items() if name.endswith("_grad") and entry]):
-            for maker in _origins(gradient):
+        for index in gradient_positions(op.call):
+            for maker in _origins(operands_of(op)[index]):
                 if is_op(maker, pd.full_like, pd.full) and maker["value"] != 0 and maker.parent is block:
                     found[maker] = None
     return list(found)
@@ -167,8 +174,7 @@ def _require_by(role: Role, ops: Iterable[Operation], earliest: Roles) -> None:
 
 def _optimizers_own_writes(producers_of: Producers, known: Roles) -> list[Operation]:
     """The stores of state that no gradient feeds and only the updates depend on, such as Adamax's power of beta."""
-    stores = (op for op in filterfalse(known.__contains__, producers_of) if is_op(op, pd.write_back))
-    store_of = {op["name"]: op for op in stores if isinstance(op, DefinedOp)}
+    store_of = {op["name"]: op for op in of_kind(producers_of, pd.write_back) if op not in known}
     if not store_of:
         return []
     earliest: Roles = {}
@@ -200,7 +206,8 @@ def _roles(producers_of: Producers, grad_ops: list[Operation], seeds: list[Defin
         elif op.results or not is_op(op, dist.expect_equal_sizes):  # a check goes with the op that follows it
             role = earliest.get(op, roles[op])
         roles[op] = role
-        _require_by(role, earlier, earliest)
+        if earlier:
+            _require_by(role, earlier, earliest)
     return roles
 
 
@@ -240,18 +247,28 @@ def _raw_gradient(gradient: SSAValue, roles: Roles) -> SSAValue:
     return gradient
 
 
+def _dataflow_roles(block: Block) -> tuple[Roles, Roles, list[DefinedOp]]:
+    """Those of all ops, those of the ops that a gradient feeds, and the seeds."""
+    producers_of = {op: producers(op) for op in ops_of_block(block)}
+    grad_ops = list(filter(is_grad_op, producers_of))
+    seeds = _seeds(block, grad_ops)
+    fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, producers_of)], producers_of.__getitem__)
+    of_gradient_readers = _roles_of_gradient_readers(producers_of, fed, grad_ops)
+    return _roles(producers_of, grad_ops, seeds, of_gradient_readers), of_gradient_readers, seeds
+
+
+def roles_of(function: func.FuncOp) -> Roles:
+    """As `analyse`, for those who need no more of it."""
+    return _dataflow_roles(function.body.block)[0]
+
+
 def analyse(function: func.FuncOp) -> TrainingStep:
     """Of any program: one that does not train has only forward ops."""
     block = function.body.block
-    producers_of = {op: producers(op) for op in ops_of_block(block)}
-    grad_ops = list(filter(is_grad_op, producers_of))
-    update_ops = [op for op in filter(is_update, producers_of) if isinstance(op, DefinedOp)]
-    seeds = _seeds(block, grad_ops)
-    fed = forward_slice(block, [*seeds, *grad_ops, *update_ops], producers_of.__getitem__)
-    of_gradient_readers = _roles_of_gradient_readers(producers_of, fed, grad_ops)
-    roles = _roles(producers_of, grad_ops, seeds, of_gradient_readers)
+    roles, of_gradient_readers, seeds = _dataflow_roles(block)
     updates: list[Update] = []
-    for op in update_ops:
+    for op in filter(is_update, of_gradient_readers):
+        assert isinstance(op, DefinedOp)
         updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
     gradient_ops = frozenset(op for op, role in of_gradient_readers.items() if role is Role.BACKWARD)
     return TrainingStep(block, roles, updates, seeds, gradient_ops)

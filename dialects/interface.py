@@ -163,8 +163,12 @@ def named_ops(function: func.FuncOp) -> NamedOps:
     return found
 
 
+def variables_of(ops: Mapping[str, DefinedOp]) -> dict[str, Variable]:
+    return dict(zip(ops, map(_variable_of, ops.values())))
+
+
 def interface(function: func.FuncOp) -> Interface:
-    return Interface(*[dict(zip(table, map(_variable_of, table.values()))) for table in named_ops(function)])
+    return Interface(*map(variables_of, named_ops(function)))
 
 
 def stored_state(state: Mapping[str, Variable]) -> dict[str, Variable]:

@@ -106,7 +106,7 @@ def _verify_block(block: Block, defined: set[SSAValue], mesh: Mesh) -> None:
                 _verify_other_op(op, defined, mesh)
             else:
                 _verify_defined_op(op, mesh)
-                if is_nested and op.DEFINITION.effect and "name" in op.DEFINITION.attribute:
+                if is_nested and op.DEFINITION.is_named:
                     raise ShapeError("inputs, state and fetches belong in the function's own block")
         except (ShapeError, DiagnosticException) as error:
             raise PirkitError(f"{describe(op)}: {str(error).splitlines()[0]}") from None

@@ -108,7 +108,7 @@ def _check_result_call(definition: Op, operands: Sequence[Any]) -> None:
 
 
 def _keys_left_out(definition: Op, given: Mapping[str, Any]) -> list[str]:
-    return [spec.name for spec in definition.attributes if spec.is_random_key and spec.name not in given]
+    return [name for name in definition.random_keys if name not in given]
 
 
 def _key_at(position: int, keys: Sequence[int | None]) -> int:

@@ -20,7 +20,7 @@ from ..dialects.dist.program import is_local, mesh_of
 from ..dialects.errors import PirkitError, PirkitWarning
 from ..dialects.interface import interface
 from ..dialects.ir.places import place
-from ..dialects.ir.program import main_function
+from ..dialects.ir.program import copy_of, main_function
 from ..dialects.types import DYNAMIC, show_shape
 from ..formats.cluster import ClusterLike, load_cluster
 from ..formats.files import write_files
@@ -132,7 +132,7 @@ def _check(module: ModuleOp, cluster: Cluster, fixed: Plan) -> None:
         raise PirkitError(f"{place(function)}: the program already has a mesh; the search needs the whole model")
     cluster.expect_room_for(fixed.mesh)
     if fixed.shard or fixed.activations or fixed.submesh:
-        annotate(module.clone(), fixed)
+        annotate(copy_of(module), fixed)
 
 
 class _Search:

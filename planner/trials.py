@@ -14,7 +14,7 @@ from ..analysis.cost.prediction import predict
 from ..analysis.cost.program import ProgramCost
 from ..analysis.shapes.shards import Shape
 from ..dialects.errors import PirkitError
-from ..dialects.ir.program import main_function
+from ..dialects.ir.program import copy_of, main_function
 from ..formats.plan import Plan
 from ..passes.planning import apply_plan
 from .ranking.candidate import Axis, Candidate, Estimate
@@ -41,7 +41,7 @@ class Trial:
     warnings: Sequence[str] = ()
 
     def run(self, module: ModuleOp, file: str, cluster: Cluster, shapes: Mapping[str, Shape]) -> None:
-        copy = module.clone()
+        copy = copy_of(module)
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")

@@ -80,7 +80,7 @@ def expect_engine(module: ModuleOp, engine: str) -> None:
 def _draws(op: Operation) -> bool:
     if not isinstance(op, DefinedOp) or op.call.attributes.get("is_test"):
         return False
-    return any(spec.is_random_key for spec in op.DEFINITION.attributes)
+    return bool(op.DEFINITION.random_keys)
 
 
 def counts_steps(module: ModuleOp, params: Container[str]) -> bool:

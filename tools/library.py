@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.collector import collector_paused
 from ..dialects.errors import PirkitError
+from ..dialects.ir.program import copy_of
 from ..dialects.verification import verify as verify_form
 from ..formats.cluster import ClusterLike, load_cluster
 from ..formats.plan import Plan, load_plan
@@ -66,9 +67,9 @@ def _shape(name: str, given: Any) -> tuple[int, ...]:
 
 def _copy(opened: Any, is_callers: bool) -> Any:
     """What the passes may rewrite: a `Program` for a `Program`, and otherwise a module."""
-    if not isinstance(opened, StoredProgram):
-        return opened.clone()
-    return opened.module.clone() if is_callers else opened.module
+    if isinstance(opened, StoredProgram):
+        return copy_of(opened.module) if is_callers else opened.module
+    return copy_of(opened) if isinstance(opened, ModuleOp) else opened.clone()
 
 
 @overload

@@ -31,7 +31,7 @@ def makes_choices(module: ModuleOp) -> bool:
         if isinstance(op, DefinedOp) and not is_op(op, pd.cast) and (results := _tensors(op.results)):
             read = [tensor for index, tensor in enumerate(op.call.metas) if index not in op.call.shape_only]
             gives_indices = any(tensor.dtype.kind == "i" for tensor in results)
-            is_random = any(spec.is_random_key for spec in op.DEFINITION.attributes)
+            is_random = bool(op.DEFINITION.random_keys)
             if gives_indices and not is_random and read and is_float(read[0].dtype) and not op.DEFINITION.in_place:
                 return True
     return False

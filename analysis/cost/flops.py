@@ -98,6 +98,8 @@ def flops_of_call(call: Call, results: tuple[Meta | None, ...], used: tuple[bool
     if loops is not None:
         times = min(sum(used), 2) if call.op.forward else 1
         return 2 * times * sum(elements(lengths, dynamic_size) for lengths in loops)
+    if (keyless := call.without_keys()) is not call:
+        return flops_of_call(keyless, results, used, dynamic_size)
     if call.op.in_place is True or call.body is None:
         return 0
 

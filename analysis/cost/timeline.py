@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from ...dialects.dist.jobs import SCHEDULED, Action, Key, Schedule, job_needs
+from ...dialects.dist.jobs import SCHEDULED, Action, Key, Schedule
 from ...dialects.dist.pipeline import Pipeline
 
 
@@ -35,7 +35,7 @@ def play(pipeline: Pipeline, durations: Mapping[Operation, float]) -> Timeline:
     """`durations` holds how long one run of each scheduled job takes."""
     by_key = {(job.stage, job.kind, job.chunk): durations[job] for job in pipeline.jobs if job.kind in SCHEDULED}
     stages: list[list[Interval]] = []
-    for stage, ends in enumerate(pipeline.schedule.timeline(job_needs(pipeline.jobs), by_key)):
+    for stage, ends in enumerate(pipeline.schedule.timeline(pipeline.needs, by_key)):
         stages.append([Interval(action, end - by_key[stage, action.kind, action.chunk], end) for action, end in ends])
     return Timeline(stages)
 

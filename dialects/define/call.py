@@ -24,7 +24,7 @@ OPERAND_SIZES = "operandSegmentSizes"
 RESULT_SIZES = "resultSegmentSizes"
 
 
-def _as_key(attributes: dict[str, Any]) -> ByText:
+def _as_key(attributes: Mapping[str, Any]) -> ByText:
     return by_text(attributes, repr(list(attributes.values())))
 
 
@@ -36,12 +36,11 @@ def _defaults(op: Op) -> ByText:
 class Call:
     """`sizes` counts the tensors of each operand, then of each `Fed` attribute. `metas` lists them all, flat."""
 
-    def __init__(self, op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], key: ByText) -> None:
+    def __init__(self, op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], attributes: Mapping[str, Any]) -> None:
         self.op = op
         self.sizes = sizes
         self.metas = metas
-        self._key = key
-        self.attributes: Mapping[str, Any] = key.value
+        self.attributes = attributes
         self.operand_count = sum(sizes[: len(op.operands)])
         for spec, tensor in zip(_operand_specs(op, sizes), metas):
             if not spec.kind.accepts(tensor.dtype):
@@ -56,14 +55,25 @@ class Call:
 
     @staticmethod
     def flat(op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], attributes: Mapping[str, Any]) -> Call:
-        return _intern(op, sizes, metas, _as_key(op.complete(attributes)) if attributes else _defaults(op))
+        if not attributes:
+            return _intern(op, sizes, metas, _defaults(op))
+        return _call(op, sizes, metas, op.complete(attributes))
 
     def with_metas(self, metas: tuple[Meta, ...]) -> Call:
-        return self if metas == self.metas else _intern(self.op, self.sizes, metas, self._key)
+        if metas == self.metas:
+            return self
+        if self.op.is_named:
+            return Call(self.op, self.sizes, metas, self.attributes)
+        return _intern(self.op, self.sizes, metas, self._key)
 
     def with_attributes(self, **changed: Any) -> Call:
         """The new values must be in canonical form."""
-        return _intern(self.op, self.sizes, self.metas, _as_key({**self.attributes, **changed}))
+        return _call(self.op, self.sizes, self.metas, {**self.attributes, **changed})
+
+    def without_keys(self) -> Call:
+        """Each layer's random op has its own key, on which no shape, split or cost depends."""
+        keys = [name for name in self.op.random_keys if self.attributes[name]]
+        return self.with_attributes(**dict.fromkeys(keys, 0)) if keys else self
 
     def nest(self, flat: Sequence[Any]) -> list[Any]:
         """One entry for each operand: an item, a list of them, or None."""
@@ -92,6 +102,10 @@ class Call:
         return {spec.name: entry for spec, entry in zip(self.op.operands, self.nest(flat))}
 
     @cached_property
+    def _key(self) -> ByText:
+        return _as_key(self.attributes)
+
+    @cached_property
     def properties(self) -> dict[str, Attribute]:
         return _properties(self.op, self.sizes, self._key)
 
@@ -105,8 +119,8 @@ class Call:
     def shape_only(self) -> frozenset[int]:
         """The operands whose data is read neither here nor by Paddle's kernel."""
         declared = _declared_shape_only(self.op, self.sizes)
-        if self.op.is_fused and self.body:
-            return declared | (self.body.unread - self._read_by_kernel())
+        if self.op.is_fused and (body := self.without_keys().body):
+            return declared | (body.unread - self._read_by_kernel())
         return declared
 
     def _read_by_kernel(self) -> set[int]:
@@ -127,16 +141,15 @@ class Call:
     def relation(self) -> Relation | None:
         """None if the results' shapes depend on values that are known only at run time."""
         op = self.op
+        if op.random_keys and (keyless := self.without_keys()) is not self:
+            return keyless.relation
         source = self._dims_source()
         if source is None or op.is_fused:  # a body sees the sizes
             return self._relate([])
         # Calls that differ only in what the relation does not read, such as a name, share it.
-        if op.dims_function is None:
-            attributes = self._key
-        else:
-            attributes = repr([self.attributes.get(name) for name in parameter_names(source)])
+        read = self._key if op.dims_function is None else tuple(map(self.attributes.get, parameter_names(source)))
         pattern, sizes = size_pattern(self.metas)
-        shared = _shared_template(op, source, self.sizes, pattern, attributes)
+        shared = _shared_template(op, source, self.sizes, pattern, read)
         return shared[0].filled(self.metas, sizes) if shared else self._relate(shared)
 
     def _relate(self, templates: list[Template]) -> Relation | None:
@@ -209,7 +222,16 @@ class Call:
         return nest_results(self.op, relation.result_sizes, relation.result_metas)
 
 
-_intern = interned(Call)
+@interned
+def _intern(op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], key: ByText) -> Call:
+    call = Call(op, sizes, metas, key.value)
+    call._key = key
+    return call
+
+
+def _call(op: Op, sizes: tuple[int, ...], metas: tuple[Meta, ...], attributes: Mapping[str, Any]) -> Call:
+    """No two ops of a program have one name, so the calls of those are not worth sharing."""
+    return Call(op, sizes, metas, attributes) if op.is_named else _intern(op, sizes, metas, _as_key(attributes))
 
 
 @lru_cache(maxsize=CACHE_SIZE)

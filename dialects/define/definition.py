@@ -70,12 +70,15 @@ class Op:
         self.operands, self.attributes = read_signature(function)
         self.attribute = {spec.name: spec for spec in self.attributes}
         self.fed = tuple(spec for spec in self.attributes if spec.fed)
+        self.random_keys = tuple(spec.name for spec in self.attributes if spec.is_random_key)
         self.results: tuple[ResultSpec, ...] = result_specs(results)
         self.has_list_result = any(spec.is_list for spec in self.results)
         self.overwrites = dict(overwrites or {})
         self.in_place = in_place
         self.commutative = commutative
         self.effect = effect
+        self.is_named = effect and "name" in self.attribute
+        """Whether it is an input, a state or a result of the program."""
         self.exact = exact
         self.kernel: Function = function
         self.body_function: Function | None = None

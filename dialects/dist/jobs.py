@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Self
 
 from xdsl import irdl
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation, Region
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import MemoryWriteEffect
 from xdsl.utils.exceptions import VerifyException
 
-from ..ir.xdsl_internals import FastOperation
+from ..ir.xdsl_internals import FastOperation, create_op
 from ..define.kinds import INT64, TEXT, python_value
 from ..errors import ShapeError
 from ..ir.control_flow import yielded
@@ -48,9 +48,11 @@ class JobOp(FastOperation):
     traits = irdl.traits_def(MemoryWriteEffect())
 
     @classmethod
-    def of(cls, kind: str, stage: int, chunk: int, **fields: Any) -> Self:
-        numbers = {"stage": INT64.encode(stage), "chunk": INT64.encode(chunk)}
-        return cls.create(properties={"kind": TEXT.encode(kind), **numbers}, **fields)
+    def of(cls, kind: str, stage: int, chunk: int, body: Region, result_types: Sequence[Attribute]) -> Self:
+        job = create_op(cls, (), result_types, {})
+        job.properties = {"kind": TEXT.encode(kind), "stage": INT64.encode(stage), "chunk": INT64.encode(chunk)}
+        job.add_region(body)
+        return job
 
     @property
     def kind(self) -> str:
@@ -85,9 +87,12 @@ class JobOp(FastOperation):
             parser.parse_punctuation("=")
             numbers.append(parser.parse_integer(allow_boolean=False, allow_negative=False))
         parser.parse_punctuation(")")
-        regions = [parser.parse_region()]
+        stage, chunk = numbers
+        body = parser.parse_region()
         attributes = parse_dictionary(parser)
-        return cls.of(kind, *numbers, regions=regions, attributes=attributes, result_types=parse_results(parser))
+        job = cls.of(kind, stage, chunk, body, parse_results(parser))
+        job.attributes.update(attributes)
+        return job
 
 
 class Action(NamedTuple):
@@ -181,14 +186,3 @@ def _plain(attribute: Any) -> Any:
 def holders(op: Operation) -> tuple[int, ...] | None:
     """The stages that hold the tensor of an input, a state or a result; None means all."""
     return python_value(op.attributes[STAGES]) if STAGES in op.attributes else None
-
-
-def job_needs(jobs: Iterable[JobOp]) -> dict[Key, list[Key]]:
-    """For each scheduled job, those whose results for the same micro-batch it reads."""
-    scheduled = [job for job in jobs if job.kind in SCHEDULED]
-    keys: dict[object, Key] = {job: (job.stage, job.kind, job.chunk) for job in scheduled}
-    needs: dict[Key, list[Key]] = {}
-    for job in scheduled:
-        producers = [keys[value.owner] for value in outer_reads(job) if value.owner in keys]
-        needs[keys[job]] = list(dict.fromkeys(producers))
-    return needs

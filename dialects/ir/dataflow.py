@@ -1,6 +1,7 @@
 """What an op reads, and whether anything reads it. `analysis/` builds on these; they are here for the dialects' use."""
 
 from collections.abc import Callable, Container, Sequence
+from itertools import chain
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -22,7 +23,7 @@ def values_read(op: Operation) -> Sequence[SSAValue]:
     """The operands of an op, and of the ops in its regions."""
     if not op.regions:
         return operands_of(op)
-    return [value for inner in with_inner_ops(op) for value in operands_of(inner)]
+    return list(chain.from_iterable(map(operands_of, with_inner_ops(op))))
 
 
 def data_read(op: Operation) -> Sequence[SSAValue]:
@@ -57,8 +58,8 @@ def data_uses(value: SSAValue, most: int = 2, ignored: Container[Operation] = ()
 def outer_reads(op: Operation) -> list[SSAValue]:
     """The results of other ops in its own block that an op, or an op within it, reads. Each is listed once."""
     block = op.parent
-    values = dict.fromkeys(values_read(op))
-    return [value for value in values if value.owner.parent is block and type(value.owner) is not Block]
+    outer = [value for value in values_read(op) if value.owner.parent is block and type(value.owner) is not Block]
+    return list(dict.fromkeys(outer))
 
 
 def is_unused(op: Operation) -> bool:

@@ -103,6 +103,14 @@ class DefinedOp(FastOperation):
             self._call = call
         return call
 
+    def set_attributes(self, **changed: Any) -> None:
+        """The new values must be in canonical form, and leave the result types as they are."""
+        call = self.call.with_attributes(**changed)
+        if self._properties is None:
+            self._call = self._last_call = call
+        else:
+            self._properties.update(call.properties)
+
     def _forget_derived(self) -> None:
         self._call = None
 
@@ -151,9 +159,8 @@ class DefinedOp(FastOperation):
 
     def __getitem__(self, name: str) -> Any:
         call = self.call
-        if name in call.attributes:
-            return call.attributes[name]
-        return call.named(tuple(operands_of(self)))[name]
+        attributes = call.attributes
+        return attributes[name] if name in attributes else call.named(operands_of(self))[name]
 
     def check(self) -> None:
         """Raise ShapeError unless the result types are those that the operands and attributes give."""

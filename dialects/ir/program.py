@@ -1,14 +1,18 @@
 """A program is a module with one function. Its inputs, state and results are named ops in that function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from xdsl.dialects import builtin, func
-from xdsl.ir import Block, Operation, Region
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ..define.definition import Op
 from ..errors import PirkitError
 from .operation import DefinedOp
 from .places import place
+from .xdsl_internals import append, replace_operands
+
+_OpT = TypeVar("_OpT", bound=Operation)
 
 
 def new_program(block: Block) -> builtin.ModuleOp:
@@ -57,7 +61,35 @@ def ops_in(block: Block) -> Iterator[Operation]:
         op = following
 
 
+def copy_of(op: _OpT, copies: dict[SSAValue, SSAValue] | None = None) -> _OpT:
+    """As `op.clone(copies)`, in half the time for a whole program."""
+    copies = {} if copies is None else copies
+    copy = _copy_in_order(op, copies)
+    for region in copy.regions:
+        for block in region.blocks:
+            for inner in ops_in(block):
+                replace_operands(inner, copies)  # one that is read before it is defined
+    return copy
+
+
+def _copy_in_order(op: _OpT, copies: dict[SSAValue, SSAValue]) -> _OpT:
+    if any(len(region.blocks) != 1 or region.block.args for region in op.regions):
+        return op.clone(copies)
+    copy = op.clone_without_regions(copies)
+    for region, new_region in zip(op.regions, copy.regions):
+        block = Block()
+        for inner in ops_of_block(region.block):
+            append(block, _copy_in_order(inner, copies) if inner.regions else inner.clone_without_regions(copies))
+        new_region.add_block(block)
+    return copy
+
+
+def of_kind(ops: Iterable[Any], *definitions: Op) -> list[DefinedOp]:
+    """The ops that have one of these definitions."""
+    classes = {definition.cls for definition in definitions}
+    return [op for op in ops if type(op) in classes]
+
+
 def ops_of_kind(block: Block, *definitions: Op) -> list[DefinedOp]:
-    """The block's own ops that have one of these definitions."""
-    names = {definition.name for definition in definitions}
-    return [op for op in ops_of_block(block) if op.name in names and isinstance(op, DefinedOp)]
+    """Among the block's own."""
+    return of_kind(ops_of_block(block), *definitions)

@@ -131,7 +131,7 @@ def create_op(
     attributes: Mapping[str, Attribute],
     location: Any = None,
 ) -> _OpT:
-    """`cls.create` for an op without regions or successors, in half the time. The caller sets its properties."""
+    """`cls.create` for an op without successors, in half the time. The caller adds properties and regions."""
     op = _new(cls)
     _start_reading(op, operands)
     results: list[OpResult] = []

@@ -18,7 +18,7 @@ from ...dialects.dist.program import is_local, mesh_of
 from ...dialects.errors import PirkitError, PirkitWarning
 from ...dialects.interface import Variable, interface, unfold
 from ...dialects.ir.places import place
-from ...dialects.ir.program import main_function, ops_in
+from ...dialects.ir.program import copy_of, main_function, ops_in
 from ...dialects.ps.job import expect_no_job
 from ...dialects.types import DYNAMIC, is_half
 from ..files import Content
@@ -97,7 +97,7 @@ def _unfolded(program: ModuleOp) -> ModuleOp:
     """With no weights to fold, the file must run from the original ones."""
     if not any(variable.derivation for variable in interface(main_function(program)).state.values()):
         return program
-    program = program.clone()
+    program = copy_of(program)
     unfold(main_function(program))
     return program
 

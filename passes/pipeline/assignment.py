@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from ...analysis.training_step import Role, analyse
+from ...analysis.training_step import Role, roles_of
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.ir.operation import DefinedOp
 from .backward import Chunks, backward_chunks
@@ -62,7 +62,7 @@ class Assignment:
 
     def assign(self, splits_backward: bool, remove_dead_code: Callable[[], None]) -> None:
         block = self._function.body.block
-        roles = analyse(self._function).roles
+        roles = roles_of(self._function)
         scheduled = [op for op in roles if op in self.flow.varying and op not in self.flow.repeatable]
         self._assign_forward([op for op in scheduled if roles[op] is Role.FORWARD])
 

@@ -128,7 +128,7 @@ class _Cutter:
             body = self._bodies[job]
             if guard is not None and job.kind == "O":
                 guard.close(body)
-            job_op = _job_op(job, body)
+            job_op = enclose(body, partial(JobOp.of, job.kind, job.stage, job.chunk, Region(body)))
             self._block.add_op(job_op)
             readers = [reader for result in job_op.results for reader, _ in uses_of(result)]
             self._block.add_ops(filter(is_accumulation, readers))
@@ -184,11 +184,6 @@ class _Cutter:
         if tensor.is_static:
             with Builder(self._bodies[job], like=op):
                 op.operands[index] = pd.full(shape=tensor.shape, value=0, dtype=tensor.dtype).value
-
-
-def _job_op(job: JobKey, body: Block) -> JobOp:
-    regions = [Region(body)]
-    return enclose(body, lambda types: JobOp.of(job.kind, job.stage, job.chunk, result_types=types, regions=regions))
 
 
 def _place_interface(function: func.FuncOp) -> None:

@@ -10,8 +10,8 @@ from functools import cached_property
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import data_producers, producers
+from ...analysis.training_step import gradient_positions
 from ...dialects.define.definition import dist, pd
-from ...dialects.define.dims import flatten
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
 from ...dialects.dist.placement import MICRO, Mesh
@@ -107,9 +107,7 @@ def gradient_operands(op: DefinedOp) -> list[int]:
     """The positions of the gradients that a grad op takes, in which it is linear. Any other op has none."""
     if op.DEFINITION.forward is None and not op.name.endswith("_grad"):
         return []
-    positions = op.call.named(list(range(len(op.operands))))
-    gradients = [entry for name, entry in positions.items() if name.endswith("_grad") and entry is not None]
-    return list(flatten(gradients))
+    return list(gradient_positions(op.call))
 
 
 def describe_reader(op: Operation) -> str:

@@ -13,11 +13,11 @@ from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.placement import MICRO, Axes, Mesh, Placement
 from ...dialects.dist.program import MESH, mesh_of
 from ...dialects.errors import PirkitError, suggest
-from ...dialects.interface import Variable, interface
+from ...dialects.interface import Variable, is_state, named_ops, variables_of
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe, place
-from ...dialects.ir.program import ops_in, ops_of_kind
+from ...dialects.ir.program import copy_of, of_kind, ops_in, ops_of_kind
 from ...dialects.types import DYNAMIC, meta_of
 from ...drr.rewriter import apply_patterns
 from ...spmd.annotation.constraints import constrain, insert_after
@@ -38,23 +38,25 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
     for op in ops_of_kind(block, pd.divide_grad, pd.multiply_grad):
         _simplify_scalar_gradient(op)
     mesh = mesh_of(function)
-    named = interface(function)
+    inputs, state, fetches = map(variables_of, named_ops(function)[:3])
     placements = solve(function)
     stage_axis = settings_of(function)["axis"]
-    batch_dims = _batch_dims(function, named.inputs)
+    batch_dims = _batch_dims(function, inputs)
     if not batch_dims and count > 1:
         raise PirkitError(f"{place(function)}: no input has a batch dimension to cut into {count} micro-batches")
 
-    inner_constraints = [op for op in ops_in(block) if isinstance(op, DefinedOp) and _constrains_inner_value(op)]
+    inner_constraints = list(filter(_constrains_inner_value, of_kind(ops_in(block), dist.shard_tensor, dist.reshard)))
     function.attributes[MESH] = MeshAttr(Mesh((*mesh.names, MICRO), (*mesh.sizes, count)))
-    for variable in (*named.inputs.values(), *named.state.values(), *named.fetches.values()):
+    for variable in (*inputs.values(), *state.values(), *fetches.values()):
         op, name = variable.op, variable.name
         (placement,) = placements[op].results or placements[op].operands
         assert placement is not None
         if stage_axis in placement.axes:
             raise PirkitError(f"{describe(op)}: {name!r} is split over {stage_axis!r}, the axis of the stages")
+        if placement.is_replicated and is_state(op) and is_one_number(variable.value):
+            continue  # nothing can split it
         value = constrain(variable, placement)
-        if variable is not named.inputs.get(name) or name not in batch_dims:
+        if variable is not inputs.get(name) or name not in batch_dims:
             continue
         dim = batch_dims[name]
         size = variable.meta.shape[dim]
@@ -70,9 +72,7 @@ def split_batch(function: func.FuncOp, count: int, local_statistics: bool) -> No
 
 def _constrains_inner_value(op: DefinedOp) -> bool:
     """An input's or a state's own constraint says how it is stored; any other applies to each micro-batch."""
-    if is_op(op, dist.shard_tensor):
-        return not is_source(op.operands[0].owner)
-    return is_op(op, dist.reshard)
+    return op.DEFINITION is dist.reshard or not is_source(op.operands[0].owner)
 
 
 def _extend_constraints(function: func.FuncOp, constraints: Sequence[DefinedOp]) -> None:
@@ -92,7 +92,7 @@ def _extend_constraints(function: func.FuncOp, constraints: Sequence[DefinedOp])
 def _unconstrained_placements(function: func.FuncOp, constraints: Sequence[DefinedOp]) -> dict[Operation, Placement]:
     """Where each constraint's value would be without any of them."""
     copies: dict[SSAValue, SSAValue] = {}
-    clone = function.clone(copies)
+    clone = copy_of(function, copies)
     values = {op: copies[op.operands[0]] for op in constraints}
     bypassed: dict[SSAValue, SSAValue] = {}
     for op in constraints:

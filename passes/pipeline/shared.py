@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from ...analysis.dataflow import backward_slice, forward_slice, producers, values_read
 from ...analysis.dead_code import erase_dead_chains
 from ...analysis.state import Family, Kind, families
-from ...analysis.training_step import Role, Roles, analyse, is_fused_update
+from ...analysis.training_step import Role, Roles, is_fused_update, roles_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import settings_of
 from ...dialects.dist.program import mesh_of
@@ -42,7 +42,7 @@ class AutoParallelSyncSharedParamsPass(Pass):
         if axis not in mesh.names:
             return
         expand_all(function.body.block, is_fused_update)
-        roles = analyse(function).roles
+        roles = roles_of(function)
         layout = Layout.of(function)
         if "stages" in settings:
             layout = layout._replace(rounds=max(len(settings["stages"]) // layout.stages, 1))

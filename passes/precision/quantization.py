@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from ...analysis.training_step import Role, analyse, source_of
+from ...analysis.training_step import Role, roles_of, source_of
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import python_value
 from ...dialects.errors import PirkitError
@@ -89,7 +89,7 @@ class QuantizationPass(Pass):
                 )
 
     def _layers(self, function: func.FuncOp) -> dict[Operation, int]:
-        roles = analyse(function).roles
+        roles = roles_of(function)
         axes = {op: axis for op in roles if roles[op] is Role.FORWARD and (axis := _channel_axis(op)) is not None}
         names = {op: f"{python_value(op.attributes.get(LAYER_PATH, ''))} {_weight_name(op.operands[1])}" for op in axes}
         for pattern in self.not_quant_pattern:

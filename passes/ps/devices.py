@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from ...analysis.dataflow import backward_slice, producers
-from ...analysis.training_step import Role, analyse, is_update
+from ...analysis.training_step import Role, is_update, roles_of
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import TEXT, python_value
 from ...dialects.errors import require, suggest
@@ -78,7 +78,7 @@ def label_devices(function: func.FuncOp, globs: Mapping[str, str] = {}) -> dict[
     ops = [op for op in own_ops(function) if not is_source(op) and not is_sink(op)]
     if not globs and not any(map(device_of, ops)):
         return dict.fromkeys(ops, CPU)
-    roles = analyse(function).roles
+    roles = roles_of(function)
     forward = [op for op in ops if roles[op] is Role.FORWARD and not op.name.startswith("dist.")]
     found = {op: device_of(op) for op in ops if device_of(op)} | _from_globs(forward, globs)
     found, is_forward = dict.fromkeys(forward, CPU) | found, set(forward).__contains__

@@ -9,7 +9,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from ...analysis.dataflow import backward_slice, data_read, forward_slice, values_read
 from ...analysis.dead_code import dead_ops
-from ...analysis.training_step import Role, Roles, analyse, is_grad_op
+from ...analysis.training_step import Role, Roles, is_grad_op, roles_of
 from ...dialects.define.definition import pd
 from ...dialects.define.kinds import INT32, python_value
 from ...dialects.errors import PirkitError
@@ -154,7 +154,7 @@ class RecomputePass(Pass):
             raise PirkitError(f"{place(function)}: {self.name}: {error}") from None
 
     def _recompute(self, function: func.FuncOp, report: Report) -> None:
-        roles = analyse(function).roles
+        roles = roles_of(function)
         if not any(map(is_grad_op, roles)):
             raise PirkitError("the program has no backward pass")
         if any(BACKWARD_ID in op.attributes for op in roles):

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, OpResult
 
 from ...analysis.cost.sizes import assumed_bytes
 from ...analysis.dataflow import data_read, forward_slice
-from ...analysis.training_step import Role, Roles, analyse
+from ...analysis.training_step import Role, Roles, roles_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import MICRO
 from ...dialects.dist.program import has_sub_meshes
@@ -38,7 +38,7 @@ class RegatherActivationsPass(Pass):
         gathers = [op for op in block.ops if isinstance(op, DefinedOp) and self._is_large_gather(op)]
         if not gathers or has_sub_meshes(function):
             return
-        roles = analyse(function).roles
+        roles = roles_of(function)
         position = {op: index for index, op in enumerate(roles)}
         on_inputs = forward_slice(block, [variable.op for variable in interface(function).inputs.values()])
         for gather in gathers:

@@ -32,9 +32,9 @@ from ...dialects.ir.control_flow import IfOp
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
-from ...dialects.ir.program import ops_in
+from ...dialects.ir.program import of_kind, ops_in, ops_of_kind
 from ...dialects.types import is_float
-from ...spmd.annotation.constraints import constrain, insert_after
+from ...spmd.annotation.constraints import annotation_of, constrain, insert_after, requested_placement
 from ...spmd.moves import split_further
 from ...spmd.propagation.solver import solve
 from ...spmd.propagation.sub_meshes import assign_sub_meshes
@@ -91,7 +91,7 @@ class ShardingPass(Pass):
     def _check(self, function: func.FuncOp, step: TrainingStep) -> None:
         if self.stage not in (1, 2, 3):
             raise PirkitError(f"{self.name}: stage is {self.stage}, but must be 1, 2 or 3")
-        state = named_ops(function).state
+        state = named_ops(function).state if self.exclude else {}
         for name in self.exclude:
             if name not in state:
                 raise PirkitError(f"{self.name}: there is no parameter {name!r}{suggest(name, state)}")
@@ -130,15 +130,11 @@ def _split_axis(function: func.FuncOp, axis: str, degree: int) -> None:
     for op in _annotations(ops_in(function.body.block)):
         old: Placement = op["placement"]
         partial = sorted((part, kind) for name, kind in old.partial for part in parts(name))
-        _set_placement(op, Placement(tuple(map(in_parts, old.dims)), tuple(partial)))
+        op.set_attributes(placement=Placement(tuple(map(in_parts, old.dims)), tuple(partial)))
 
 
 def _annotations(ops: Iterable[Operation]) -> list[DefinedOp]:
-    return [op for op in ops if isinstance(op, DefinedOp) and is_op(op, dist.shard_tensor, dist.reshard)]
-
-
-def _set_placement(annotation: DefinedOp, placement: Placement) -> None:
-    annotation.properties["placement"] = annotation.DEFINITION.attribute["placement"].kind.encode(placement)
+    return of_kind(ops, dist.shard_tensor, dist.reshard)
 
 
 def _reshard_operand(op: Operation, index: int, placement: Placement) -> None:
@@ -163,8 +159,11 @@ class _Sharder:
         self._axis = axis
         self._mesh = mesh_of(function)
         self._block = function.body.block
-        self._writes = named_ops(function).writes
-        self._placements = solve(function)
+        self._writes = {op["name"]: op for op in ops_of_kind(self._block, pd.write_back)}
+        annotations = {name: annotation_of(family.parameter.value) for name, family in found.items()}
+        self._asked = {name: requested_placement(op, self._mesh) for name, op in annotations.items() if op}
+        needs_propagation = stage > 1 or len(self._asked) < len(found)
+        self._placements = solve(function) if needs_propagation else {}
         self._sub_meshes = assign_sub_meshes(function)
         self._gradients = raw_gradients(step, found)
         dead = dead_ops(self._block)
@@ -174,7 +173,7 @@ class _Sharder:
     def shard(self, family: Family) -> bool:
         """Gives whether it did."""
         parameter = family.parameter
-        whole = self._placements[parameter.op].results[0]
+        whole = self._asked.get(parameter.name) or self._placements[parameter.op].results[0]
         if whole is None or not self._may_shard(family, whole):
             return False
         sharded = self._sharded(whole, parameter.meta.shape)
@@ -212,8 +211,7 @@ class _Sharder:
     def _scatter(self, gradient: SSAValue, sharded: Placement) -> None:
         """From stage 2 on, a whole gradient is not even kept between micro-batches."""
         assert isinstance(gradient, OpResult)
-        made = self._placements[gradient.op].results[gradient.index]
-        if self._stage > 1 and made is not None:
+        if self._stage > 1 and (made := self._placements[gradient.op].results[gradient.index]):
             over_micro_batches = tuple(entry for entry in made.partial if entry[0] == MICRO)
             sharded = Placement(sharded.dims, over_micro_batches)
         scatter = insert_after(gradient, lambda value: dist.reshard(value, placement=sharded)).owner
@@ -228,7 +226,7 @@ class _Sharder:
 
         for annotation in _annotations(backward_slice([self._writes[merged.name]], is_accumulating)):
             if self._stage > 1:
-                _set_placement(annotation, sharded)
+                annotation.set_attributes(placement=sharded)
                 continue
             for use in list(annotation.results[0].uses):
                 if use.operation.parent is not self._block:

@@ -1,7 +1,5 @@
 """What building must know of a whole program, kept so that adding an op takes constant time."""
 
-from functools import lru_cache
-
 from xdsl import ir
 from xdsl.dialects.builtin import ModuleOp
 
@@ -14,10 +12,9 @@ ROLES = {pd.data: READ, pd.parameter: READ, pd.fetch: FETCH, pd.write_back: WRIT
 """The ops that have names. A name is unique within its role."""
 
 
-@lru_cache(maxsize=1024)
 def key_names(op: Op) -> tuple[str, ...]:
     """The attributes that choose a random op's stream. A grad op takes those of its forward op."""
-    return () if op.forward else tuple(spec.name for spec in op.attributes if spec.is_random_key)
+    return () if op.forward else op.random_keys
 
 
 class Index:

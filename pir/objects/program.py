@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.errors import PirkitError, ShapeError, suggest
 from ...dialects.interface import Interface, stored_state
-from ...dialects.ir.program import main_function, new_program
+from ...dialects.ir.program import copy_of, main_function, new_program
 from ...dialects.ps.job import interface_of
 from ...dialects.types import is_half, show_shape
 from ...dialects.verification import verify
@@ -68,7 +68,7 @@ class ProgramBase:
     def clone(self, mapping: IrMapping | None = None) -> Self:
         """A copy, which shares the arrays of the weights. `mapping` receives each value's copy."""
         values: dict[ir.SSAValue, ir.SSAValue] = {}
-        copy = self.from_module(self.module.clone(values), self.weights)
+        copy = self.from_module(copy_of(self.module, values), self.weights)
         copy.random_seed = self.random_seed
         if mapping is not None:
             mapping._values.update(values)

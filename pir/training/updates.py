@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from ...analysis.training_step import Role, is_update, source_of
 from ...dialects.collector import collector_paused
 from ...dialects.define.definition import Op, dist, pd
-from ...dialects.define.kinds import INT32
+from ...dialects.define.kinds import BOOLS, INT32
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.interface import is_state
 from ...dialects.ir.builder import Symbol
@@ -24,6 +24,7 @@ from ..objects.graph import Operation, Program, Value
 from ..objects.handles import users_line
 from ..objects.index import READ, WRITE
 from ..objects.insertion import program_guard
+from ..objects.value import STOP_GRADIENT
 from .backward import Named, append_backward, program_of
 from .clipping import GradientClip, L1Decay, L2Decay
 
@@ -32,6 +33,7 @@ Parameters = Sequence[Named] | None
 Decay = float | L1Decay | L2Decay | None
 Clip = GradientClip | None
 Pairs = list[tuple[Value, Value | None]]
+_STOPPED = BOOLS.encode((True,))
 
 
 @dataclass(frozen=True)
@@ -197,5 +199,5 @@ def _new_state(
 ) -> tuple[str, Symbol]:
     name = builder.index.new_name(READ, f"{stem}_")
     made = pd.data(name=name, shape=shape, dtype=dtype, persistable=True, **first)
-    Value(made.value).stop_gradient = True
+    made.value.owner.attributes[STOP_GRADIENT] = _STOPPED
     return name, made

@@ -75,10 +75,16 @@ def constrain(variable: Variable, placement: Placement) -> SSAValue:
             annotated = dist.shard_tensor(op.operands[0], placement=placement).value
         op.operands = [annotated]
         return annotated
-    while earlier := annotation_of(variable.value):
+    earlier = annotation_of(variable.value)
+    is_in_place = earlier is op.next_op and len(uses_of(variable.value)) == 1
+    if earlier and is_in_place and earlier.attributes.get(ON) == op.attributes.get(ON):
+        earlier.set_attributes(placement=placement)
+        return earlier.results[0]
+    while earlier:
         if ON in earlier.attributes:  # only the split is replaced, not the ranks that hold it
             op.attributes[ON] = earlier.attributes[ON]
         earlier.results[0].replace_all_uses_with(variable.value)
         earlier.detach()
         earlier.erase()
+        earlier = annotation_of(variable.value)
     return insert_after(variable.value, partial(_annotate, placement=placement))

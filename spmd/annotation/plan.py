@@ -18,7 +18,7 @@ from ...dialects.dist.placement import Placement
 from ...dialects.dist.program import MESH, is_local, mesh_of
 from ...dialects.dist.submeshes import SubMeshAttr
 from ...dialects.errors import PirkitError, ShapeError, suggest
-from ...dialects.interface import Variable, interface
+from ...dialects.interface import Variable, named_ops, variables_of
 from ...dialects.ir.builder import ON
 from ...dialects.ir.places import place
 from ...dialects.ir.program import functions
@@ -132,8 +132,10 @@ def _annotate_function(function: func.FuncOp, plan: Plan) -> None:
         raise PirkitError(f"{plan.file}: the mesh is {plan.mesh}, but the program already has {mesh}")
 
     # All globs are resolved before the first edit, so that a bad plan leaves the program as it was.
-    named = interface(function)
-    variables = [*named.inputs.values(), *named.state.values(), *named.fetches.values()]
+    named = named_ops(function)
+    variables = [
+        variable for ops in (named.inputs, named.state, named.fetches) for variable in variables_of(ops).values()
+    ]
     placements = _variable_placements(plan, variables)
     sub_meshes = _listed(plan.submesh, variables, f"{plan.file}: [submesh]")
     activations = _activation_placements(plan, function)

@@ -115,7 +115,9 @@ class Rule:
             dims = tuple([assignment.get(factor, ()) for factor in factors])
             return _shared_placement(dims, tuple(sorted(partial)) if partial else ())
 
-        operands = [placed(own, kept if index in group else ()) for index, own in enumerate(self.relation.operands)]
+        operands = list(map(placed, self.relation.operands))
+        for index in group:
+            operands[index] = placed(self.relation.operands[index], kept)
         results: list[Placement | None] = []
         for factors, pending in zip(self.relation.results, self.relation.pending):
             reduced = [(axis, kind) for factor, kind in pending for axis in assignment.get(factor, ())]
@@ -223,5 +225,7 @@ def rule_for(call: Call) -> Rule | None:
     """None if the op's shapes are known only at run time; it then needs all its operands replicated."""
     if call.relation is None:
         return None
+    if (keyless := call.without_keys()) is not call:
+        return rule_for(keyless)
     has_body = call.op.body_function is not None and call.operand_count == len(call.metas)
     return Rule(call.relation, can_partition=call.op in PARTITIONERS or has_body)

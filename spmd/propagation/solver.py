@@ -78,7 +78,8 @@ class _Problem:
 
     def other_policies(self, plain: Propagation) -> list[Policy]:
         """The policies that could beat the plain one. Both are for constraints on activations."""
-        constrained = [node.requested for node in plain.graph.constraint_nodes() if _constrains_activation(node)]
+        inner = [node for node in plain.graph.constraint_nodes() if node.operand not in self.constraints]
+        constrained = [node.requested for node in inner if _constrains_activation(node)]
         if not constrained:
             return []
         policies = [Policy(splits_eagerly=True)]

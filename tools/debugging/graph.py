@@ -9,7 +9,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...analysis.training_step import Role, analyse, is_grad_op
+from ...analysis.training_step import Role, is_grad_op, roles_of
 from ...dialects.define.definition import AT_RUN_TIME, pd
 from ...dialects.define.signature import REQUIRED
 from ...dialects.dist.jobs import JobOp, is_pipelined
@@ -92,7 +92,7 @@ def _phases(function: func.FuncOp) -> dict[Operation, _Path]:
     """Of a training step. A layer drawn with its own gradient would make every edge a cycle."""
     if len(function.body.blocks) > 1 or is_pipelined(function) or not is_grad_op(function):
         return {}
-    return {op: (_PHASES[role],) for op, role in analyse(function).roles.items()}
+    return {op: (_PHASES[role],) for op, role in roles_of(function).items()}
 
 
 class _Graph:

@@ -37,7 +37,7 @@ def repeated_keys(block: Block) -> set[int]:
 
 
 def _keys(op: DefinedOp) -> list[int]:
-    return [op[spec.name] for spec in op.DEFINITION.attributes if spec.is_random_key]
+    return [op[name] for name in op.DEFINITION.random_keys]
 
 
 def seeding_refusal(block: Block, mesh: Mesh) -> Callable[[DefinedOp], str | None]:

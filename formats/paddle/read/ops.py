@@ -134,11 +134,6 @@ class _Template(NamedTuple):
     """The results whose declared type is wrong."""
 
 
-@lru_cache(maxsize=1024)
-def _random_keys(definition: Op) -> list[str]:
-    return [spec.name for spec in definition.attributes if spec.is_random_key]
-
-
 def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> DefinedOp:
     attributes, values = attributes_of(raw), scope.values
     fed = [spec for spec in definition.fed if not spec.own and spec.name not in attributes]
@@ -168,7 +163,7 @@ def _build(scope: Scope, definition: Op, raw: Json, operands: Sequence[Id]) -> D
                 supplied[attribute.name] = numbers if isinstance(attribute.kind, ListKind) else numbers[0]
         flat += tensors
         sizes.append(len(tensors))
-    for key in _random_keys(definition):
+    for key in definition.random_keys:
         supplied[key] = scope.keys = scope.keys + 1
     if (layer := attributes.get(LAYER_PATH)) is not None:
         attributes[LAYER_PATH] = _ANY_LAYER

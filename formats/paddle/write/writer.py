@@ -21,7 +21,7 @@ from ....dialects.ir.expansion import expand_all, is_foreign
 from ....dialects.ir.opaque import OpaqueOp
 from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.places import describe, place
-from ....dialects.ir.program import main_function, ops_in
+from ....dialects.ir.program import copy_of, main_function, ops_in
 from ....dialects.ir.xdsl_internals import operands_of
 from ....dialects.types import is_absent
 from ..codec import VERSION, compact, write_type
@@ -266,7 +266,7 @@ def write_paddle(module: ModuleOp) -> str:
     if function.body.block.args:
         raise PirkitError(f"{describe(function)}: Paddle's inputs are pd_op.data ops, not function arguments")
     if any(is_foreign(op) or is_ambiguous(op) for op in ops_in(function.body.block)):
-        function = function.clone()
+        function = copy_of(function)
         expand_all(function.body.block, is_foreign)
         spell_out_reshapes(function.body.block)
     region = _Writer(function).write_region(function.body.block)

@@ -40,7 +40,7 @@ class Function:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.relation = call.relation
-        self.is_random = any(spec.is_random_key for spec in call.op.attributes)
+        self.is_random = bool(call.op.random_keys)
 
     @cached_property
     def head(self) -> Head:
