@@ -132,10 +132,8 @@ def _annotate_function(function: func.FuncOp, plan: Plan) -> None:
         raise PirkitError(f"{plan.file}: the mesh is {plan.mesh}, but the program already has {mesh}")
 
     # All globs are resolved before the first edit, so that a bad plan leaves the program as it was.
-    named = named_ops(function)
-    variables = [
-        variable for ops in (named.inputs, named.state, named.fetches) for variable in variables_of(ops).values()
-    ]
+    inputs, state, fetches = map(variables_of, named_ops(function)[:3])
+    variables = [*inputs.values(), *state.values(), *fetches.values()]
     placements = _variable_placements(plan, variables)
     sub_meshes = _listed(plan.submesh, variables, f"{plan.file}: [submesh]")
     activations = _activation_placements(plan, function)

@@ -44,7 +44,7 @@ class Names:
     def __init__(self, block: Block) -> None:
         self.subjects: dict[SSAValue, Subject] = {}
         self.layers: dict[Operation, str] = {}
-        self._spreading: dict[SSAValue, tuple[int, str]] = {}
+        self._spreading: dict[object, tuple[int, str]] = {}
         """The layers that were worked out, which pass on to readers, each with its turn."""
         self._forward: dict[tuple[object, SSAValue], str] = {}
         self._weight_layers: dict[str, str] = {}
@@ -53,7 +53,9 @@ class Names:
             if op.regions and isinstance(op, JobOp | GroupOp):
                 self._inner.update(zip(op.results, yielded(op.body)))
             elif op.results:
-                operands = tuple(map(self.inner, operands_of(op))) if self._inner else operands_of(op)
+                operands = operands_of(op)
+                if self._inner and not self._inner.keys().isdisjoint(operands):
+                    operands = tuple(map(self.inner, operands))
                 if isinstance(op, DefinedOp):
                     self._find_subjects(op, operands)
                 if LAYER_PATH in op.attributes:
@@ -80,22 +82,30 @@ class Names:
     def _find_subjects(self, op: DefinedOp, operands: Sequence[SSAValue]) -> None:
         subjects, definition = self.subjects, op.DEFINITION
         if not operands:
-            if is_op(op, pd.parameter, pd.data):
-                role = WEIGHT if definition is pd.parameter else "state" if op["persistable"] else INPUT
-                subjects.update(dict.fromkeys(op.results, Subject(role, op["name"])))
+            if definition.is_named:
+                attributes = op.call.attributes
+                role = WEIGHT if definition is pd.parameter else "state" if attributes["persistable"] else INPUT
+                for result in op.results:
+                    subjects[result] = Subject(role, attributes["name"])
         elif definition.forward or definition.in_place:
+            results = tuple(op.results)
             for result, operand in _sources(op.call, op.result_sizes):
                 subject = subjects.get(operands[operand])
                 if subject and definition.forward is None:
-                    subjects[op.results[result]] = subject
+                    subjects[results[result]] = subject
                 elif subject and subject.role == WEIGHT:
-                    subjects[op.results[result]] = Subject(GRADIENT, subject.name)
+                    subjects[results[result]] = Subject(GRADIENT, subject.name)
         elif operands[0] in subjects:
             if op.name.startswith("dist.") or is_op(op, pd.cast, pd.assign, pd.depend, pd.add_n):
                 subjects[op.results[0]] = subjects[operands[0]]
 
     def _weights(self, operands: Sequence[SSAValue]) -> list[str]:
-        return [subject.name for subject in map(self.subjects.get, operands) if subject and subject.role == WEIGHT]
+        names: list[str] = []
+        for value in operands:
+            subject = self.subjects.get(value)
+            if subject and subject.role == WEIGHT:
+                names.append(subject.name)
+        return names
 
     def _note_layer(self, op: Operation, operands: Sequence[SSAValue]) -> None:
         definition = op.DEFINITION if isinstance(op, DefinedOp) else None
@@ -108,12 +118,20 @@ class Names:
         layer = self._layer_of_forward_op(op, operands) if self._forward else ""
         if not layer and (weights := self._weights(operands)):
             layer = self._weight_layers.get(weights[0]) or weights[0].rpartition(".")[0]
-        if not layer and (above := list(filter(None, map(self._spreading.get, operands)))):
-            if len(above) <= _MOST_JOINED or len({layer for _, layer in above}) <= _MOST_JOINED:
-                _, layer = max(above)
-        if layer:
+        if layer := layer or self._latest_layer(operands):
             self.layers[op] = layer
-            self._spreading.update(dict.fromkeys(op.results, (turn, layer)))
+            self._spreading[op] = (turn, layer)
+
+    def _latest_layer(self, operands: Sequence[SSAValue]) -> str:
+        latest_turn, latest = -1, ""
+        joined: set[str] = set()
+        for value in operands:
+            if value.owner in self._spreading:
+                turn, layer = self._spreading[value.owner]
+                joined.add(layer)
+                if turn > latest_turn:
+                    latest_turn, latest = turn, layer
+        return latest if len(joined) <= _MOST_JOINED else ""
 
     def _layer_of_forward_op(self, op: Operation, operands: Sequence[SSAValue]) -> str:
         forward = op.DEFINITION.forward if isinstance(op, DefinedOp) else None
