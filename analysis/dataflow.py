@@ -39,14 +39,14 @@ def producers(op: Operation) -> list[Operation]:
 
 def reads_only_static_shape(op: Operation, index: int) -> bool:
     """A static shape is known everywhere, so such an operand orders nothing."""
-    return isinstance(op, DefinedOp) and index in op.call.shape_only and op.call.metas[index].is_static
+    return isinstance(op, DefinedOp) and index in op.call.static_shape_only
 
 
 def values_needed(op: Operation) -> Sequence[SSAValue]:
     """What must be at hand when it runs: all that it reads, but for operands that only lend it a static shape."""
     values = values_read(op)
-    if values and isinstance(op, DefinedOp) and op.call.shape_only:
-        return [value for index, value in enumerate(values) if not reads_only_static_shape(op, index)]
+    if values and isinstance(op, DefinedOp) and (lent := op.call.static_shape_only):
+        return [value for index, value in enumerate(values) if index not in lent]
     return values
 
 

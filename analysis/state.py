@@ -14,7 +14,7 @@ from xdsl.ir import Block, OpResult, SSAValue
 
 from ..dialects.define.definition import pd
 from ..dialects.define.dims import flatten
-from ..dialects.interface import Variable, interface, is_state
+from ..dialects.interface import Variable, interface, is_state, named_ops, variables_of
 from ..dialects.ir.control_flow import WhileOp, YieldOp
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.program import ops_in
@@ -73,8 +73,8 @@ def _singular(operand: str) -> str:
 
 def families(function: func.FuncOp) -> dict[str, Family]:
     """By the parameter's name. State that belongs to no one parameter, such as the loss scale, is in none."""
-    variables = interface(function)
-    state = variables.state
+    named = named_ops(function)
+    state = variables_of(named.state)
     model_state = _state_read_by_backward(function.body.block)
     found: dict[str, Family] = {}
 
@@ -93,7 +93,7 @@ def families(function: func.FuncOp) -> dict[str, Family]:
         if is_op(state[original].op, pd.parameter):
             add(original, Member(variable, kind_of_weight(name)))
 
-    zeroed = {name for name in variables.writes if name in state and _starts_as_zeros(state[name])}
+    zeroed = {name for name in named.writes if name in state and _starts_as_zeros(state[name])}
     for operands, gradient in _updates(function.body.block):
         if "param" not in operands:
             continue
@@ -101,7 +101,7 @@ def families(function: func.FuncOp) -> dict[str, Family]:
         for operand, name in operands.items():
             if operand == "param":
                 add(parameter, Member(state[name], kind_of_weight(name), operand))
-            elif name in variables.writes:
+            elif name in named.writes:
                 kind = Kind.MASTER if operand == "master_param" else Kind.OPTIMIZER_STATE
                 add(parameter, Member(state[name], kind, operand))
         merged = _nearest_state(gradient, zeroed.__contains__) if zeroed else None

@@ -76,7 +76,7 @@ class Variable(NamedTuple):
     def sources(self) -> list["Variable"]:
         """The state that its derivation reads, which the program itself may no longer hold."""
         derivation = self.derivation
-        return [_variable_of(op) for op in derivation.sources] if derivation else []
+        return [variable_of(op) for op in derivation.sources] if derivation else []
 
     def value_in(self, given: Mapping[str, np.ndarray], within: tuple[str, ...] = ()) -> np.ndarray | None:
         """The whole tensor: as it is given, or else as it is derived. None if something that it needs is missing."""
@@ -107,7 +107,7 @@ class Variable(NamedTuple):
     def _state_named(self, name: str) -> "Variable | None":
         ops = ops_of_block(self.op.parent) if self.op.parent else ()
         reads = (op for op in ops if isinstance(op, DefinedOp) and is_state(op) and op["name"] == name)
-        return next(map(_variable_of, reads), None)
+        return next(map(variable_of, reads), None)
 
 
 def is_state(op: object) -> bool:
@@ -117,7 +117,7 @@ def is_state(op: object) -> bool:
     return op.DEFINITION is pd.parameter or (op.DEFINITION is pd.data and op.call.attributes["persistable"])
 
 
-def _variable_of(op: DefinedOp) -> Variable:
+def variable_of(op: DefinedOp) -> Variable:
     (value,) = op.results or operands_of(op)
     local = meta_of(value)
     sharded = op.attributes.get(SHARDED)
@@ -164,7 +164,7 @@ def named_ops(function: func.FuncOp) -> NamedOps:
 
 
 def variables_of(ops: Mapping[str, DefinedOp]) -> dict[str, Variable]:
-    return dict(zip(ops, map(_variable_of, ops.values())))
+    return dict(zip(ops, map(variable_of, ops.values())))
 
 
 def interface(function: func.FuncOp) -> Interface:
@@ -212,7 +212,7 @@ def unfold(function: func.FuncOp) -> None:
                 copy = source.op.clone()
                 block.insert_op_before(copy, block.first_op)
                 held[source.name] = copy.results[0]
-                waiting += [_variable_of(copy)] * bool(source.derivation)
+                waiting += [variable_of(copy)] * bool(source.derivation)
             elif isinstance(read := held[source.name].owner, DefinedOp) and variable.op.is_before_in_block(read):
                 read.detach()
                 block.insert_op_before(read, variable.op)

@@ -17,7 +17,7 @@ from .dist.placement import MICRO, Mesh, Placement, Sharded
 from .dist.program import MESH, SHARDED, has_sub_meshes, is_local, mesh_of
 from .dist.submeshes import SubMeshAttr, check_reads, is_transfer, sub_mesh_of
 from .errors import PirkitError, ShapeError, require
-from .interface import Variable, interface
+from .interface import Variable, interface, named_ops, variable_of
 from .ir.builder import ON
 from .ir.operation import DefinedOp
 from .ir.places import describe
@@ -41,15 +41,20 @@ def verify(module: builtin.ModuleOp) -> None:
 
 
 def _verify_interface(function: func.FuncOp) -> None:
-    variables = interface(function)
-    for variable in variables.state.values():
-        _verify_derivation(variable, variable.op, variables.writes)
-    for name, write in variables.writes.items():
-        read = variables.state.get(name)
-        if read is None:
-            continue
-        if not read.meta.admits(write.meta.shape, write.meta.dtype) or read.placement != write.placement:
-            raise PirkitError(f"{describe(write.op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
+    named = named_ops(function)
+    for op in named.state.values():
+        if op.call.attributes.get("derivation"):
+            _verify_derivation(variable_of(op), op, named.writes)
+    for name, op in named.writes.items():
+        if name in named.state and not _are_spelled_alike(named.state[name], op):
+            read, write = variable_of(named.state[name]), variable_of(op)
+            if not read.meta.admits(write.meta.shape, write.meta.dtype) or read.placement != write.placement:
+                raise PirkitError(f"{describe(op)}: {name!r} is {read.meta}, but {write.meta} is written to it")
+
+
+def _are_spelled_alike(read: Operation, write: Operation) -> bool:
+    (old,), (new,) = read.results, operands_of(write)
+    return old.type is new.type and read.attributes.get(SHARDED) is write.attributes.get(SHARDED)
 
 
 def _verify_derivation(variable: Variable, holder: Operation, written: Container[str]) -> None:

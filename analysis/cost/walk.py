@@ -19,7 +19,7 @@ from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, YieldOp
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import ops_of_block
 from ...dialects.ir.xdsl_internals import operands_of
-from ...dialects.types import Meta
+from ...dialects.types import Meta, meta_of_type
 from ..liveness import Lifetimes
 from ..shapes.facts import Fact, specialised
 from ..shapes.ranks import RankShapes
@@ -115,9 +115,11 @@ class Walk:
         return self._trace, yielded
 
     def new_buffer(self, value: SSAValue, is_state: bool = False) -> Buffer:
-        tensor = self.shapes.of(value, self.coordinates).tensor
-        if tensor is not None and not tensor.is_static:
-            self.unsized[value] = None
+        tensor = meta_of_type(value.type)
+        if tensor is None or not tensor.is_static:
+            tensor = self.shapes.of(value, self.coordinates).tensor
+            if tensor is not None and not tensor.is_static:
+                self.unsized[value] = None
         return Buffer(tensor, is_state)
 
     def _hold(self, buffer: Buffer) -> None:

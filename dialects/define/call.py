@@ -123,6 +123,10 @@ class Call:
             return declared | (body.unread - self._read_by_kernel())
         return declared
 
+    @cached_property
+    def static_shape_only(self) -> frozenset[int]:
+        return self.shape_only and frozenset(index for index in self.shape_only if self.metas[index].is_static)
+
     def _read_by_kernel(self) -> set[int]:
         if self.op.kernel_reads is None:
             return set()

@@ -103,9 +103,8 @@ class DefinedOp(FastOperation):
             self._call = call
         return call
 
-    def set_attributes(self, **changed: Any) -> None:
-        """The new values must be in canonical form, and leave the result types as they are."""
-        call = self.call.with_attributes(**changed)
+    def set_call(self, call: Call) -> None:
+        """Give the op other attributes. The call must have its operands' types, and give its results'."""
         if self._properties is None:
             self._call = self._last_call = call
         else:

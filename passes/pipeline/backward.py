@@ -131,7 +131,7 @@ def _originals(flow: Dataflow) -> dict[SSAValue, SSAValue]:
     """Value numbering: for each value that repeats an earlier one, the first of its kind."""
     original: dict[SSAValue, SSAValue] = {}
     first: dict[tuple[object, ...], Operation] = {}
-    for op in flow.producers:
+    for op in filter((flow.varying | flow.awaited).__contains__, flow.producers):
         if not op.results or not isinstance(op, DefinedOp) or op.DEFINITION.effect:
             continue
         operands = tuple(map(original.get, operands_of(op), operands_of(op)))

@@ -12,7 +12,7 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ...analysis.dataflow import backward_slice, outer_reads, reads_only_static_shape, values_needed
+from ...analysis.dataflow import backward_slice, outer_reads, values_needed
 from ...analysis.dead_code import is_pure, remove_dead_code
 from ...analysis.training_step import is_fused_update
 from ...dialects.define.definition import dist, pd
@@ -160,7 +160,10 @@ class _Cutter:
         def is_missing(op: Operation) -> bool:
             return op in self._repeatable and op.results[0] not in copies
 
-        wanted: list[Any] = [value.owner for value in values if value.owner in self._repeatable and value not in copies]
+        wanted: list[Any] = []
+        for value in values:
+            if value.owner in self._repeatable and value not in copies:
+                wanted.append(value.owner)
         if wanted:
             missing = backward_slice(filter(is_missing, wanted), is_missing, self._flow.producers.__getitem__)
             for op in sorted(missing, key=self._position.__getitem__):
@@ -170,9 +173,9 @@ class _Cutter:
     def _append(self, job: JobKey, op: Operation) -> None:
         """Where the op reads only the shape of another job's value, it gets zeros, so that nothing is kept or sent."""
         body = self._bodies[job]
-        for index in sorted(op.call.shape_only) if isinstance(op, DefinedOp) else ():
+        for index in sorted(op.call.static_shape_only) if isinstance(op, DefinedOp) else ():
             value = operands_of(op)[index]
-            if not reads_only_static_shape(op, index) or value.owner.parent is body:
+            if value.owner.parent is body:
                 continue
             is_stored_here = is_source(value.owner) and self._assignment.stage_of(value.owner) == job.stage
             if not is_stored_here:

@@ -5,12 +5,15 @@ An op is *varying* if its results differ between micro-batches. An *accumulation
 optimizer, unless a varying op waits for it, as the loss may wait for a count of tokens.
 """
 
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...analysis.dataflow import data_producers, producers
 from ...analysis.training_step import gradient_positions
+from ...dialects.caching import CACHE_SIZE
+from ...dialects.define.call import Call
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.ops import COLLECTIVES
 from ...dialects.dist.pipeline import is_accumulation
@@ -40,15 +43,19 @@ class Dataflow:
         """Ops that some varying op waits for."""
         self.accumulations: list[DefinedOp] = []
 
+        over_micro_batches = _users_of_micro_axis(self.producers)
         for op, earlier in self.producers.items():
-            self.depth[op] = max(map(self.depth.__getitem__, earlier)) if earlier else 0
-            uses_micro_axis = _uses_micro_axis(op)
-            if uses_micro_axis and isinstance(op, DefinedOp) and is_accumulation(op):
+            depth = 0
+            for producer in earlier:
+                if self.depth[producer] > depth:
+                    depth = self.depth[producer]
+            if op in over_micro_batches and isinstance(op, DefinedOp) and is_accumulation(op):
                 self.accumulations.append(op)
-                self.depth[op] += 1
-            elif uses_micro_axis or not self.varying.isdisjoint(earlier):
+                depth += 1
+            elif op in over_micro_batches or not self.varying.isdisjoint(earlier):
                 self.varying.add(op)
-            if not self.stateful.isdisjoint(earlier) or is_state(op) or isinstance(op, OpaqueOp):
+            self.depth[op] = depth
+            if not self.stateful.isdisjoint(earlier) or is_state(op) or type(op) is OpaqueOp:
                 self.stateful.add(op)
         for op, earlier in reversed(self.producers.items()):
             if op in self.varying or op in self.awaited:
@@ -71,14 +78,17 @@ class Dataflow:
         return found + self._state_behind_all(found)
 
     def _state_behind_all(self, ops: list[Operation]) -> list[Operation]:
-        return [state for op in ops for state in self._state_behind.get(op, ())]
+        found: list[Operation] = []
+        for op in ops:
+            found += self._state_behind.get(op, ())
+        return found
 
     @cached_property
     def _state_behind(self) -> dict[Operation, list[Operation]]:
         """For each state and each repeatable op, the state that it is made from."""
         behind: dict[Operation, list[Operation]] = {}
         for op, earlier in self.producers.items():
-            if not earlier and is_state(op):
+            if not earlier and op in self.stateful and is_source(op):
                 behind[op] = [op]
             elif op in self.repeatable:
                 states = [state for producer in earlier for state in behind.get(producer, ())]
@@ -117,18 +127,18 @@ def describe_reader(op: Operation) -> str:
     return describe(op)
 
 
-def _has_micro_group(op: Operation) -> bool:
-    if not op.name.startswith("dist.") or not isinstance(op, DefinedOp):
-        return False
-    return any(type(group) is Mesh and MICRO in group.names for group in op.call.attributes.values())
+@lru_cache(maxsize=CACHE_SIZE)
+def _has_micro_group(call: Call) -> bool:
+    return any(type(group) is Mesh and MICRO in group.names for group in call.attributes.values())
 
 
-def _uses_micro_axis(op: Operation) -> bool:
-    """Whether it, or an op within it, does. Refuses any collective over that axis but an accumulation in the block."""
-    if not op.regions and not _has_micro_group(op):
-        return False
-    users = list(filter(_has_micro_group, with_inner_ops(op)))
-    for inner in users:
-        if is_op(inner, *COLLECTIVES) and not (inner is op and is_accumulation(op)):
-            raise PirkitError(f"{describe_reader(inner)}: it needs values of several micro-batches at once")
-    return bool(users)
+def _users_of_micro_axis(ops: Iterable[Operation]) -> set[Operation]:
+    """Those that do, or hold an op that does. Refuses any collective over that axis but an accumulation among them."""
+    users: set[Operation] = set()
+    for op in [op for op in ops if op.regions or op.name.startswith("dist.")]:
+        for inner in with_inner_ops(op):
+            if isinstance(inner, DefinedOp) and inner.name.startswith("dist.") and _has_micro_group(inner.call):
+                if inner.DEFINITION in COLLECTIVES and not (inner is op and is_accumulation(op)):
+                    raise PirkitError(f"{describe_reader(inner)}: it needs values of several micro-batches at once")
+                users.add(op)
+    return users

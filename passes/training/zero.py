@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import UnitAttr
@@ -34,7 +35,7 @@ from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.ir.program import of_kind, ops_in, ops_of_kind
 from ...dialects.types import is_float
-from ...spmd.annotation.constraints import annotation_of, constrain, insert_after, requested_placement
+from ...spmd.annotation.constraints import add_constraint, annotation_of, constrain, insert_after, requested_placement
 from ...spmd.moves import split_further
 from ...spmd.propagation.solver import solve
 from ...spmd.propagation.sub_meshes import assign_sub_meshes
@@ -129,8 +130,8 @@ def _split_axis(function: func.FuncOp, axis: str, degree: int) -> None:
     function.attributes[MESH] = MeshAttr(Mesh.of({name: sizes[name] for name in in_parts(mesh.names)}))
     for op in _annotations(ops_in(function.body.block)):
         old: Placement = op["placement"]
-        partial = sorted((part, kind) for name, kind in old.partial for part in parts(name))
-        op.set_attributes(placement=Placement(tuple(map(in_parts, old.dims)), tuple(partial)))
+        kinds = sorted((part, kind) for name, kind in old.partial for part in parts(name))
+        op.set_call(op.call.with_attributes(placement=Placement(tuple(map(in_parts, old.dims)), tuple(kinds))))
 
 
 def _annotations(ops: Iterable[Operation]) -> list[DefinedOp]:
@@ -145,8 +146,8 @@ def _reshard_operand(op: Operation, index: int, placement: Placement) -> None:
 def _gather_operand(op: Operation, index: int, sharded: Placement, whole: Placement) -> None:
     """The operand is computed on shards, and only then gathered."""
     with Builder(op):
-        shard = dist.shard_tensor(op.operands[index], placement=sharded)
-        op.operands[index] = dist.reshard(shard, placement=whole).value
+        shard = add_constraint(dist.shard_tensor, sharded, op.operands[index])
+        op.operands[index] = add_constraint(dist.reshard, whole, shard.value).value
 
 
 class _Sharder:
@@ -214,7 +215,7 @@ class _Sharder:
         if self._stage > 1 and (made := self._placements[gradient.op].results[gradient.index]):
             over_micro_batches = tuple(entry for entry in made.partial if entry[0] == MICRO)
             sharded = Placement(sharded.dims, over_micro_batches)
-        scatter = insert_after(gradient, lambda value: dist.reshard(value, placement=sharded)).owner
+        scatter = insert_after(gradient, partial(add_constraint, dist.reshard, sharded)).owner
         if self._stage == 1 and isinstance(scatter, Operation):
             scatter.attributes[AFTER_ACCUMULATING] = UnitAttr()
 
@@ -226,7 +227,7 @@ class _Sharder:
 
         for annotation in _annotations(backward_slice([self._writes[merged.name]], is_accumulating)):
             if self._stage > 1:
-                annotation.set_attributes(placement=sharded)
+                annotation.set_call(annotation.call.with_attributes(placement=sharded))
                 continue
             for use in list(annotation.results[0].uses):
                 if use.operation.parent is not self._block:

@@ -7,7 +7,7 @@ from typing import cast
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.define.call import Call
-from ...dialects.define.definition import active_builder, dist
+from ...dialects.define.definition import Op, active_builder, dist
 from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.interface import Variable
@@ -58,12 +58,13 @@ def insert_after(value: SSAValue, build: Callable[[SSAValue], Symbol]) -> SSAVal
 
 
 @lru_cache(maxsize=1 << 12)
-def _annotation(tensor: Meta, placement: Placement) -> Call:
-    return Call.of(dist.shard_tensor, [tensor], {"placement": placement})
+def _constraint(kind: Op, tensor: Meta, placement: Placement) -> Call:
+    return Call.of(kind, [tensor], {"placement": placement})
 
 
-def _annotate(value: SSAValue, placement: Placement) -> Symbol:
-    call = _annotation(meta_of(value), placement)
+def add_constraint(kind: Op, placement: Placement, value: SSAValue) -> Symbol:
+    """As a call of `kind`, a `shard_tensor` or a `reshard`. A step has one for each of thousands of state tensors."""
+    call = _constraint(kind, meta_of(value), placement)
     return Symbol(active_builder.get().add(call, [value], *call.result_types))
 
 
@@ -78,7 +79,7 @@ def constrain(variable: Variable, placement: Placement) -> SSAValue:
     earlier = annotation_of(variable.value)
     is_in_place = earlier is op.next_op and len(uses_of(variable.value)) == 1
     if earlier and is_in_place and earlier.attributes.get(ON) == op.attributes.get(ON):
-        earlier.set_attributes(placement=placement)
+        earlier.set_call(_constraint(dist.shard_tensor, meta_of(variable.value), placement))
         return earlier.results[0]
     while earlier:
         if ON in earlier.attributes:  # only the split is replaced, not the ranks that hold it
@@ -87,4 +88,4 @@ def constrain(variable: Variable, placement: Placement) -> SSAValue:
         earlier.detach()
         earlier.erase()
         earlier = annotation_of(variable.value)
-    return insert_after(variable.value, partial(_annotate, placement=placement))
+    return insert_after(variable.value, partial(add_constraint, dist.shard_tensor, placement))
