@@ -152,7 +152,7 @@ class Call:
             return self._relate([])
         # Calls that differ only in what the relation does not read, such as a name, share it.
         read = self._key if op.dims_function is None else tuple(map(self.attributes.get, parameter_names(source)))
-        pattern, sizes = size_pattern(self.metas)
+        pattern, sizes = (self.metas, []) if op.is_named else size_pattern(self.metas)
         shared = _shared_template(op, source, self.sizes, pattern, read)
         return shared[0].filled(self.metas, sizes) if shared else self._relate(shared)
 

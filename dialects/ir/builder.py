@@ -172,7 +172,9 @@ class Builder:
             result_sizes = relation.result_sizes
         made = op.cls.from_call(call, values, types, result_sizes, self.attributes, self.location)
         self.insert(made)
-        results = [None if is_absent(result) else Symbol(result) for result in made.results]
+        results: list[Any] = []
+        for result in made.results:
+            results.append(None if is_absent(result) else Symbol(result))
         return nest_results(op, result_sizes, results) if op.has_list_result else results
 
     def _split_fed(self, op: Op, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[list[SSAValue]]]:

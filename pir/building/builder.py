@@ -16,6 +16,7 @@ from ...dialects.interface import is_state
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
+from ...dialects.types import meta_of
 from ..errors import EditError, ForeignValueError
 from ..objects import cursor, editing
 from ..objects.handles import module_of, users_line, users_location
@@ -125,7 +126,7 @@ class CursorBuilder(Builder):
         """Write state back, in place of any earlier write."""
         earlier, read, ssa = self.index.find(WRITE, name), self.index.find(READ, name), self.admit(tensor)
         if read is not None and isinstance(ssa, ir.SSAValue):
-            state, new = read.call.nested_results()[0], Symbol(ssa)
+            state, new = meta_of(*read.results), meta_of(ssa)
             if not is_state(read):
                 raise EditError(f"{users_line()}: {name!r} is an input, not state")
             if not state.admits(new.shape, new.dtype):

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from ...analysis.training_step import Role, is_update, source_of
 from ...dialects.collector import collector_paused
+from ...dialects.define.call import Call
 from ...dialects.define.definition import Op, dist, pd
 from ...dialects.define.kinds import BOOLS, INT32
 from ...dialects.errors import PirkitError, ShapeError
@@ -198,6 +199,7 @@ def _new_state(
     builder: ProgramBuilder, stem: str, shape: Sequence[int], dtype: np.dtype, **first: Any
 ) -> tuple[str, Symbol]:
     name = builder.index.new_name(READ, f"{stem}_")
-    made = pd.data(name=name, shape=shape, dtype=dtype, persistable=True, **first)
-    made.value.owner.attributes[STOP_GRADIENT] = _STOPPED
-    return name, made
+    call = Call.flat(pd.data, (), (), {"name": name, "shape": shape, "dtype": dtype, "persistable": True, **first})
+    made = builder.add(call, [], *call.result_types)
+    builder.ops[-1].attributes[STOP_GRADIENT] = _STOPPED
+    return name, Symbol(made)

@@ -17,11 +17,14 @@ def joined(children: Any) -> Html:
 
 
 def _markup(child: Any) -> str:
-    if isinstance(child, str):
-        return child if isinstance(child, Html) else html.escape(child)
-    if isinstance(child, (tuple, list, Iterable)):
-        return "".join(map(_markup, child))
-    return "" if child is None else html.escape(str(child))
+    if child is None or isinstance(child, Html):
+        return child or ""
+    if isinstance(child, str) or not isinstance(child, (tuple, list, Iterable)):
+        return html.escape(str(child))
+    markup = ""
+    for item in child:
+        markup += _markup(item)
+    return markup
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Html:

@@ -7,7 +7,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from .markup import Html, counted, flops, in_bytes, in_flops, joined, size, tag
 from .tables import AT_LEAST, section, tile
 
 Data = Mapping[str, Any]
-_value_texts = itemgetter("op", "name", "layer", "shape", "placement")
 
 
 def _legend(*entries: tuple[str, str] | None) -> Html:
@@ -100,19 +98,19 @@ def _export_notes(notes: Sequence[Data]) -> Html | None:
 
 def _packed_values(values: Sequence[Data]) -> Html:
     """Each text once, and a row of numbers for each value. `page.js` unpacks it."""
-    texts: dict[str, int] = defaultdict(count().__next__)
-    code = texts.__getitem__
+    texts: dict[str, str] = defaultdict(map(str, count()).__next__)
 
-    def row(value: Data) -> list[int | str]:
+    def row(value: Data) -> str:
         file = value["place"].rstrip("0123456789:")
-        found: list[int | str] = [*map(code, _value_texts(value)), code(file), value["place"][len(file) :]]
+        found = f"[{texts[value['op']]},{texts[value['name']]},{texts[value['layer']]},{texts[value['shape']]}"
+        found += f',{texts[value["placement"]]},{texts[file]},"{value["place"][len(file) :]}"'
         for axis, origin in value["from"].items():
             distance = value["id"] - origin.get("value", value["id"])
-            found += code(axis), code(origin.get("as") or origin["by"]), distance
-        return found
+            found += f",{texts[axis]},{texts[origin.get('as') or origin['by']]},{distance}"
+        return found + "]"
 
-    rows = list(map(row, values))
-    packed = json.dumps({"texts": list(texts), "rows": rows}, separators=(",", ":"))
+    rows = ",".join(map(row, values))
+    packed = f'{{"texts":{json.dumps(list(texts), separators=(",", ":"))},"rows":[{rows}]}}'
     return tag("script", Html(packed.replace("<", "\\u003c")), type="application/json", id="data")
 
 

@@ -1,5 +1,7 @@
 """Watch a program between passes, for what the finished program no longer shows."""
 
+from typing import Any
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
@@ -22,7 +24,9 @@ def main_of(module: ModuleOp) -> func.FuncOp | None:
 
 
 def _dist_ops(block: Block) -> list[DefinedOp]:
-    return [op for op in ops_in(block) if op.name.startswith("dist.") and isinstance(op, DefinedOp)]
+    ops: list[Any] = list(ops_in(block))
+    kinds = {kind for kind in set(map(type, ops)) if issubclass(kind, DefinedOp) and kind.name.startswith("dist.")}
+    return [op for op in ops if type(op) in kinds]
 
 
 class Recorder:

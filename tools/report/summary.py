@@ -38,6 +38,14 @@ from .recorder import Recorder, main_of
 
 VERSION = 1
 _UNDERSTOOD = DefinedOp | IfOp | WhileOp | GroupOp | JobOp | YieldOp | func.ReturnOp
+Kinds = Mapping[type[Operation], Sequence[Operation]]
+
+
+def _ops_by_kind(function: func.FuncOp) -> Kinds:
+    kinds: dict[type[Operation], list[Operation]] = defaultdict(list)
+    for op in ops_in(function.body.block):
+        kinds[type(op)].append(op)
+    return kinds
 
 
 def _dynamic_shapes(variables: Mapping[str, Variable], given: Mapping[str, Shape], source: str) -> dict[str, Shape]:
@@ -66,17 +74,19 @@ def _matters(value: SSAValue) -> bool:
     return not is_scratch and data_uses(value) > 0
 
 
-def _unknowns(function: func.FuncOp, costs: Sequence[RankCost], open_inputs: Sequence[str]) -> Iterator[str]:
+def _unknowns(
+    function: func.FuncOp, kinds: Kinds, costs: Sequence[RankCost], open_inputs: Sequence[str]
+) -> Iterator[str]:
     """What the figures leave out, which makes them lower bounds."""
-    ops = list(ops_in(function.body.block))
     if open_inputs:
         yield f"The size of {_listed(open_inputs)} is dynamic and counts as 1. Give --inputs for the true figures."
     elif unsized := list(dict.fromkeys(value for cost in costs for value in cost.unsized if _matters(value))):
         first = describe(unsized[0].owner if isinstance(unsized[0].owner, Operation) else function)
         yield f"Sizes that depend on data count as 1. There are {len(unsized)} such values; the first is at {first}."
-    if names := sorted({op_name(op) for op in ops if not isinstance(op, _UNDERSTOOD)}):
+    unknown = [op for kind, ops in kinds.items() if not issubclass(kind, _UNDERSTOOD) for op in ops]
+    if names := sorted(set(map(op_name, unknown))):
         yield f"What these ops compute and send is not known, and only their results are counted: {_listed(names)}."
-    if count := sum(isinstance(op, DefinedOp) and op.DEFINITION in RING_OPS for op in ops):
+    if count := sum(len(ops) for ops in kinds.values() if is_op(ops[0], *RING_OPS)):
         yield f"This is one rank's program. Its {count} collectives name no mesh axis, so their bytes are not counted."
 
 
@@ -84,9 +94,8 @@ def _open_inputs(costs: ProgramCost, given: Mapping[str, Shape] | None) -> list[
     return [name for name, variable in costs.variables.inputs.items() if not variable.meta.is_static and given is None]
 
 
-def _notes(function: func.FuncOp, lineage: Lineage | None) -> Iterator[str]:
+def _notes(function: func.FuncOp, kinds: Kinds, lineage: Lineage | None) -> Iterator[str]:
     """How to read the figures."""
-    kinds = set(map(type, ops_in(function.body.block)))
     if not is_local(function) and mesh_of(function).size > 1:
         yield "The program is not lowered, so the figures are for all of it on one rank."
     if is_local(function) and lineage is None and PS not in function.attributes:
@@ -169,6 +178,7 @@ def _variable(costs: ProgramCost, variable: Variable, lineage: Lineage | None) -
 
 def _costs(costs: ProgramCost, recorder: Recorder, inputs: Mapping[str, Shape] | None) -> dict[str, Any]:
     function = costs.function
+    kinds = _ops_by_kind(function)
     names, lineage = Names(function.body.block), recorder.lineage
     each = [costs.of(coordinates) for coordinates in costs.representatives()]
     ranks, explainer = [_rank(costs, cost, names) for cost in each], Explainer(names, lineage, recorder.makers)
@@ -185,9 +195,9 @@ def _costs(costs: ProgramCost, recorder: Recorder, inputs: Mapping[str, Shape] |
         busiest.setdefault((*entry["axes"], entry["kind"]), entry)
     return {
         "mesh": dict(zip(*mesh_of(function))),
-        "ops": sum(1 for _ in ops_in(function.body.block)) - 1,
-        "unknown": list(_unknowns(function, each, _open_inputs(costs, inputs))),
-        "notes": list(_notes(function, lineage)),
+        "ops": sum(map(len, kinds.values())) - 1,
+        "unknown": list(_unknowns(function, kinds, each, _open_inputs(costs, inputs))),
+        "notes": list(_notes(function, kinds, lineage)),
         "totals": {
             **{key: max(rank[key] for rank in ranks) for key in ("sent", "state_bytes", "peak_bytes", "flops")},
             "bubble": pipeline and pipeline["bubble"],
@@ -210,11 +220,14 @@ def _add_prediction(
     workload = Workload(costs)
     prediction = workload.on(cluster)
     is_routed = bool(workload.costs.shares)
-    unknown = list(_unknowns(costs.function, workload.ranks, _open_inputs(costs, inputs))) if is_routed else None
+    unknown = data["unknown"]
+    if is_routed:
+        kinds = _ops_by_kind(costs.function)
+        unknown = list(_unknowns(costs.function, kinds, workload.ranks, _open_inputs(costs, inputs)))
     data["totals"] |= totals_of(prediction)
     data["prediction"] = details_of(prediction, costs.mesh) | {
         "balanced_routing": is_routed,
-        "unknown": data["unknown"] if unknown is None else unknown,
+        "unknown": unknown,
     }
 
 
