@@ -58,21 +58,26 @@ class Stages:
     def receivers(self, value: SSAValue) -> dict[int, Operation]:
         """The stages to which a value is sent, each with an op that reads it there."""
         having = self.of[value.owner]
-        readers = self.readers.get(value, ())
-        return {stage: reader for reader in readers for stage in self.of[reader] if stage not in having}
+        found: dict[int, Operation] = {}
+        for reader in self.readers.get(value, ()):
+            for stage in self.of[reader]:
+                if stage not in having:
+                    found[stage] = reader
+        return found
 
     def memory_of(self, job: JobOp) -> JobMemory:
         consumed = [value for value in self.reads[job] if self._is_last_reader(job, value)]
         summed: dict[SSAValue, DefinedOp] = {}
+        block = job.body.block
         inner_values = yielded(job.body)
         times_yielded = Counter(inner_values)
         for inner, result in zip(inner_values, job.results):
             reader, *others = self.readers.get(result, [job])
-            is_own = inner.owner.parent is job.body.block and times_yielded[inner] == 1
+            is_own = inner.owner.parent is block and times_yielded[inner] == 1
             if is_own and not others and isinstance(reader, DefinedOp) and is_op(reader, dist.all_reduce):
                 summed[inner] = reader
-        first_run = Lifetimes(job.body.block, consumed)
-        later_runs = Lifetimes(job.body.block, consumed, summed) if summed else first_run
+        first_run = Lifetimes(block, consumed)
+        later_runs = Lifetimes(block, consumed, summed) if summed else first_run
         return JobMemory(consumed, summed, first_run, later_runs)
 
     def readers_on(self, stage: int, value: SSAValue) -> list[Operation]:

@@ -21,9 +21,12 @@ def enclose(body: Block, create: Callable[[list[Attribute]], Holder]) -> Holder:
     outside_reads = defaultdict[Operation, list[tuple[int, int]]](list)
     for op in ops_of_block(body):
         for value in op.results:
-            if uses := [use for use in uses_of(value) if use[0] not in inside]:
-                for reader, index in uses:
+            leaves = False
+            for reader, index in uses_of(value):
+                if reader not in inside:
                     outside_reads[reader].append((index, len(leaving)))
+                    leaves = True
+            if leaves:
                 leaving.append(value)
     holder = create([value.type for value in leaving])
     results = list(holder.results)

@@ -14,7 +14,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.jobs import JobOp
-from ...dialects.dist.pipeline import is_accumulation, is_per_micro_batch
+from ...dialects.dist.pipeline import is_per_micro_batch
 from ...dialects.dist.placement import MICRO
 from ...dialects.ir.control_flow import yielded
 from ...dialects.ir.operation import DefinedOp, is_op
@@ -118,7 +118,7 @@ def _add_work_between_jobs(
     """A job ends by adding its results to their sums, and by sending those that other stages read."""
     absorbed: set[object] = set()
     for op in stages.ops_on[stage]:
-        if is_op(op, dist.all_reduce) and stages.pipeline.micro_batches > 1:
+        if op in stages.accumulations and is_op(op, dist.all_reduce) and stages.pipeline.micro_batches > 1:
             result = op.operands[0]
             assert isinstance(result, OpResult) and isinstance(result.op, JobOp)
             term = yielded(result.op.body)[result.index]
@@ -145,8 +145,11 @@ def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, J
     def trace_job(job: JobOp, lifetimes: Lifetimes) -> tuple[Trace, list[Buffer]]:
         """A buffer is held once for each of its values that this job or a later one reads."""
         for buffer in {walk.buffers[value] for value in stages.reads[job]}:
-            readers = (stages.readers_on(stage, value) for value in values_in[buffer])
-            buffer.holders = sum(position[ops[-1]] >= position[job] for ops in readers if ops)
+            buffer.holders = 0
+            for value in values_in[buffer]:
+                readers = stages.readers_on(stage, value)
+                if readers and position[readers[-1]] >= position[job]:
+                    buffer.holders += 1
         return walk.trace(job.body.block, lifetimes)
 
     def use(value: SSAValue, buffer: Buffer, user: Operation, is_made: bool) -> None:
@@ -165,7 +168,7 @@ def _profiles(stages: Stages, stage: int, walk: Walk, memories: Mapping[JobOp, J
         lifetime_of[buffer] = lifetime._replace(users=lifetime.users | {user}, is_kept=lifetime.is_kept or keeps)
 
     for op in stages.ops_on[stage]:
-        if is_accumulation(op):
+        if op in stages.accumulations:
             job = op.operands[0].owner
             assert isinstance(job, Operation)
             if is_op(op, dist.all_gather):
@@ -209,7 +212,8 @@ def _transfers(stages: Stages, stage: int, walk: Walk) -> list[Message]:
     for op in ops:
         if stages.of[op][0] == stage:
             for value in op.results:
-                found += [message(value, "send", peer) for peer in sorted(stages.receivers(value))]
+                for peer in sorted(stages.receivers(value)):
+                    found.append(message(value, "send", peer))
     return found
 
 

@@ -168,8 +168,8 @@ class Walk:
         if is_transfer(op):
             return [self._run_transfer(op)]
 
-        operands = list(map(self.buffers.__getitem__, operands_of(op)))
-        results = list(map(self.new_buffer, op.results))
+        operands = [self.buffers[value] for value in operands_of(op)]
+        results = [self.new_buffer(value) for value in op.results]
         if definition is pd.fetch or definition is pd.write_back:
             self._hold(operands[0])
         elif definition in COLLECTIVES:

@@ -13,14 +13,14 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects.define.call import Call
-from ...dialects.define.definition import dist, pd
+from ...dialects.define.definition import dist
 from ...dialects.dist.attributes import ShardedAttr
 from ...dialects.dist.jobs import JobOp
 from ...dialects.dist.placement import MICRO, Mesh, Placement
 from ...dialects.dist.program import SHARDED
 from ...dialects.errors import ShapeError
 from ...dialects.ir.control_flow import GroupOp, IfOp, WhileOp, yielded
-from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.program import ops_of_block
 from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import DYNAMIC, Meta, meta, meta_of_type
@@ -129,7 +129,7 @@ class RankShapes:
         declared = tuple([meta_of_type(value.type) for value in op.results])
         if op in self._shares:
             return [self.classes.each(partial(_found, self._shares[op]), self._facts[op.operands[0]])]
-        if not is_op(op, pd.data, pd.parameter):
+        if not op.DEFINITION.is_named:
             return self._results(op.call, declared, *map(self._facts.__getitem__, operands_of(op)))
         tensor = declared[0]
         if tensor is None or tensor.is_static:

@@ -7,6 +7,7 @@ on the stage of its data. Repeatable ops get no job: cutting copies them where n
 
 from collections.abc import Callable
 from enum import IntEnum
+from functools import cache, partial
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -48,6 +49,12 @@ class JobKey(NamedTuple):
 _PERIODS = {"F": Period.FORWARD, "B": Period.BACKWARD, "W": Period.WEIGHTS}
 
 
+def _scheduled_job(layout: Layout, kind: str, chunk: int) -> JobKey:
+    """`chunk` counts through the whole model; a job's own chunk counts within its stage."""
+    order = chunk if kind == "F" else -chunk
+    return JobKey(_PERIODS[kind], order, kind, layout.stage_of(chunk), layout.round_of(chunk))
+
+
 class Assignment:
     """It edits the program where that saves transfers; `flow` describes the result."""
 
@@ -57,6 +64,7 @@ class Assignment:
         self.layout = layout
         self._function = function
         self._last_chunk = layout.chunks - 1
+        self.scheduled_job = cache(partial(_scheduled_job, layout))
         self._chunks: Chunks = {}
         """Of the ops that have a job, and of the state that scheduled ops read."""
 
@@ -78,11 +86,6 @@ class Assignment:
             for op, original in separate_weight_gradients(backward, chunks, self.flow).items():
                 self._schedule(op, "W", chunks[original])
         self._assign_once_a_step()
-
-    def scheduled_job(self, kind: str, chunk: int) -> JobKey:
-        """`chunk` counts through the whole model; a job's own chunk counts within its stage."""
-        order = chunk if kind == "F" else -chunk
-        return JobKey(_PERIODS[kind], order, kind, self.layout.stage_of(chunk), self.layout.round_of(chunk))
 
     def job_before(self, accumulation: Operation) -> JobKey:
         """The job that makes what an accumulation adds up, if that is repeatable work."""

@@ -11,7 +11,7 @@ from ...analysis.training_step import is_grad_op
 from ...dialects.define.definition import dist, pd
 from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.xdsl_internals import operands_of
+from ...dialects.ir.xdsl_internals import operands_of, uses_of
 from ...dialects.types import meta_of_type
 from .dataflow import Dataflow
 
@@ -104,23 +104,22 @@ class _Placer:
             return []
         originals = [self._original.get(value, value) for value in operands_of(op)]
         saved = [value for value in originals if value.owner in self._forward]
-        readers = [use.operation for use in saved[0].uses] if saved else []
+        readers = [reader for reader, _ in uses_of(saved[0])] if saved else []
         return [
             self._forward[reader]
             for reader in readers
             if reader in self._forward
             and is_op(reader, op.DEFINITION.forward)
-            and set(saved) <= {*reader.operands, *reader.results}
+            and set(saved) <= {*operands_of(reader), *reader.results}
         ]
 
     def _cheaper_side(self, op: Operation, chunk: int) -> int:
         """An op that makes more than it reads, as `add_grad` does, runs after the transfer to its readers' chunk."""
-        readers = [use.operation for result in op.results for use in result.uses]
-        reader_chunks = {self.chunks.get(reader) for reader in readers}
-        if len(reader_chunks) != 1 or op.regions or self._flow.state_read_by(op):
+        reader_chunks = {self.chunks.get(reader) for result in op.results for reader, _ in uses_of(result)}
+        if len(reader_chunks) != 1 or op.regions:
             return chunk
         (reader_chunk,) = reader_chunks
-        if reader_chunk is None or reader_chunk >= chunk:
+        if reader_chunk is None or reader_chunk >= chunk or self._flow.state_read_by(op):
             return chunk
         bytes_read = sum(map(assumed_bytes, set(values_needed(op))))
         bytes_made = sum(assumed_bytes(result) for result in op.results if result.first_use)

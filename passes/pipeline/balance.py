@@ -70,7 +70,7 @@ def _balanced(ops: Sequence[Operation], chunks: int, above: Above) -> dict[Opera
         return max(max(own, later) * chunks / total - _MOST_SHARE, 0) if total else 0
 
     def badness(cut: int, start: int, later_chunks: int) -> tuple[float, ...]:
-        overloads = sum(overload(load, start, cut, later_chunks) for load in (work_before, weights_before))
+        overloads = overload(work_before, start, cut, later_chunks) + overload(weights_before, start, cut, later_chunks)
         goal = work_before[start] + (work_before[-1] - work_before[start]) / (later_chunks + 1)
         distance = abs(work_before[cut] - goal)
         beyond_slack = max(distance / share - _SLACK, 0) if share else 0

@@ -98,7 +98,7 @@ class Dataflow:
 
 def is_source(op: object) -> bool:
     """Whether the op gives an input or a state."""
-    return is_op(op, pd.data, pd.parameter)
+    return type(op) is pd.data.cls or type(op) is pd.parameter.cls
 
 
 def is_one_number(value: SSAValue) -> bool:

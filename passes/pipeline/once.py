@@ -54,9 +54,9 @@ def _chunks_of_weights_fed(
 
 def _chunk_of_largest_operand(op: Operation, chunks: Chunks) -> int | None:
     """Of several, the earliest: that is where a tied weight lives. None for an op that only spreads its operand."""
-    sizes = {value: assumed_bytes(value) for value in values_needed(op)}
     if is_op(op, pd.expand, pd.expand_as, pd.full_like):
         return None
+    sizes = {value: assumed_bytes(value) for value in values_needed(op)}
     largest = max(sizes.values(), default=0)
     makers = [value.owner for value, size in sizes.items() if size == largest]
     return min(_known(makers, chunks), default=None)

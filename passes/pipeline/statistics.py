@@ -15,7 +15,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
-from ...dialects.ir.program import ops_in
+from ...dialects.ir.program import of_kind, ops_in
 from ...spmd.propagation.rule import rule_for
 from ...spmd.propagation.solver import solve
 from .batch_sizes import read_sizes_from_inputs
@@ -25,10 +25,9 @@ from .late_factor import NotProportional, apply_factor_late
 
 def refuse_batch_norms(function: func.FuncOp) -> None:
     """Before lowering, since such an op then dissolves into others and could no longer be named."""
-    defined = [op for op in ops_in(function.body.block) if isinstance(op, DefinedOp)]
-    kinds = {op.DEFINITION for op in defined}
-    norm_kinds = {kind for kind in kinds if any(spec.name == "saved_mean" for spec in kind.results)}
-    norms = [op for op in defined if op.DEFINITION in norm_kinds]
+    ops = list(ops_in(function.body.block))
+    kinds = [cls.DEFINITION for cls in set(map(type, ops)) if issubclass(cls, DefinedOp)]
+    norms = of_kind(ops, *(kind for kind in kinds if any(spec.name == "saved_mean" for spec in kind.results)))
     if not norms:
         return
     placements = solve(function)

@@ -115,7 +115,8 @@ class Propagation:
                 placements[node.op] = node.placement
                 self.value_placements[node.result] = node.requested
             elif type(node) is ResultNode:
-                placements[node.op] = _result_placement(self._need_of_result(node))
+                if node.op not in placements or self._replaced_state.get(node.op) not in self._constraints:
+                    placements[node.op] = _result_placement(self._need_of_result(node))
             else:
                 self._record(node, self._place_without_rule(node))
 
