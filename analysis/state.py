@@ -17,7 +17,7 @@ from ..dialects.define.dims import flatten
 from ..dialects.interface import Variable, interface, is_state, named_ops, variables_of
 from ..dialects.ir.control_flow import WhileOp, YieldOp
 from ..dialects.ir.operation import DefinedOp, is_op
-from ..dialects.ir.program import ops_in
+from ..dialects.ir.program import filter_kinds, ops_in
 from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_float, meta_of_type, product
 from .dataflow import data_read
@@ -136,7 +136,7 @@ def _may_hold_copies(function: func.FuncOp) -> bool:
         return False
     if any(variable.is_added and variable.op["initial_from"] for variable in variables.state.values()):
         return True
-    updates = (op for op in ops_in(function.body.block) if isinstance(op, DefinedOp) and is_update(op))
+    updates = filter_kinds(is_update, ops_in(function.body.block))
     operands = (item for op in updates for item in op.call.named(op.operands).items())
     return any(name.startswith("master_param") and entry for name, entry in operands)
 
@@ -154,7 +154,7 @@ def raw_gradients(step: TrainingStep, found: Mapping[str, Family]) -> dict[str, 
 
 def learning_rates(function: func.FuncOp) -> list[str]:
     """The state from which the optimizers take their learning rates. None, if the program changes any itself."""
-    updates = (op for op in ops_in(function.body.block) if isinstance(op, DefinedOp) and is_update(op))
+    updates = filter_kinds(is_update, ops_in(function.body.block))
     rates = {value for op in updates for value in flatten([op.call.named(op.operands).get("learning_rate")]) if value}
     names = {_nearest_state(rate) for rate in rates}
     if None in names or not names.isdisjoint(interface(function).writes):
@@ -164,10 +164,9 @@ def learning_rates(function: func.FuncOp) -> list[str]:
 
 def _updates(block: Block) -> Iterator[tuple[dict[str, str], SSAValue]]:
     """For each parameter of each optimizer op, at any depth: its state operands and its gradient."""
-    for op in ops_in(block):
-        if isinstance(op, DefinedOp) and is_update(op):
-            for index, (_, gradient) in enumerate(params_and_grads(op)):
-                yield state_operands(op, index), gradient
+    for op in filter_kinds(is_update, ops_in(block)):
+        for index, (_, gradient) in enumerate(params_and_grads(op)):
+            yield state_operands(op, index), gradient
 
 
 def _original(name: str, state: Mapping[str, Variable]) -> str:
@@ -192,7 +191,7 @@ def _yielded_for(result: OpResult) -> list[SSAValue]:
 
 def _state_read_by_backward(block: Block) -> set[str]:
     """The state that the gradients depend on. A tied copy is among it, and a master copy is not."""
-    grad_ops = (op for op in ops_in(block) if not op.regions and is_grad_op(op))
+    grad_ops = filter_kinds(lambda op: not op.regions and is_grad_op(op), ops_in(block))
     waiting = [value for op in grad_ops for value in operands_of(op)]
     seen: set[SSAValue] = set()
     found: set[str] = set()

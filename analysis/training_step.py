@@ -18,7 +18,7 @@ from ..dialects.ir.control_flow import IfOp, yielded
 from ..dialects.ir.dataflow import with_inner_ops
 from ..dialects.ir.operation import DefinedOp, is_op
 from ..dialects.ir.places import place
-from ..dialects.ir.program import of_kind, ops_of_block
+from ..dialects.ir.program import filter_kinds, of_kind, ops_of_block
 from ..dialects.ir.xdsl_internals import operands_of
 from ..dialects.types import is_float, meta_of, meta_of_type
 from .dataflow import backward_slice, enclosing_op, forward_slice, producers
@@ -250,9 +250,10 @@ def _raw_gradient(gradient: SSAValue, roles: Roles) -> SSAValue:
 def _dataflow_roles(block: Block) -> tuple[Roles, Roles, list[DefinedOp]]:
     """Those of all ops, those of the ops that a gradient feeds, and the seeds."""
     producers_of = {op: producers(op) for op in ops_of_block(block)}
-    grad_ops = list(filter(is_grad_op, producers_of))
+    grad_ops = filter_kinds(is_grad_op, producers_of)
     seeds = _seeds(block, grad_ops)
-    fed = forward_slice(block, [*seeds, *grad_ops, *filter(is_update, producers_of)], producers_of.__getitem__)
+    updates = filter_kinds(is_update, producers_of)
+    fed = forward_slice(block, [*seeds, *grad_ops, *updates], producers_of.__getitem__)
     of_gradient_readers = _roles_of_gradient_readers(producers_of, fed, grad_ops)
     return _roles(producers_of, grad_ops, seeds, of_gradient_readers), of_gradient_readers, seeds
 
@@ -267,8 +268,7 @@ def analyse(function: func.FuncOp) -> TrainingStep:
     block = function.body.block
     roles, of_gradient_readers, seeds = _dataflow_roles(block)
     updates: list[Update] = []
-    for op in filter(is_update, of_gradient_readers):
-        assert isinstance(op, DefinedOp)
+    for op in filter_kinds(is_update, of_gradient_readers):
         updates += [Update(op, param, grad, _raw_gradient(grad, roles)) for param, grad in params_and_grads(op)]
     gradient_ops = frozenset(op for op, role in of_gradient_readers.items() if role is Role.BACKWARD)
     return TrainingStep(block, roles, updates, seeds, gradient_ops)

@@ -107,6 +107,11 @@ class Meta:
     def text(self) -> str:
         return str(self.type)
 
+    @cached_property
+    def spelling(self) -> tuple[str, str]:
+        """Of the shape and of the dtype, as reports show them."""
+        return show_shape(self.shape), dtype_name(self.dtype)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

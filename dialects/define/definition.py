@@ -20,6 +20,7 @@ Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Function)
 
 _LISTS = (list, tuple)
+_NAMED = ("pd_op.data", "pd_op.parameter", "pd_op.fetch", "pd_op.write_back")
 
 
 class IrServices(NamedTuple):
@@ -77,7 +78,7 @@ class Op:
         self.in_place = in_place
         self.commutative = commutative
         self.effect = effect
-        self.is_named = effect and "name" in self.attribute
+        self.is_named = self.name in _NAMED
         """Whether it is an input, a state or a result of the program."""
         self.exact = exact
         self.kernel: Function = function
@@ -160,12 +161,13 @@ class Op:
         if len(args) > len(self.operands):
             names = ", ".join(spec.name for spec in self.operands)
             raise ShapeError(f"{self.name} takes {len(self.operands)} operands ({names}), got {len(args)}")
-        attributes, operands = dict(keywords), list(args)
-        for spec in self.operands[len(args) :]:
-            operands.append(attributes.pop(spec.name, None))
-        for spec, operand in zip(self.operands, operands):
+        attributes = dict(keywords)
+        operands: list[Any] = []
+        for spec in self.operands:
+            operand = args[len(operands)] if len(operands) < len(args) else attributes.pop(spec.name, None)
             if operand is None and not spec.optional:
                 raise ShapeError(f"{self.name} needs operand {spec.name}")
+            operands.append(operand)
         for name in attributes:
             if name not in self.attribute:
                 raise ShapeError(f"{self.name} has no attribute {name}{suggest(name, self.attribute)}")

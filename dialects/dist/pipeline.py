@@ -95,8 +95,9 @@ def is_per_micro_batch(op: object) -> bool:
 
 
 def _check_reads(op: Operation, reads: Sequence[SSAValue]) -> None:
-    accumulates = is_accumulation(op)
-    if not (accumulates or is_op(op, pd.data, pd.parameter, pd.fetch, pd.write_back) or isinstance(op, JobOp)):
+    is_named = isinstance(op, DefinedOp) and op.DEFINITION.is_named
+    accumulates = not is_named and is_accumulation(op)
+    if not (is_named or accumulates or isinstance(op, JobOp)):
         raise ShapeError(f"{op.name} must be inside a job")
     if not reads:
         return

@@ -1,6 +1,6 @@
 """A program is a module with one function. Its inputs, state and results are named ops in that function."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from xdsl.dialects import builtin, func
@@ -88,6 +88,15 @@ def of_kind(ops: Iterable[Any], *definitions: Op) -> list[DefinedOp]:
     """The ops that have one of these definitions."""
     classes = {definition.cls for definition in definitions}
     return [op for op in ops if type(op) in classes]
+
+
+def filter_kinds(is_wanted: Callable[[Operation], bool], ops: Iterable[Operation]) -> list[Any]:
+    """As `filter`, for a test that sees only the definition of an op that has one. It asks once for each definition."""
+    ops = list(ops)
+    one_of_each = dict(zip(map(type, ops), ops))
+    others = {cls for cls in one_of_each if not issubclass(cls, DefinedOp)}
+    classes = others | {cls for cls, op in one_of_each.items() if is_wanted(op)}
+    return [op for op in ops if type(op) in classes and (type(op) not in others or is_wanted(op))]
 
 
 def ops_of_kind(block: Block, *definitions: Op) -> list[DefinedOp]:

@@ -27,7 +27,7 @@ from ...dialects.ir.builder import Builder
 from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
-from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.program import of_kind, ops_of_block
 from ...dialects.ir.xdsl_internals import append, detach, operands_of, replace_operands, uses_of
 from ...dialects.types import meta_of
 from ..outlining import enclose
@@ -76,7 +76,7 @@ def _schedulable_dataflow(function: func.FuncOp, local_statistics: bool) -> Data
     accumulate_before_other_axes(block)
     flow = Dataflow(block)
     # A loop's counter is made with each micro-batch, but is the same for all, so their maximum will do.
-    varying_results = [op for op in flow.producers if op in flow.varying and is_op(op, pd.fetch, pd.write_back)]
+    varying_results = [op for op in of_kind(flow.producers, pd.fetch, pd.write_back) if op in flow.varying]
     for op in varying_results:
         with Builder(op):
             maximum = dist.all_reduce(op.operands[0], over=mesh_of(function).along([MICRO]), kind="max")

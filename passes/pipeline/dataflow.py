@@ -24,7 +24,7 @@ from ...dialects.ir.dataflow import with_inner_ops
 from ...dialects.ir.opaque import OpaqueOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import describe
-from ...dialects.ir.program import ops_of_block
+from ...dialects.ir.program import filter_kinds, ops_of_block
 from ...dialects.types import meta_of_type, product
 
 
@@ -98,7 +98,7 @@ class Dataflow:
 
 def is_source(op: object) -> bool:
     """Whether the op gives an input or a state."""
-    return type(op) is pd.data.cls or type(op) is pd.parameter.cls
+    return is_op(op, pd.data, pd.parameter)
 
 
 def is_one_number(value: SSAValue) -> bool:
@@ -135,7 +135,7 @@ def _has_micro_group(call: Call) -> bool:
 def _users_of_micro_axis(ops: Iterable[Operation]) -> set[Operation]:
     """Those that do, or hold an op that does. Refuses any collective over that axis but an accumulation among them."""
     users: set[Operation] = set()
-    for op in [op for op in ops if op.regions or op.name.startswith("dist.")]:
+    for op in filter_kinds(lambda op: bool(op.regions) or op.name.startswith("dist."), ops):
         for inner in with_inner_ops(op):
             if isinstance(inner, DefinedOp) and inner.name.startswith("dist.") and _has_micro_group(inner.call):
                 if inner.DEFINITION in COLLECTIVES and not (inner is op and is_accumulation(op)):

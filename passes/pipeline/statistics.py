@@ -15,7 +15,7 @@ from ...dialects.errors import PirkitError
 from ...dialects.ir.builder import Builder, Symbol
 from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import describe
-from ...dialects.ir.program import of_kind, ops_in
+from ...dialects.ir.program import filter_kinds, ops_in
 from ...spmd.propagation.rule import rule_for
 from ...spmd.propagation.solver import solve
 from .batch_sizes import read_sizes_from_inputs
@@ -25,9 +25,7 @@ from .late_factor import NotProportional, apply_factor_late
 
 def refuse_batch_norms(function: func.FuncOp) -> None:
     """Before lowering, since such an op then dissolves into others and could no longer be named."""
-    ops = list(ops_in(function.body.block))
-    kinds = [cls.DEFINITION for cls in set(map(type, ops)) if issubclass(cls, DefinedOp)]
-    norms = of_kind(ops, *(kind for kind in kinds if any(spec.name == "saved_mean" for spec in kind.results)))
+    norms = filter_kinds(_saves_mean, ops_in(function.body.block))
     if not norms:
         return
     placements = solve(function)
@@ -37,6 +35,10 @@ def refuse_batch_norms(function: func.FuncOp) -> None:
                 f"{describe(op)}: it takes statistics over the whole batch, which micro-batches cannot give; "
                 "set local_statistics = true to take them over each micro-batch"
             )
+
+
+def _saves_mean(op: Operation) -> bool:
+    return isinstance(op, DefinedOp) and any(spec.name == "saved_mean" for spec in op.DEFINITION.results)
 
 
 def _reduces_over_micro_batches(op: DefinedOp, placement: OpPlacement) -> bool:

@@ -17,6 +17,7 @@ from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.interface import is_state
 from ...dialects.ir.builder import Symbol
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import filter_kinds
 from ...dialects.pd_op.common.bodies import as_dtype
 from ...dialects.types import product, wide
 from ..building.calls import ProgramBuilder
@@ -148,7 +149,7 @@ class Optimizer:
             rates = self._rates(builder, list(dict.fromkeys(wide(own.value.dtype) for own in trained)))
             for own, gradient in zip(trained, gradients):
                 self._update(builder, own, gradient, rates[wide(own.value.dtype)])
-        return [Operation(op) for op in builder.ops if is_update(op)]
+        return list(map(Operation, filter_kinds(is_update, builder.ops)))
 
     def _rates(self, builder: ProgramBuilder, dtypes: Sequence[np.dtype]) -> dict[np.dtype, Symbol]:
         if isinstance(self._rate, Value):

@@ -40,7 +40,6 @@ from .resharding import Resharder
 
 Positions = dict[Operation, int]
 """The ops that are being lowered, of a block or of a body, with their numbers in order."""
-_INTERFACE_OPS = {pd.data, pd.parameter, pd.fetch, pd.write_back}
 
 
 class Lowering:
@@ -124,7 +123,7 @@ class Lowering:
     def _lower_defined(self, op: DefinedOp, placement: OpPlacement, attributes: Mapping[str, Attribute]) -> None:
         """`attributes` are the marks, such as the layer path, that the local op gets."""
         definition = op.DEFINITION
-        if definition in _INTERFACE_OPS:
+        if definition.is_named:
             self._lower_interface_op(op, placement)
         elif definition is dist.shard_tensor or definition is dist.reshard:
             self._lower_constraint(op, placement.results[0])

@@ -11,7 +11,6 @@ from ...dialects.define.definition import dist, pd
 from ...dialects.ir.control_flow import IfOp, WhileOp
 from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
-from ...dialects.types import dtype_name, show_shape
 from ...spmd.lowering.reasons import Reason, reasons_of
 from .lineage import PROGRAM, Lineage
 from .names import WEIGHT, Names, op_name
@@ -94,13 +93,14 @@ class Explainer:
     def row(self, message: Message, here: Mapping[str, int]) -> dict[str, Any]:
         op: Any = self.names.inner(message.value).owner
         tensor, reasons = message.tensor, self._reasons(message, op, here)
+        shape, dtype = tensor.spelling if tensor else (None, None)
         is_known = tensor is not None and tensor.is_static
         return {
             "kind": message.kind,
             "axes": list(message.axes),
             "group_size": message.group_size,
-            "shape": tensor and show_shape(tensor.shape),
-            "dtype": tensor and dtype_name(tensor.dtype),
+            "shape": shape,
+            "dtype": dtype,
             "bytes": bytes_of(tensor) if is_known else None,
             "times": message.times,
             "sent": round(message.sent * message.times),

@@ -17,7 +17,7 @@ from ...dialects.ir.operation import DefinedOp
 from ...dialects.ir.places import place
 from ...dialects.ir.program import ops_in
 from ...dialects.ir.xdsl_internals import operands_of
-from ...dialects.types import Meta, meta_of_type, show_shape
+from ...dialects.types import Meta, meta_of_type
 from .names import Names, op_name
 from .origins import Node, Search
 
@@ -53,7 +53,7 @@ def _needs(placement: OpPlacement) -> list[tuple[int, Placement, Axes]]:
 
 @lru_cache(maxsize=CACHE_SIZE)
 def _described(at: Placement, tensor: Meta) -> tuple[str, str, Axes]:
-    return str(at), show_shape(tensor.shape), at.axes
+    return str(at), tensor.spelling[0], at.axes
 
 
 class Lineage:

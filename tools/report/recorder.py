@@ -1,7 +1,5 @@
 """Watch a program between passes, for what the finished program no longer shows."""
 
-from typing import Any
-
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
@@ -11,7 +9,7 @@ from ...dialects.define.definition import dist
 from ...dialects.dist.program import is_local
 from ...dialects.errors import PirkitError
 from ...dialects.ir.operation import DefinedOp
-from ...dialects.ir.program import main_function, ops_in
+from ...dialects.ir.program import filter_kinds, main_function, ops_in
 from ...spmd.lowering.reasons import set_reasons
 from .lineage import PLAN, PROGRAM, Lineage, constrained_variable, has_placements
 
@@ -24,9 +22,7 @@ def main_of(module: ModuleOp) -> func.FuncOp | None:
 
 
 def _dist_ops(block: Block) -> list[DefinedOp]:
-    ops: list[Any] = list(ops_in(block))
-    kinds = {kind for kind in set(map(type, ops)) if issubclass(kind, DefinedOp) and kind.name.startswith("dist.")}
-    return [op for op in ops if type(op) in kinds]
+    return filter_kinds(lambda op: isinstance(op, DefinedOp) and op.name.startswith("dist."), ops_in(block))
 
 
 class Recorder:

@@ -28,7 +28,7 @@ from ...dialects.ir.places import describe, place
 from ...dialects.ir.program import ops_in
 from ...dialects.pd_op.collectives import RING_OPS
 from ...dialects.ps.settings import PS
-from ...dialects.types import dtype_name, show_shape
+from ...dialects.types import show_shape
 from ...passes.base import Report
 from .collectives import Explainer
 from .lineage import Lineage
@@ -156,19 +156,19 @@ def _pipeline(pipeline: Pipeline, job_flops: Mapping[Operation, int]) -> dict[st
 
 
 def _variable(costs: ProgramCost, variable: Variable, lineage: Lineage | None) -> dict[str, Any]:
-    index, stages = lineage.variables.get(variable.name) if lineage else None, holders(variable.op)
-    shard, role = (
-        costs.shapes.of(variable.value, {}).tensor,
-        "parameter" if is_op(variable.op, pd.parameter) else "state",
-    )
+    index = lineage.variables.get(variable.name) if lineage else None
+    stages = holders(variable.op)
+    shape, dtype = variable.meta.spelling
+    shard = costs.shapes.of(variable.value, {}).tensor
+    role = "parameter" if variable.op.DEFINITION is pd.parameter else "state"
     row = lineage.values[index] if lineage and index is not None else None
     return {
         "name": variable.name,
         "role": "input" if variable.name in costs.variables.inputs else role,
-        "shape": show_shape(variable.meta.shape),
-        "dtype": dtype_name(variable.meta.dtype),
+        "shape": shape,
+        "dtype": dtype,
         "placement": row["placement"] if row and not costs.mesh.names else str(variable.placement),
-        "local_shape": shard and show_shape(shard.shape),
+        "local_shape": shard and shard.spelling[0],
         "bytes": bytes_of(shard) if shard and shard.is_static else None,
         "stages": stages and list(stages),
         "set_by": row and sorted({origin.get("by", "propagation") for origin in row["from"].values()}),
