@@ -103,13 +103,6 @@ class DefinedOp(FastOperation):
             self._call = call
         return call
 
-    def set_call(self, call: Call) -> None:
-        """Give the op other attributes. The call must have its operands' types, and give its results'."""
-        if self._properties is None:
-            self._call = self._last_call = call
-        else:
-            self._properties.update(call.properties)
-
     def _forget_derived(self) -> None:
         self._call = None
 
@@ -200,6 +193,14 @@ class DefinedOp(FastOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         return cls.from_call(*syntax.parse_call(cls.DEFINITION, parser))
+
+
+def set_call(op: DefinedOp, call: Call) -> None:
+    """Give an op other attributes. The call must take its operands' types, and give its results'."""
+    if op._properties is None:
+        op._call = op._last_call = call
+    else:
+        op._properties.update(call.properties)
 
 
 def is_op(op: object, *definitions: Op) -> bool:

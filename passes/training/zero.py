@@ -31,7 +31,7 @@ from ...dialects.interface import Variable, named_ops
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.control_flow import IfOp
 from ...dialects.ir.expansion import expand_all
-from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.operation import DefinedOp, is_op, set_call
 from ...dialects.ir.places import place
 from ...dialects.ir.program import of_kind, ops_in, ops_of_kind
 from ...dialects.types import is_float
@@ -131,7 +131,7 @@ def _split_axis(function: func.FuncOp, axis: str, degree: int) -> None:
     for op in _annotations(ops_in(function.body.block)):
         old: Placement = op["placement"]
         kinds = sorted((part, kind) for name, kind in old.partial for part in parts(name))
-        op.set_call(op.call.with_attributes(placement=Placement(tuple(map(in_parts, old.dims)), tuple(kinds))))
+        set_call(op, op.call.with_attributes(placement=Placement(tuple(map(in_parts, old.dims)), tuple(kinds))))
 
 
 def _annotations(ops: Iterable[Operation]) -> list[DefinedOp]:
@@ -227,7 +227,7 @@ class _Sharder:
 
         for annotation in _annotations(backward_slice([self._writes[merged.name]], is_accumulating)):
             if self._stage > 1:
-                annotation.set_call(annotation.call.with_attributes(placement=sharded))
+                set_call(annotation, annotation.call.with_attributes(placement=sharded))
                 continue
             for use in list(annotation.results[0].uses):
                 if use.operation.parent is not self._block:

@@ -12,7 +12,7 @@ from ...dialects.dist.placement import Mesh, Placement
 from ...dialects.errors import PirkitError, ShapeError
 from ...dialects.interface import Variable
 from ...dialects.ir.builder import ON, Builder, Symbol
-from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.operation import DefinedOp, set_call
 from ...dialects.ir.places import describe
 from ...dialects.ir.xdsl_internals import replace_operands, uses_of
 from ...dialects.types import Meta, meta_of
@@ -79,7 +79,7 @@ def constrain(variable: Variable, placement: Placement) -> SSAValue:
     earlier = annotation_of(variable.value)
     is_in_place = earlier is op.next_op and len(uses_of(variable.value)) == 1
     if earlier and is_in_place and earlier.attributes.get(ON) == op.attributes.get(ON):
-        earlier.set_call(_constraint(dist.shard_tensor, meta_of(variable.value), placement))
+        set_call(earlier, _constraint(dist.shard_tensor, meta_of(variable.value), placement))
         return earlier.results[0]
     while earlier:
         if ON in earlier.attributes:  # only the split is replaced, not the ranks that hold it
