@@ -56,7 +56,9 @@ def known_attributes(call: Call, operands: Sequence[Fact]) -> dict[str, Any]:
 def specialised(call: Call, operands: Sequence[Fact]) -> Call:
     """The call with this rank's shapes and constants."""
     known = known_attributes(call, operands)
-    metas = [fact.tensor for fact in operands]
+    metas: list[Any] = [fact.tensor for fact in operands]
+    if not known and None not in metas:
+        return call.with_metas(tuple(metas))
     supplied = call.fed(metas)
     still_fed = [() if spec.name in known else supplied.get(spec.name, ()) for spec in call.op.fed]
     return Call.of(call.op, call.nest(metas), {**call.attributes, **known}, still_fed)

@@ -147,15 +147,15 @@ class IntKind(_ExactKind):
     def __init__(self, bits: int) -> None:
         self.bits = bits
         self.tag = f"0.a_i{bits}"
+        self._limit = 1 << (bits - 1)
 
     def coerce(self, value: Any) -> int:
-        if type(value) is not int and isinstance(value, float | np.floating) and float(value).is_integer():
-            value = int(value)
-        number = operator.index(cast(Any, value))
-        limit = 1 << (self.bits - 1)
-        if not -limit <= number < limit:
+        if type(value) is not int:
+            is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+            value = int(value) if is_whole else operator.index(cast(Any, value))
+        if not -self._limit <= value < self._limit:
             raise ValueError(f"expected a {self.bits}-bit integer")
-        return number
+        return value
 
     def make(self, value: int) -> Attribute:
         return builtin.IntegerAttr(value, self.bits)

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 from ..ir.bodies import expand
 from ..ir.builder import ON
 from ..ir.operation import DefinedOp
-from ..ir.program import ops_in
+from ..ir.program import copy_of, ops_in
 from .attributes import MeshAttr
 from .placement import Mesh
 from .submeshes import is_transfer, transfer
@@ -40,7 +40,7 @@ def has_sub_meshes(function: func.FuncOp) -> bool:
 
 def on_whole_mesh(function: func.FuncOp) -> func.FuncOp:
     """A copy of a lowered function in which every rank holds all state and runs every op."""
-    copy = function.clone()
+    copy = copy_of(function)
     for op in ops_in(copy.body.block):
         op.attributes.pop(ON, None)
         if isinstance(op, DefinedOp) and is_transfer(op):

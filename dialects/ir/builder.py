@@ -87,7 +87,7 @@ class Symbol:
 
 
 _VALUES = (Symbol, SSAValue)
-_NUMBERS = (int, float, type(None))
+_NUMBERS = {int, float, type(None)}
 
 
 def value_of(tensor: Any) -> SSAValue:
@@ -182,10 +182,11 @@ class Builder:
         constant = dict(attributes)
         fed: list[list[SSAValue]] = []
         for spec in op.fed:
-            items = list(flatten([attributes.get(spec.name)]))
-            if any(isinstance(item, _VALUES) for item in items if type(item) not in _NUMBERS):
+            given = attributes.get(spec.name)
+            items = given if isinstance(given, (list, tuple)) else [given]
+            if not _NUMBERS.issuperset(map(type, items)) and any(isinstance(item, _VALUES) for item in flatten(items)):
                 constant[spec.name] = AT_RUN_TIME
-                fed.append([self._as_value(item) for item in items])
+                fed.append([self._as_value(item) for item in flatten(items)])
             else:
                 fed.append([])
         return constant, fed

@@ -178,13 +178,15 @@ def _measured(x: Symbol, group: Group) -> tuple[list[list[Size]], list[Size], Si
 
 def _shards(x: Symbol, group: Group) -> list[Symbol]:
     """Every member's tensor, whatever its shape."""
+    if group.is_plain and not x.ndim:
+        return [_reshaped(shard, ()) for shard in _shards(_flat(x), group)]
     if group.is_plain:
-        rows, count = _stacked(_flat(x), group), math.prod(x.shape)
+        rows, count = _stacked(x, group), x.shape[0]
         # Every group lies in the ring as the first one does, so only its start depends on the rank.
         members = group.groups[0]
         first = position_in(group.carrier, {**group.here(group.across), **group.over.coordinates(0)})
         rows = _window(rows, 0, first * count, (max(members) + 1) * count)
-        return [_reshaped(_window(rows, 0, member * count, count), x.shape) for member in members]
+        return [_window(rows, 0, member * count, count) for member in members]
     sizes, counts, room = _measured(x, group)
     if room == 0:
         return [filled(sizes[member], x.dtype) for member in group.members]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from xdsl.dialects import func
@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ....analysis.dead_code import is_pure, remove_dead_code
 from ....analysis.shapes.facts import Fact, known_attributes, specialised
+from ....dialects.caching import CACHE_SIZE
 from ....dialects.define.call import Call
 from ....dialects.define.definition import AT_RUN_TIME, dist, pd
 from ....dialects.define.dims import flatten
@@ -24,6 +25,7 @@ from ....dialects.ir.builder import JOB, Builder, Symbol, value_of
 from ....dialects.ir.control_flow import IfOp, WhileOp, YieldOp
 from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.program import new_program, ops_in
+from ....dialects.ir.xdsl_internals import operands_of
 from ....dialects.types import Meta, is_absent, meta_of
 from ..legalise import declare_as_written
 from . import collectives as spelled
@@ -52,6 +54,14 @@ class Ring:
         """A collective's `root` and `peer`, and the order of gathered shards, follow this order."""
         members = mesh.group(rank, mesh.along(self.axes))
         return tuple(members[position] for position in self.pair) or members
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _empty_factors(call: Call) -> set[int]:
+    operands = zip(call.relation.operands, call.metas) if call.relation else ()
+    uses = Counter(f for factors, tensor in operands for f, size in zip(factors, tensor.shape) if size == 0)
+    # An empty operand that shares no dimension with the others is a placeholder, such as `reserve_space`.
+    return {factor for factor, count in uses.items() if count > 1 or call.operand_count == 1}
 
 
 class Emitter:
@@ -162,12 +172,14 @@ class Emitter:
             self.builder.attributes.pop(JOB, None)
             try:
                 if isinstance(op, DefinedOp):
-                    made = self.emit_defined(op, [self.values[value] for value in op.operands])
+                    made = self.emit_defined(op, [self.values[value] for value in operands_of(op)])
                 else:
                     made = () if isinstance(op, func.ReturnOp) and not op.operands else self.emit_other(op)
             except ShapeError as error:
                 refuse(op, error)
-            self.values.update((old, value_of(new)) for old, new in zip(op.results, made) if new is not None)
+            for old, new in zip(op.results, made):
+                if new is not None:
+                    self.values[old] = value_of(new)
 
     def emit_other(self, op: Operation) -> Sequence[SSAValue]:
         operands, holder = (
@@ -216,7 +228,7 @@ class Emitter:
     def emit_defined(self, op: DefinedOp, operands: list[SSAValue]) -> Sequence[Any]:
         if op.name.startswith("dist."):
             return self.emit_dist(op, [Symbol(value) for value in operands])
-        facts, types = [self.fact(value) for value in op.operands], self.types(op.results)
+        facts, types = [self.fact(value) for value in operands_of(op)], self.types(op.results)
         call, definition = specialised(op.call, facts), op.DEFINITION
         if not definition.effect and (constants := self.without_data(op, call)):
             return constants
@@ -241,10 +253,7 @@ class Emitter:
     def without_data(self, op: DefinedOp, call: Call) -> list[Symbol | None] | None:
         """The results of an op on an empty shard, if they need no kernel: many of Paddle's fail on one."""
         relation, fills = call.relation, list[tuple[Meta, Any] | None]()
-        operands = zip(relation.operands, call.metas) if relation else ()
-        uses = Counter(f for factors, tensor in operands for f, size in zip(factors, tensor.shape) if size == 0)
-        # An empty operand that shares no dimension with the others is a placeholder, such as `reserve_space`.
-        empty = {factor for factor, count in uses.items() if count > 1 or call.operand_count == 1}
+        empty = _empty_factors(call)
         for index, value in enumerate(op.results):
             tensor = self.fact(value).tensor
             kinds = [kind for factor, kind in relation.pending[index] if factor in empty] if relation else []

@@ -21,7 +21,7 @@ from ....dialects.ir.expansion import expand_all, is_foreign
 from ....dialects.ir.opaque import OpaqueOp
 from ....dialects.ir.operation import DefinedOp
 from ....dialects.ir.places import describe, place
-from ....dialects.ir.program import copy_of, main_function, ops_in
+from ....dialects.ir.program import copy_of, main_function, ops_in, ops_of_block
 from ....dialects.ir.xdsl_internals import operands_of
 from ....dialects.types import is_absent
 from ..codec import VERSION, compact, write_type
@@ -57,7 +57,7 @@ class _Writer:
         if block is None or not isinstance(owner, Operation) or owner.parent is not block or owner.regions:
             return False
         if block not in self.last_readers:
-            self.last_readers[block] = last_readers(block.ops, values_read)
+            self.last_readers[block] = last_readers(ops_of_block(block), values_read)
         return self.last_readers[block][operand] is op and not op.regions and operand not in self.written_back
 
     def emit(
@@ -81,7 +81,7 @@ class _Writer:
         is_state = isinstance(op, DefinedOp) and op.DEFINITION is pd.data and op["persistable"]
         flags: dict[str, tuple[bool, ...]] = {"persistable": (True,)} if is_state else {}
         attributes = list(attributes)
-        regions = [self.write_region(region.block) for region in op.regions]
+        regions = [self.write_region(region.block) for region in op.regions] if op.regions else ()
         for key, attribute in op.attributes.items():
             if key in _FLAGS:
                 flags[key] = kinds.BOOLS.coerce(python_value(attribute))
@@ -93,7 +93,7 @@ class _Writer:
             and name == op.name
             and not op.DEFINITION.has_list_result
         )
-        if is_plain and (lasting := self.to_persist.intersection(op.results)):
+        if self.to_persist and is_plain and (lasting := self.to_persist.intersection(op.results)):
             flags["persistable"] = tuple(result in lasting for result in op.results)
             self.persisted |= lasting
         types = [type_text(entry) for entry in results]
@@ -221,7 +221,7 @@ class _Writer:
         for argument in block.args:
             self.ids[argument] = self.last_argument = self.last_argument - 1
             arguments.append({"#": self.last_argument, "TT": write_type(argument.type)})
-        for op in block.ops:
+        for op in ops_of_block(block):
             try:
                 self.write(op)
             except ShapeError as error:
