@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.sizes import ASSUMED_SIZE
 from ..analysis.shapes.shards import Shape
+from ..dialects.collector import collector_paused
 from ..dialects.dist.program import is_local, mesh_of
 from ..dialects.errors import PirkitError, PirkitWarning
 from ..dialects.interface import interface
@@ -136,6 +137,7 @@ def _check(module: ModuleOp, cluster: Cluster, fixed: Plan) -> None:
 
 
 class _Search:
+    @collector_paused()
     def __init__(
         self,
         module: ModuleOp,
@@ -185,6 +187,7 @@ class _Search:
         comments = "".join(f"# {line}\n" for paragraph in header for line in textwrap.wrap(paragraph, 118))
         return FoundPlan(f"{comments}\n{best.text}", best.seconds, best.bytes, "\n".join(lines + notes), self._shapes)
 
+    @collector_paused()
     def _rank(self) -> list[tuple[Candidate, Estimate]]:
         model, dimensions, blocks, cluster = self._model, self._dimensions, self._blocks, self._cluster
         repeated = sum(block.is_repeated for block in blocks)

@@ -13,6 +13,7 @@ from ..analysis.cost.cluster import Cluster
 from ..analysis.cost.prediction import predict
 from ..analysis.cost.program import ProgramCost
 from ..analysis.shapes.shards import Shape
+from ..dialects.collector import collector_paused
 from ..dialects.errors import PirkitError
 from ..dialects.ir.program import copy_of, main_function
 from ..formats.plan import Plan
@@ -40,6 +41,7 @@ class Trial:
     """Where the time of the busiest rank goes."""
     warnings: Sequence[str] = ()
 
+    @collector_paused()
     def run(self, module: ModuleOp, file: str, cluster: Cluster, shapes: Mapping[str, Shape]) -> None:
         copy = copy_of(module)
         try:

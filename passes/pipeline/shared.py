@@ -18,6 +18,7 @@ from ...dialects.interface import named_ops
 from ...dialects.ir.builder import Builder
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.program import ops_of_kind
 from ..base import Form, Pass, PassType, Phase, Report
 from ..state import add_state
 from .balance import forward_chunks
@@ -66,7 +67,7 @@ class AutoParallelSyncSharedParamsPass(Pass):
                 for reader in stage_readers:
                     reader.operands = [_view_of_copy(value, copies, family) for value in reader.operands]
                 report.count("parameters copied")
-        erase_dead_chains(op for op in list(function.body.block.ops) if is_op(op, pd.cast, pd.transpose))
+        erase_dead_chains(ops_of_kind(function.body.block, pd.cast, pd.transpose))
 
 
 def _is_view(op: object) -> TypeGuard[DefinedOp]:

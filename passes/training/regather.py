@@ -11,9 +11,10 @@ from ...analysis.training_step import Role, Roles, roles_of
 from ...dialects.define.definition import dist, pd
 from ...dialects.dist.placement import MICRO
 from ...dialects.dist.program import has_sub_meshes
-from ...dialects.interface import interface
+from ...dialects.interface import named_ops
 from ...dialects.ir.builder import Builder
-from ...dialects.ir.operation import DefinedOp, is_op
+from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.program import ops_of_kind
 from ...dialects.ir.xdsl_internals import replace_operands
 from ...spmd.lowering.reasons import reasons_of, set_reasons
 from ..base import Form, Pass, PassType, Phase, Report
@@ -35,20 +36,19 @@ class RegatherActivationsPass(Pass):
 
     def run(self, function: func.FuncOp, report: Report) -> None:
         block = function.body.block
-        gathers = [op for op in block.ops if isinstance(op, DefinedOp) and self._is_large_gather(op)]
+        gathers = list(filter(self._is_large_gather, ops_of_kind(block, dist.all_gather)))
         if not gathers or has_sub_meshes(function):
             return
         roles = roles_of(function)
         position = {op: index for index, op in enumerate(roles)}
-        on_inputs = forward_slice(block, [variable.op for variable in interface(function).inputs.values()])
+        on_inputs = forward_slice(block, named_ops(function).inputs.values())
         for gather in gathers:
             if roles.get(gather) is Role.FORWARD and gather in on_inputs:
                 readers = sorted(_backward_readers(gather, roles), key=position.__getitem__)
                 report.count("activations gathered again", bool(readers) and _gather_again(gather, readers, roles))
 
     def _is_large_gather(self, op: DefinedOp) -> bool:
-        is_gather = is_op(op, dist.all_gather) and MICRO not in op["over"].names
-        return is_gather and assumed_bytes(op.results[0]) >= self.min_bytes
+        return MICRO not in op["over"].names and assumed_bytes(op.results[0]) >= self.min_bytes
 
 
 def _backward_readers(gather: DefinedOp, roles: Roles) -> set[Operation]:

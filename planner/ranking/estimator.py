@@ -18,7 +18,8 @@ from .stages import Jobs, balanced_cuts, bubble, chunks_of_stages, in_flight, la
 
 _BUCKET_BYTES = 100e6
 """About what `auto_parallel_data_parallel_optimization` sends at once."""
-_LARGEST = [Profile._fields.index("working"), Profile._fields.index("largest_weight")]
+_WEIGHT_GRADIENTS = Profile._fields.index("weight_gradients")
+_LARGEST = slice(Profile._fields.index("working"), None)
 
 
 class _Variants(NamedTuple):
@@ -45,7 +46,9 @@ class Estimator:
         self._variants = cache(self._find_variants)
         self._profiles = cache(self._profile_variants)
         self._messages = lru_cache(64)(self._message_seconds)
+        self._sums = lru_cache(1024)(self._add_up_profiles)
         self._totals = lru_cache(256)(self._add_up)
+        self._data_parallel = lru_cache(1024)(self._data_parallel_seconds)
         self._counts = cache(self._count_variants)
         self._crossing = cache(self._crossing_bytes)
         self._in_flight = cache(in_flight)
@@ -90,31 +93,38 @@ class Estimator:
     def _message_seconds(self, sharding: Sharding, mesh: Mesh, recompute: Recompute) -> np.ndarray:
         """For each variant, forward and backward."""
         table, traffic = self._profiles(sharding, recompute)
-        seconds = np.zeros((len(traffic), 2))
-        for own, row, collectives in zip(seconds, table, traffic):
+        seconds = [[0.0, 0.0] for _ in traffic]
+        for own, beside, collectives in zip(seconds, table[:, _WEIGHT_GRADIENTS].tolist(), traffic):
             for (role, kind, axis), (count, size) in collectives.items():
                 time = count * collective_seconds(kind, size, [axis], mesh, self._cluster)
                 if (role, kind, axis) == (Role.BACKWARD, "all_reduce", Axis.TENSOR):
                     # About half of the weights' gradients run beside such an all-reduce; none beside a recomputed one.
-                    time = max(time - Profile(*row).weight_gradients / 2, time / 4 * bool(recompute.cloned))
+                    time = max(time - beside / 2, time / 4 * bool(recompute.cloned))
                 own[role] += time
-        return seconds
+        return np.array(seconds)
 
-    def _add_up(self, sharding: Sharding, mesh: Mesh, recompute: Recompute, layout: Layout, by_chunk: bool) -> _Totals:
+    def _add_up_profiles(
+        self, sharding: Sharding, recompute: Recompute, layout: Layout, by_chunk: bool
+    ) -> tuple[np.ndarray, np.ndarray, Profile]:
+        """For each stage or chunk: its chunks, its blocks of each variant, and their profile. No mesh changes these."""
         table, _ = self._profiles(sharding, recompute)
         group = np.eye(layout.chunks) if by_chunk else chunks_of_stages(layout)
         counts = group @ self._counts(recompute, layout)
         totals = counts @ table
         totals[:, _LARGEST] = ((counts > 0)[:, :, None] * table[:, _LARGEST]).max(axis=1)
+        return group, counts, Profile(*totals.T)
+
+    def _add_up(self, sharding: Sharding, mesh: Mesh, recompute: Recompute, layout: Layout, by_chunk: bool) -> _Totals:
+        group, counts, profile = self._sums(sharding, recompute, layout, by_chunk)
         forward, backward = (counts @ self._messages(sharding, mesh, recompute)).T
         crossing = self._crossing(layout)
-        if crossing.any():
+        if most := crossing.max():
             ways = sharding.experts * sharding.context * (sharding.tensor if sharding.splits_sequence else 1)
-            size = crossing.max() * sharding.samples / self._profiler.dimensions.batch_size / ways
+            size = most * sharding.samples / self._profiler.dimensions.batch_size / ways
             longest = transfer_seconds(size, Axis.STAGES, 0, layout.stages - 1, mesh, self._cluster)
-            transfers = longest * crossing / crossing.max()
+            transfers = longest * crossing / most
             forward, backward = forward + group @ transfers[1:], backward + group @ transfers[:-1]
-        return _Totals(Profile(*totals.T), forward, backward)
+        return _Totals(profile, forward, backward)
 
     def least_seconds(self, split: Split, mesh: Mesh) -> float:
         """What its ops and their collectives take, if the stages are equal and never idle."""
@@ -178,29 +188,44 @@ class Estimator:
         """What data parallelism sends: for each micro-batch, and once a step."""
         split, mesh, zero, schedule, *_ = candidate
         stage = profile.parameters.argmax()
-        gradients, parameters, count = profile.gradients[stage], profile.parameters[stage], profile.tensors[stage] or 1
-
-        def seconds(kind: str, size: float, axes: list[Axis], messages: float = count) -> float:
-            return messages * collective_seconds(kind, size / messages, axes, mesh, self._cluster) if size else 0
-
+        gradients, parameters = profile.gradients.item(stage), profile.parameters.item(stage)
+        count = profile.tensors.item(stage) or 1
         buckets = min(count, 1 + gradients // _BUCKET_BYTES)
-        of_experts = profile.expert_gradients[stage] / (gradients or 1) * (split.sharding.experts > 1)
+        of_experts = profile.expert_gradients.item(stage) / (gradients or 1) * (split.sharding.experts > 1)
+        messages = buckets if zero < 2 else count
+        scatter, gather = self._data_parallel(mesh, zero > 0, gradients, of_experts, parameters, buckets, messages)
+        if not zero:
+            hidden = profile.backward.item(stage) * (1 - 1 / buckets) if schedule is None else 0
+            return 0, max(scatter - hidden, scatter / buckets)
+        if zero == 3:
+            return scatter + gather * (3 if schedule and schedule.splits_backward else 2), 0
+        return (scatter, gather) if zero == 2 else (0, scatter + gather)
+
+    def _data_parallel_seconds(
+        self,
+        mesh: Mesh,
+        is_zero: bool,
+        gradients: float,
+        of_experts: float,
+        parameters: float,
+        buckets: float,
+        messages: float,
+    ) -> tuple[float, float]:
+        """To sum the gradients, and with ZeRO to gather the parameters. `of_experts` is a share of the gradients."""
+
+        def seconds(kind: str, size: float, axes: list[Axis], count: float) -> float:
+            return count * collective_seconds(kind, size / count, axes, mesh, self._cluster) if size else 0
 
         def summing(size: float, axes: list[Axis]) -> float:
             shared = seconds("all_reduce", size * (1 - of_experts), [*axes, Axis.EXPERTS], buckets)
             return shared + seconds("all_reduce", size * of_experts, axes, buckets)
 
-        if not zero:
-            total = summing(gradients, [Axis.DATA, Axis.CONTEXT])
-            hidden = profile.backward[stage] * (1 - 1 / buckets) if schedule is None else 0
-            return 0, max(total - hidden, total / buckets)
-        messages = buckets if zero == 1 else count
+        if not is_zero:
+            return summing(gradients, [Axis.DATA, Axis.CONTEXT]), 0
+        ranks = mesh.ways([Axis.DATA])
         scatter = seconds("reduce_scatter", gradients, [Axis.DATA], messages)
-        scatter += summing(gradients / split.data, [Axis.CONTEXT])
-        gather = seconds("all_gather", parameters / split.data, [Axis.DATA], messages)
-        if zero == 3:
-            return scatter + gather * (3 if schedule and schedule.splits_backward else 2), 0
-        return (scatter, gather) if zero == 2 else (0, scatter + gather)
+        gather = seconds("all_gather", parameters / ranks, [Axis.DATA], messages)
+        return scatter + summing(gradients / ranks, [Axis.CONTEXT]), gather
 
     def _memory(self, candidate: Candidate, profile: Any, activations: np.ndarray) -> tuple[float, float]:
         """Of the fullest stage: its state, and all else."""

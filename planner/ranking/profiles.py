@@ -1,6 +1,5 @@
 """What a block costs a device for one micro-batch. Its ops' kernels are those of `analysis/cost`, on shards."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -72,9 +71,22 @@ class Profiler:
         self.dimensions = dimensions
         self.cluster = cluster
         self._shards = cache(lambda *tiers: AxisShards(model, dimensions, tiers))
-        self.sizes = cache(lambda op: [model.bytes(value) for value in tensors_of(op)])
+        self.cost = cache(self._seconds_and_bytes)
+        self._sizes = cache(lambda op: [model.bytes(value) for value in tensors_of(op)])
         self.kernel = cache(model.kernel)
         self.under = cache(lambda sharding: ShardedBlocks(self, self._axes(sharding)))
+
+    def _seconds_and_bytes(self, op: Operation, *splits: tuple[float, tuple[bool, ...]]) -> tuple[float, float]:
+        """For each axis that splits the op: a rank's share, and which of the op's tensors it splits."""
+        kernel, sizes = self.kernel(op), self._sizes(op)
+        if not kernel.launches:
+            return 0, 0
+        flops, local = kernel.flops, sizes
+        for share, is_split in splits:
+            flops *= share
+            local = [size * share if split else size for size, split in zip(local, is_split)]
+        moved = kernel.bytes * sum(local) / (sum(sizes) or 1)
+        return kernel_seconds(kernel._replace(flops=flops, bytes=moved), self.cluster), moved
 
     def _axes(self, sharding: Sharding) -> list[_Axis]:
         dimensions = self.dimensions
@@ -98,24 +110,26 @@ class ShardedBlocks:
         self._model = profiler.model
         self._axes = axes
         self._op_cost = cache(self._seconds_and_bytes)
+        self._splitting = cache(self._axes_that_split)
         self._plain = cache(self._without_recompute)
 
+    def _axes_that_split(self, value: SSAValue) -> list[_Axis]:
+        return [axis for axis in self._axes if axis.shards.dim_of(value) is not None]
+
     def _bytes(self, value: SSAValue, whole_along: Iterable[Axis] = ()) -> float:
-        axes = (axis for axis in self._axes if axis.name not in whole_along)
-        return self._model.bytes(value) * math.prod(a.share for a in axes if a.shards.dim_of(value) is not None)
+        share = 1.0
+        for axis in self._splitting(value):
+            if axis.name not in whole_along:
+                share *= axis.share
+        return self._model.bytes(value) * share
 
     def _seconds_and_bytes(self, op: Operation) -> tuple[float, float]:
-        kernel, sizes = self._profiler.kernel(op), self._profiler.sizes(op)
-        if not kernel.launches:
-            return 0, 0
-        share, local = 1.0, sizes
+        splits: list[tuple[float, tuple[bool, ...]]] = []
         for axis in self._axes:
             is_split = axis.shards.of(op).is_split
             if any(is_split):
-                share *= axis.share
-                local = [size * axis.share if split else size for size, split in zip(local, is_split)]
-        moved = kernel.bytes * sum(local) / (sum(sizes) or 1)
-        return kernel_seconds(kernel._replace(flops=kernel.flops * share, bytes=moved), self._profiler.cluster), moved
+                splits.append((axis.share, is_split))
+        return self._profiler.cost(op, *splits)
 
     def _seconds(self, ops: Iterable[Operation]) -> float:
         return sum(self._op_cost(op)[0] for op in ops)
@@ -185,9 +199,10 @@ class ShardedBlocks:
         return plain._replace(recompute=self._seconds(cloned), held=held, working=working), traffic
 
     def _is_gathered_again(self, axis: Axis, kind: str, value: SSAValue, recompute: Recompute) -> bool:
+        if kind != "all_gather" or value not in recompute.held:
+            return False
         is_large = self._bytes(value, [axis]) >= RegatherActivationsPass.min_bytes
-        has_dropped_reader = any(use.operation in recompute.cloned for use in value.uses)
-        return kind == "all_gather" and is_large and value in recompute.held and not has_dropped_reader
+        return is_large and not any(use.operation in recompute.cloned for use in value.uses)
 
     def _traffic(self, forward: _Sent, backward: _Sent) -> Traffic:
         sizes = defaultdict[Collective, list[float]](list)

@@ -41,10 +41,13 @@ class Ranking:
         estimate = self._estimator.estimate
         zeros, schedules = space.zero_stages(split), space.schedules(split)
         lean = Candidate(split, meshes[0], zeros[-1], schedules[0], self._recomputes[0], space.names)
-        options = (lean._replace(recompute=each) for each in self._recomputes)
-        leanest = min(((each, estimate(each)) for each in options), key=lambda pair: pair[1].bytes)
-        if leanest[1].bytes > self._limit * _SURELY_NOT:
-            self.estimates.append(leanest)
+        too_large: list[tuple[Candidate, Estimate]] = []
+        for each in (lean._replace(recompute=recompute) for recompute in self._recomputes):
+            if (found := estimate(each)).bytes <= self._limit * _SURELY_NOT:
+                break
+            too_large.append((each, found))
+        else:
+            self.estimates.append(min(too_large, key=lambda pair: pair[1].bytes))
             return
         for zero in zeros:
             plain = lean._replace(zero=zero)

@@ -58,7 +58,8 @@ def bubble(schedule: Schedule, forward: np.ndarray, backward: np.ndarray, weight
     if schedule.splits_backward:
         # The weights' gradients are off the path through the stages, and fill the gaps that it leaves.
         on_path = np.maximum(on_path - 2 * weights, forward)
-    idle = float(on_path.sum() - on_path.max()) / schedule.chunks
+    stages = on_path.tolist()
+    idle = (sum(stages) - max(stages)) / schedule.chunks
     if schedule.name == "ZBVPP":
         # Its order is made for jobs of one length. Shorter ones wait for longer ones about half of the time.
         longest = np.maximum(np.maximum(forward, backward - weights), weights)
