@@ -89,13 +89,14 @@ class Forward:
         """For each glob, the ops from its first parameter to its last, widened to the narrowest cuts nearby."""
         first_read: dict[str, int] = {}
         last_read: dict[str, int] = {}
-        readers: list[int] = []
+        readers = [-1]
         is_state = set(state).__contains__
         for index, op in enumerate(self.ops):
             for name in filter(is_state, [source["name"] for source in map(source_of, values_read(op)) if source]):
                 first_read.setdefault(name, index)
                 last_read[name] = index
                 readers.append(index)
+        readers.append(len(self.ops))
         spans: list[tuple[int, int, str]] = []
         for glob in globs:
             names = matching(glob, first_read)
@@ -103,8 +104,7 @@ class Forward:
                 hint = suggest(glob.replace("*", "0"), state)
                 raise PirkitError(f"segment {glob!r} matches no parameter of the forward pass{hint}")
             first, last = min(map(first_read.__getitem__, names)), max(map(last_read.__getitem__, names))
-            before = max(readers[: bisect_left(readers, first)], default=-1)
-            after = min(readers[bisect_right(readers, last) :], default=len(self.ops))
+            before, after = readers[bisect_left(readers, first) - 1], readers[bisect_right(readers, last)]
             start = min(range(before + 1, first + 1), key=self.crossing.__getitem__)
             spans.append((start, min(range(last + 1, after + 1), key=self.crossing.__getitem__), glob))
         for (_, end, one), (start, _, other) in pairwise(sorted(spans)):

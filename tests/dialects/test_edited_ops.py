@@ -4,6 +4,7 @@ import pytest
 from pirkit.dialects import Builder, pd
 from pirkit.dialects.define.kinds import LONGS
 from pirkit.dialects.ir import xdsl_internals as internals
+from pirkit.dialects.ir.operation import set_call
 from pirkit.dialects.types import meta, meta_of
 from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
@@ -73,3 +74,12 @@ def test_the_call_follows_new_properties(origin):
     twin = op.clone()
     op.properties = {"axis": LONGS.encode((1,))}
     assert (op["axis"], twin["axis"]) == ((1,), (0,))
+
+
+@origins
+def test_a_new_call_shows_in_the_properties_and_survives_an_edit(origin):
+    op, wide = summed()
+    op = origin(op)
+    set_call(op, op.call.with_attributes(axis=(-2,)))
+    op.operands = [wide]
+    assert op["axis"] == (-2,) and op.properties["axis"] == LONGS.encode((-2,))

@@ -8,6 +8,7 @@ from pirkit.dialects import Dim, Dims, ShapeError, op, pd, same
 from pirkit.dialects.define.call import Call
 from pirkit.dialects.define.definition import OPS
 from pirkit.dialects.types import meta
+from pirkit.spmd.propagation.rule import rule_for
 
 SIZES = (-1, 0, 1, 2, 3, 6)
 
@@ -69,3 +70,19 @@ def test_a_size_that_must_equal_a_number_is_checked_each_time(probe):
     assert result_shape(probe, 3) == (3,)
     with pytest.raises(ShapeError, match="must be equal"):
         result_shape(probe, 4)
+
+
+def test_attention_in_each_layer_has_its_own_key_but_shares_the_rest():
+    qkv = [meta([2, 8, 4, 16], "float32")] * 3
+    first, second = (Call.of(pd.flash_attn, [*qkv, None, None], {"dropout": 0.5, "key": key}) for key in (1, 2))
+    assert first.relation is second.relation and rule_for(first) is rule_for(second)
+    assert "body" not in vars(first) | vars(second)
+    keys = [{op["key"] for op in call.body.ops if op.DEFINITION.random_keys} - {0} for call in (first, second)]
+    assert keys == [{1}, {2}]
+
+
+def test_named_ops_get_the_relation_of_their_own_shape():
+    for shape in [(2, 3), (3, 2), (2, 3), (2, 2)]:
+        read = Call.of(pd.data, [], {"name": "x", "shape": shape, "dtype": "float32"})
+        write = Call.of(pd.write_back, [meta(shape, "float32")], {"name": "x"})
+        assert read.relation.result_metas == write.relation.operand_metas == (meta(shape, "float32"),)

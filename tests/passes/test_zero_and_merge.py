@@ -144,3 +144,14 @@ def test_a_count_from_activations_divides_merged_gradients_through_an_einsum():
         pir.fetch(loss, "loss")
     plan = DATA_PARALLEL | {"mesh": {"pp": 2, "dp": 2}, "pipeline": {"axis": "pp"}, "passes": {ZERO: {}, MERGE: {}}}
     assert_trains_alike(run(apply(built.module, plan=plan), INPUTS, WEIGHTS, steps=2).outputs, built.module, 1e-4)
+
+
+@pytest.mark.parametrize("annotated", ["", "a", "abc"])
+def test_stage_1_follows_the_placements_of_weights_whether_they_are_asked_for_or_propagated(annotated):
+    shard = {"a": ["_", "mp"], "b": ["mp", "_"], "c": ["_", "_"]}
+    plan = {"mesh": {"dp": 2, "mp": 2}, "shard": {"x": ["dp", "_"], **{name: shard[name] for name in annotated}}}
+    program = step()
+    result = run(apply(program, f"{ZERO},{LOWER}", plan), INPUTS, WEIGHTS)
+    assert_trains_alike(result.outputs, program, 1e-4)
+    weights = (2 if annotated else 3) / 3
+    assert result.ranks[0]["state_bytes"] / PARAMETERS == pytest.approx(weights * (4 + 8 / 2), abs=0.02)
