@@ -118,7 +118,7 @@ def _add_work_between_jobs(
     """A job ends by adding its results to their sums, and by sending those that other stages read."""
     absorbed: set[object] = set()
     for op in stages.ops_on[stage]:
-        if op in stages.accumulations and is_op(op, dist.all_reduce) and stages.pipeline.micro_batches > 1:
+        if is_op(op, dist.all_reduce) and stages.pipeline.micro_batches > 1:
             result = op.operands[0]
             assert isinstance(result, OpResult) and isinstance(result.op, JobOp)
             term = yielded(result.op.body)[result.index]

@@ -39,7 +39,7 @@ class Pipeline:
 
     def reads_of(self, op: Operation) -> Sequence[SSAValue]:
         """What an op of the function's own block takes from the others."""
-        return self._job_reads[op] if op in self._job_reads else operands_of(op)
+        return self._job_reads[op] if op in self._job_reads else outer_reads(op)
 
     @cached_property
     def needs(self) -> dict[Key, list[Key]]:

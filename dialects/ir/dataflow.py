@@ -58,8 +58,11 @@ def data_uses(value: SSAValue, most: int = 2, ignored: Container[Operation] = ()
 def outer_reads(op: Operation) -> list[SSAValue]:
     """The results of other ops in its own block that an op, or an op within it, reads. Each is listed once."""
     block = op.parent
-    outer = [value for value in values_read(op) if value.owner.parent is block and type(value.owner) is not Block]
-    return list(dict.fromkeys(outer))
+    outer: dict[SSAValue, None] = {}
+    for value in values_read(op):
+        if value.owner.parent is block and type(value.owner) is not Block:
+            outer[value] = None
+    return list(outer)
 
 
 def is_unused(op: Operation) -> bool:

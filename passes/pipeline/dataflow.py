@@ -88,7 +88,7 @@ class Dataflow:
         """For each state and each repeatable op, the state that it is made from."""
         behind: dict[Operation, list[Operation]] = {}
         for op, earlier in self.producers.items():
-            if not earlier and op in self.stateful and is_source(op):
+            if not earlier and is_state(op):
                 behind[op] = [op]
             elif op in self.repeatable:
                 states = [state for producer in earlier for state in behind.get(producer, ())]

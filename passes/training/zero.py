@@ -163,6 +163,7 @@ class _Sharder:
         self._writes = {op["name"]: op for op in ops_of_kind(self._block, pd.write_back)}
         annotations = {name: annotation_of(family.parameter.value) for name, family in found.items()}
         self._asked = {name: requested_placement(op, self._mesh) for name, op in annotations.items() if op}
+        # Stage 1 asks only where the parameters are, which micro-batching has already fixed.
         needs_propagation = stage > 1 or len(self._asked) < len(found)
         self._placements = solve(function) if needs_propagation else {}
         self._sub_meshes = assign_sub_meshes(function)

@@ -77,8 +77,8 @@ def constrain(variable: Variable, placement: Placement) -> SSAValue:
         op.operands = [annotated]
         return annotated
     earlier = annotation_of(variable.value)
-    is_in_place = earlier is op.next_op and len(uses_of(variable.value)) == 1
-    if earlier and is_in_place and earlier.attributes.get(ON) == op.attributes.get(ON):
+    stands_alone = earlier is op.next_op and len(uses_of(variable.value)) == 1
+    if earlier and stands_alone and earlier.attributes.get(ON) == op.attributes.get(ON):
         set_call(earlier, _constraint(dist.shard_tensor, meta_of(variable.value), placement))
         return earlier.results[0]
     while earlier:

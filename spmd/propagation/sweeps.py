@@ -115,7 +115,8 @@ class Propagation:
                 placements[node.op] = node.placement
                 self.value_placements[node.result] = node.requested
             elif type(node) is ResultNode:
-                if node.op not in placements or self._replaced_state.get(node.op) not in self._constraints:
+                is_fixed = self._replaced_state.get(node.op) in self._constraints
+                if not is_fixed or node.op not in placements:
                     placements[node.op] = _result_placement(self._need_of_result(node))
             else:
                 self._record(node, self._place_without_rule(node))

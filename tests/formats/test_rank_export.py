@@ -156,12 +156,13 @@ def test_a_broadcast_dynamic_dimension_stops_the_rank(tmp_path):
         run_exported(lowered, tmp_path, {"x": floats(4, 2), "y": floats(2, 2)})
 
 
-def test_a_gather_within_the_cpus_one_ring_only_slices_what_it_received(tmp_path):
+@pytest.mark.parametrize(("ones", "reshapes"), [(0, 0), (4, 0), (5, 3)])
+def test_a_gather_within_the_cpus_one_ring_is_flattened_only_where_paddle_cannot_slice(tmp_path, ones, reshapes):
     local = Local()
     with local.builder:
-        x = local.input((4, 6), ["a", "b"])
+        x = local.input((4, 6, *[1] * ones), ["a", "b", *[""] * ones])
         local.fetch(dist.all_gather(x, over=B, dim=1))
         local.fetch(dist.all_reduce(x, over=AB))
     assert_exports_right(local.program(), tmp_path, local.inputs, tolerance=0, shared=[False])
     own = load(tmp_path / "1.json")
-    assert [count(own, name) for name in ("all_gather", "reshape", "concat")] == [1, 0, 1]
+    assert [count(own, name) for name in ("all_gather", "reshape", "concat")] == [1, reshapes, 1]

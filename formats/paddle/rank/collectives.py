@@ -24,6 +24,9 @@ from ....dialects.pd_op.common.bodies import as_dtype
 from ....dialects.types import DYNAMIC, meta, wide
 from .positions import Size, position_in, span
 
+_MOST_SLICED_DIMS = 6
+"""Paddle's `slice` takes no more."""
+
 
 @dataclass(frozen=True)
 class Group:
@@ -178,8 +181,8 @@ def _measured(x: Symbol, group: Group) -> tuple[list[list[Size]], list[Size], Si
 
 def _shards(x: Symbol, group: Group) -> list[Symbol]:
     """Every member's tensor, whatever its shape."""
-    if group.is_plain and not x.ndim:
-        return [_reshaped(shard, ()) for shard in _shards(_flat(x), group)]
+    if group.is_plain and not 1 <= x.ndim <= _MOST_SLICED_DIMS:
+        return [_reshaped(shard, x.shape) for shard in _shards(_flat(x), group)]
     if group.is_plain:
         rows, count = _stacked(x, group), x.shape[0]
         # Every group lies in the ring as the first one does, so only its start depends on the rank.
