@@ -56,7 +56,7 @@ class JobOp(FastOperation):
 
     @property
     def kind(self) -> str:
-        return self.kind_name.data
+        return python_value(self.properties["kind"])
 
     @property
     def stage(self) -> int:

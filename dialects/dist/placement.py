@@ -110,6 +110,7 @@ class Placement(NamedTuple):
         return Placement(((),) * ndim)
 
     @property
+    @lru_cache(maxsize=1 << 12)  # noqa: B019  (placements are few and small)
     def axes(self) -> Axes:
         splitting = [axis for axes in self.dims for axis in axes]
         partial = [axis for axis, _ in self.partial]

@@ -43,6 +43,7 @@ from ..base import Form, Pass, PassType, Phase, Report
 
 AFTER_ACCUMULATING = "after_accumulating"
 """On a gradient's reshard: micro-batches and merged steps are added up first."""
+_MARK = UnitAttr()
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ class _Sharder:
             sharded = Placement(sharded.dims, over_micro_batches)
         scatter = insert_after(gradient, partial(add_constraint, dist.reshard, sharded)).owner
         if self._stage == 1 and isinstance(scatter, Operation):
-            scatter.attributes[AFTER_ACCUMULATING] = UnitAttr()
+            scatter.attributes[AFTER_ACCUMULATING] = _MARK
 
     def _scatter_merged(self, merged: Variable, sharded: Placement) -> None:
         """Where gradient merge ran first. Stage 1 scatters the finished sum, and later stages each step's term."""

@@ -115,9 +115,11 @@ class Rule:
             dims = tuple([assignment.get(factor, ()) for factor in factors])
             return _shared_placement(dims, tuple(sorted(partial)) if partial else ())
 
-        operands = list(map(placed, self.relation.operands))
-        for index in group:
-            operands[index] = placed(self.relation.operands[index], kept)
+        in_group = set(group)
+        forms = [(own, index in in_group) for index, own in enumerate(self.relation.operands)]
+        # An op on a list may have thousands of operands, all alike.
+        by_form = {(own, is_in): placed(own, kept if is_in else ()) for own, is_in in set(forms)}
+        operands = map(by_form.__getitem__, forms)
         results: list[Placement | None] = []
         for factors, pending in zip(self.relation.results, self.relation.pending):
             reduced = [(axis, kind) for factor, kind in pending for axis in assignment.get(factor, ())]

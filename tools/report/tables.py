@@ -16,14 +16,19 @@ _IDLE = "nothing to do"
 _SHOWN, _MOST_MISSES, _COLOURS = 12, 100, 6
 
 
-@lru_cache(maxsize=1 << 12)
+@lru_cache(maxsize=1 << 14)
+def _parts(text: str) -> tuple[str, ...]:
+    """Words and numbers, in turn."""
+    return tuple(_NUMBER.split(text))
+
+
 def _pattern(text: str) -> tuple[str, ...]:
-    return tuple(_NUMBER.split(text)[::2])
+    return _parts(text)[::2]
 
 
 def _merged(names: Iterable[str]) -> str:
     """Names of one pattern, with a `*` for each number in which they differ."""
-    columns = zip(*map(_NUMBER.split, set(names)))
+    columns = zip(*map(_parts, set(names)))
     return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
 
 
