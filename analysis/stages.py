@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -37,6 +38,7 @@ class Stages:
         self.ops = list(ops_of_block(function.body.block))[:-1]
         self.reads = {op: self.pipeline.reads_of(op) for op in self.ops}
         self.accumulations = set(filter(is_accumulation, self.ops))
+        self.memory_of = cache(self._memory_of)
         self.readers: dict[SSAValue, list[Operation]] = {}
         self.of: dict[Operation | Block, tuple[int, ...]] = {}
         """The stages that run an op. The first of them sends its results."""
@@ -65,7 +67,7 @@ class Stages:
                     found[stage] = reader
         return found
 
-    def memory_of(self, job: JobOp) -> JobMemory:
+    def _memory_of(self, job: JobOp) -> JobMemory:
         consumed = [value for value in self.reads[job] if self._is_last_reader(job, value)]
         summed: dict[SSAValue, DefinedOp] = {}
         block = job.body.block

@@ -12,6 +12,7 @@ from ...dialects.errors import ShapeError
 from ...dialects.ir.control_flow import GroupOp
 from ...dialects.ir.dataflow import data_uses
 from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.xdsl_internals import operands_of
 from ...dialects.types import Meta
 from ..dataflow import data_read
 from ..shapes.facts import Fact, specialised
@@ -50,7 +51,7 @@ class DeviceWalk(Walk):
         return results
 
     def _run_kernel(self, op: DefinedOp, results: list[Buffer]) -> None:
-        facts = tuple([self.shapes.of(value, self.coordinates) for value in op.operands])
+        facts = tuple([self.shapes.of(value, self.coordinates) for value in operands_of(op)])
         tensors = tuple([self.shapes.of(value, self.coordinates).tensor for value in op.results])
         kernel, aliases = _work(op.call, facts, tensors, used_results(op))
         if kernel.launches:

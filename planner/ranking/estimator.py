@@ -133,6 +133,20 @@ class Estimator:
         return float(seconds[0]) * split.micro_batches / split.stages
 
     def estimate(self, candidate: Candidate) -> Estimate:
+        split, _, _, schedule, *_ = candidate
+        seconds, profile = self._parts(candidate)
+        activations = profile.held
+        if schedule:
+            ahead, awaiting_weights = self._in_flight(schedule, split.stages, split.micro_batches)
+            activations = ahead * profile.held + awaiting_weights * profile.held_for_weights
+        return Estimate(*seconds, *self._memory(candidate, profile, activations))
+
+    def seconds(self, candidate: Candidate) -> float:
+        """As `estimate`, for those who need no memory."""
+        return sum(self._parts(candidate)[0])
+
+    def _parts(self, candidate: Candidate) -> tuple[tuple[float, float, float, float], Any]:
+        """The seconds of work, recompute, communication and idling; and the stages' profile."""
         split, mesh, zero, schedule, recompute, _ = candidate
         stages = self._totals(split.sharding, mesh, recompute, layout_of(split.stages, schedule), False)
         profile, runs = stages.profile, split.micro_batches
@@ -148,20 +162,8 @@ class Estimator:
         if schedule and split.stages > 1:
             forward = profile.forward + stages.forward_messages
             idle = bubble(schedule, forward, busy - forward, profile.weight_gradients + accumulation, runs)
-
-        activations = profile.held
-        if schedule:
-            ahead, awaiting_weights = self._in_flight(schedule, split.stages, runs)
-            activations = ahead * profile.held + awaiting_weights * profile.held_for_weights
-        state, other = self._memory(candidate, profile, activations)
-        return Estimate(
-            work=float(runs * work[busiest] + profile.update.max() / sharded[0]),
-            recompute=float(runs * profile.recompute[busiest]),
-            communication=float(runs * messages[busiest] + once),
-            idle=idle,
-            state_bytes=state,
-            other_bytes=other,
-        )
+        working = runs * work.item(busiest) + max(profile.update.tolist()) / sharded[0]
+        return (working, runs * profile.recompute.item(busiest), runs * messages.item(busiest) + once, idle), profile
 
     def played(self, candidate: Candidate) -> Estimate:
         """With its schedule played through, job by job. That is too slow for all, and shows what the formulas miss."""
@@ -231,10 +233,10 @@ class Estimator:
         """Of the fullest stage: its state, and all else."""
         split, _, zero, schedule, *_ = candidate
         model = self._profiler.model
-        parameters = profile.parameters / (split.data if zero == 3 else 1)
+        parameters = profile.parameters / split.data if zero == 3 else profile.parameters
         state = parameters + profile.optimizer_state / (split.data if zero else 1) + model.other_state_bytes
         is_scattered = zero >= 2 or (zero == 1 and schedule is None)
-        gradients = profile.gradients / (split.data if is_scattered else 1)
+        gradients = profile.gradients / split.data if is_scattered else profile.gradients
         # Without micro-batches, the gradients grow as the activations shrink.
         lasting = gradients + activations if split.micro_batches > 1 else np.maximum(gradients, activations)
         passing = profile.working + profile.largest_weight * (2 if zero == 3 else 1)

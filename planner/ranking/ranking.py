@@ -38,7 +38,7 @@ class Ranking:
                     self._add_split(space, split, meshes)
 
     def _add_split(self, space: Space, split: Split, meshes: Sequence[Mesh]) -> None:
-        estimate = self._estimator.estimate
+        estimate, seconds = self._estimator.estimate, self._estimator.seconds
         zeros, schedules = space.zero_stages(split), space.schedules(split)
         lean = Candidate(split, meshes[0], zeros[-1], schedules[0], self._recomputes[0], space.names)
         too_large: list[tuple[Candidate, Estimate]] = []
@@ -53,7 +53,7 @@ class Ranking:
             plain = lean._replace(zero=zero)
             # Rounded, so that the usual order wins unless another is really faster.
             orders = [plain._replace(mesh=mesh) for mesh in meshes]
-            best = min(orders, key=lambda c: float(f"{estimate(c).seconds:.3g}")) if len(orders) > 1 else plain
+            best = min(orders, key=lambda c: float(f"{seconds(c):.3g}")) if len(orders) > 1 else plain
             for schedule in schedules:
                 self.estimates += self._with_recompute(best._replace(schedule=schedule))
 
