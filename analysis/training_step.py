@@ -206,8 +206,7 @@ def _roles(producers_of: Producers, grad_ops: list[Operation], seeds: list[Defin
         elif op.results or not is_op(op, dist.expect_equal_sizes):  # a check goes with the op that follows it
             role = earliest.get(op, roles[op])
         roles[op] = role
-        if earlier:
-            _require_by(role, earlier, earliest)
+        _require_by(role, earlier, earliest)
     return roles
 
 

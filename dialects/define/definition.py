@@ -161,13 +161,12 @@ class Op:
         if len(args) > len(self.operands):
             names = ", ".join(spec.name for spec in self.operands)
             raise ShapeError(f"{self.name} takes {len(self.operands)} operands ({names}), got {len(args)}")
-        attributes = dict(keywords)
-        operands: list[Any] = []
-        for spec in self.operands:
-            operand = args[len(operands)] if len(operands) < len(args) else attributes.pop(spec.name, None)
+        attributes, operands = dict(keywords), list(args)
+        for spec in self.operands[len(args) :]:
+            operands.append(attributes.pop(spec.name, None))
+        for spec, operand in zip(self.operands, operands):
             if operand is None and not spec.optional:
                 raise ShapeError(f"{self.name} needs operand {spec.name}")
-            operands.append(operand)
         for name in attributes:
             if name not in self.attribute:
                 raise ShapeError(f"{self.name} has no attribute {name}{suggest(name, self.attribute)}")

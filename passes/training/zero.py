@@ -33,7 +33,7 @@ from ...dialects.ir.control_flow import IfOp
 from ...dialects.ir.expansion import expand_all
 from ...dialects.ir.operation import DefinedOp, is_op, set_call
 from ...dialects.ir.places import place
-from ...dialects.ir.program import of_kind, ops_in, ops_of_kind
+from ...dialects.ir.program import of_kind, ops_in
 from ...dialects.types import is_float
 from ...spmd.annotation.constraints import add_constraint, annotation_of, constrain, insert_after, requested_placement
 from ...spmd.moves import split_further
@@ -161,7 +161,7 @@ class _Sharder:
         self._axis = axis
         self._mesh = mesh_of(function)
         self._block = function.body.block
-        self._writes = {op["name"]: op for op in ops_of_kind(self._block, pd.write_back)}
+        self._writes = named_ops(function).writes
         annotations = {name: annotation_of(family.parameter.value) for name, family in found.items()}
         self._asked = {name: requested_placement(op, self._mesh) for name, op in annotations.items() if op}
         # Stage 1 asks only where the parameters are, which micro-batching has already fixed.

@@ -13,11 +13,11 @@ from ...dialects.dist.attributes import OpPlacementAttr
 from ...dialects.dist.placement import Axes, OpPlacement, Placement
 from ...dialects.dist.program import DIST_ATTR
 from ...dialects.ir.control_flow import YieldOp
-from ...dialects.ir.operation import DefinedOp
+from ...dialects.ir.operation import DefinedOp, is_op
 from ...dialects.ir.places import place
 from ...dialects.ir.program import ops_in
 from ...dialects.ir.xdsl_internals import operands_of
-from ...dialects.types import Meta, meta_of_type
+from ...dialects.types import meta_of_type
 from .names import Names, op_name
 from .origins import Node, Search
 
@@ -28,7 +28,7 @@ Authors = Mapping[object, str]
 
 def constrained_variable(op: Operation) -> DefinedOp | None:
     """The input or the state whose placement an annotation fixes."""
-    if type(op) is not dist.shard_tensor.cls:
+    if not is_op(op, dist.shard_tensor):
         return None
     owner = operands_of(op)[0].owner
     return owner if isinstance(owner, DefinedOp) and owner.DEFINITION.is_named else None
@@ -49,11 +49,6 @@ def _role(at: Placement | None, axis: str) -> int | None:
 @lru_cache(maxsize=CACHE_SIZE)
 def _needs(placement: OpPlacement) -> list[tuple[int, Placement, Axes]]:
     return [(index, need, need.axes) for index, need in enumerate(placement.operands) if need is not None]
-
-
-@lru_cache(maxsize=CACHE_SIZE)
-def _described(at: Placement, tensor: Meta) -> tuple[str, str, Axes]:
-    return str(at), tensor.spelling[0], at.axes
 
 
 class Lineage:
@@ -118,7 +113,6 @@ class Lineage:
             if at is not None and (tensor := meta_of_type(value.type)):
                 row = self.ids[value] = len(self.values)
                 subject = self.names.subjects.get(value)
-                placement, shape, axes = _described(at, tensor)
                 self.values.append(
                     {
                         "id": row,
@@ -126,14 +120,14 @@ class Lineage:
                         "name": str(subject) if subject else "",
                         "layer": layer,
                         "place": where,
-                        "placement": placement,
-                        "shape": shape,
+                        "placement": str(at),
+                        "shape": tensor.spelling[0],
                         "from": {},
                     }
                 )
                 self._at.append(at)
                 added.append(row)
-                for axis in axes:
+                for axis in at.axes:
                     self._holding[axis].append(row)
         return added
 
@@ -153,7 +147,7 @@ class Lineage:
                 (asked if author in (PLAN, PROGRAM) else constrained)[index] = author
         for node in self._constraints:
             author, index, source = self.authors[node.op], node.results[0], self.ids.get(node.operands[0])
-            if type(node.op) is dist.shard_tensor.cls:
+            if is_op(node.op, dist.shard_tensor):
                 (asked if author in (PLAN, PROGRAM) else constrained)[index] = author
             elif source is None or _role(self._at[source], axis) != _role(self._at[index], axis):
                 asked[index] = author
