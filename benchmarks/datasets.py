@@ -6,12 +6,14 @@ import resource
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from pirkit.distributed import InMemoryDataset, QueueDataset, Slot
+from timing import best_in_turn
 
-LINES, COPIES, BATCH, REPEATS, GROWTH_TARGET = 5000, 12, 512, 3, 1.1
+LINES, COPIES, BATCH, REPEATS, GROWTH_TARGET = 5000, 12, 512, 7, 1.1
 LOGS = {
     "26 small ids, 13 floats": ([Slot(f"c{n}", [-1, 1]) for n in range(26)], 10**6, "{:.4f}"),
     "26 64-bit ids, 13 long floats": ([Slot(f"c{n}", [-1, 1]) for n in range(26)], 2**64, "{!r}"),
@@ -37,15 +39,12 @@ def cpu_seconds():
 
 
 def load_time(make, *arguments):
-    times = []
-    for _ in range(REPEATS):
-        dataset = make(*arguments)
-        start = cpu_seconds()
-        dataset.load_into_memory()
-        times.append(cpu_seconds() - start)
-        size = dataset.get_memory_data_size()
-        dataset.release_memory()
-    return min(times), size
+    dataset = make(*arguments)
+    start = cpu_seconds()
+    dataset.load_into_memory()
+    seconds, size = cpu_seconds() - start, dataset.get_memory_data_size()
+    dataset.release_memory()
+    return seconds, size
 
 
 def ours(kind, slots, path):
@@ -97,8 +96,11 @@ def main():
         print(f"\n{'load_into_memory, MB a CPU second':34} {'Paddle':>7} {'pirkit':>7} {'ratio':>6}")
         for name, log in LOGS.items():
             megabytes, slots = write(path, click_log(*log), COPIES), log[0] + DENSE
-            own, size = load_time(ours, InMemoryDataset, slots, path)
-            theirs, their_size = load_time(paddles, slots, path)
+            (own, size), (theirs, their_size) = best_in_turn(
+                partial(load_time, ours, InMemoryDataset, slots, path),
+                partial(load_time, paddles, slots, path),
+                runs=REPEATS,
+            )
             assert size == their_size
             print(f"{name:34} {megabytes / theirs:7.0f} {megabytes / own:7.0f} {theirs / own:6.2f}")
     return int(peaks[1] > GROWTH_TARGET * peaks[0])

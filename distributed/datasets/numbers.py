@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -37,60 +38,67 @@ class Words:
     def __init__(self, text: bytes) -> None:
         import pyarrow  # only now: it is slow to import, and every rank imports this module
 
-        padded = np.frombuffer(b"".join([b" ", text, b"\n"]), np.uint8)
-        is_blank = padded <= ord(" ")
-        self._bytes = padded[1:]
-        edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]).astype(np.int64, copy=False)
-        self._starts = edges[::2].copy()
-        self._first, self._second = self._bytes.take(self._starts), self._bytes[1:].take(self._starts)
-        self._digits = self._first - np.uint8(ord("0"))
-        self._digits *= (self._digits <= 9) & (self._second <= ord(" "))
-        """The value of each word that is one digit, and 0 for the others."""
+        self._bytes = np.frombuffer(text, np.uint8)
+        is_blank = np.empty(len(text) + 2, bool)
+        is_blank[0] = is_blank[-1] = True
+        np.less_equal(self._bytes, ord(" "), out=is_blank[1:-1])
+        self._edges = np.flatnonzero(is_blank[1:] != is_blank[:-1]).astype(np.int64, copy=False)
         # Words and the gaps between them in turn, so that Arrow reads the text where it lies.
-        buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(self._bytes)]
-        self._spans = pyarrow.Array.from_buffers(pyarrow.large_binary(), max(0, len(edges) - 1), buffers)
+        buffers = [None, pyarrow.py_buffer(self._edges), pyarrow.py_buffer(text)]
+        self._spans = pyarrow.Array.from_buffers(pyarrow.large_binary(), max(0, len(self._edges) - 1), buffers)
 
-    def lines(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each line that is not blank, the index of its first word and of the word after its last."""
+        last_characters = self._bytes * is_blank[2:].view(np.uint8)
+        digits = last_characters[self._edges[::2]] - np.uint8(ord("0"))
+        self._short_field_sizes = (1 + digits) * ((digits >= 1) & (digits <= 9))
+        """`field_sizes` of the words that are one digit, as most counts are, and 0 for the others."""
+
+    def __len__(self) -> int:
+        return len(self._edges) // 2
+
+    def line_edges(self) -> np.ndarray:
+        """The index of each line's first word, and at last the number of words."""
         controls = np.flatnonzero(self._bytes < ord(" "))
         kinds = self._bytes[controls]
         if ((kinds < ord("\t")) | (kinds > ord("\r"))).any():
             raise ValueError("a control character")
-        ends = np.searchsorted(self._starts, controls[kinds == ord("\n")])
-        starts = np.concatenate([[0], ends[:-1]])
-        return starts[starts < ends], ends[starts < ends]
+        inner = np.searchsorted(self._edges, controls[kinds == ord("\n")], "right") // 2
+        return np.concatenate([[0], inner, [len(self)]])
 
-    def counts(self, indices: np.ndarray) -> np.ndarray:
-        """As `integers`, but quick where most are one digit."""
-        values = self._digits.take(indices).astype(np.int64)
-        if np.count_nonzero(values) < len(values):
-            others = np.flatnonzero(values == 0)
-            values[others] = self.integers(indices[others])
-        return values
+    def field_sizes(self, indices: np.ndarray) -> np.ndarray:
+        """The words in the fields that start here: a count, and that many values.
+
+        A wrong count may have led past the last word, which then stands in.
+        """
+        sizes = self._short_field_sizes.take(indices, mode="clip").astype(np.int64)
+        if np.count_nonzero(sizes) < sizes.size:
+            is_long = sizes == 0
+            counts = self.integers(np.minimum(indices[is_long], len(self) - 1))
+            if counts.min() < 1 or counts.max() > len(self):
+                raise ValueError("a wild count")
+            sizes[is_long] = counts + 1
+        return sizes
 
     def integers(self, indices: np.ndarray) -> np.ndarray:
-        first = self._first.take(indices)
-        if (self._second.take(indices) > ord("9")).any():
+        words = self._take(indices)
+        characters = np.frombuffer(words.buffers()[2], np.uint8, words.total_values_length)
+        if characters.max() > ord("9"):
             raise ValueError("a letter")  # Arrow would read 0x10
-        is_unsigned = first >= ord("0")
-        if is_unsigned.all():
-            return self._cast(indices, "uint64").view(np.int64)
-        is_negative = first == ord("-")
+        if characters.min() >= ord("0"):
+            return words.cast("uint64").to_numpy().view(np.int64)
+        first = self._bytes[self._edges[2 * indices]]
+        is_unsigned, is_negative = first >= ord("0"), first == ord("-")
         is_other = ~is_unsigned & ~is_negative  # Arrow takes no plus sign
         values = np.empty(len(indices), np.int64)
-        values[is_unsigned] = self._cast(indices[is_unsigned], "uint64").view(np.int64)
-        values[is_negative] = self._cast(indices[is_negative], "int64")
-        values[is_other] = [read_integer(word) for word in self._words(indices[is_other])]
+        values[is_unsigned] = words.filter(is_unsigned).cast("uint64").to_numpy().view(np.int64)
+        values[is_negative] = words.filter(is_negative).cast("int64").to_numpy()
+        values[is_other] = [read_integer(word) for word in words.filter(is_other).to_pylist()]
         return values
 
     def floats(self, indices: np.ndarray) -> np.ndarray:
-        values = self._cast(indices, "float32")
-        for word in set(self._words(indices[~np.isfinite(values)])):  # to Arrow, 1e39 is infinity
+        values = self._take(indices).cast("float32").to_numpy()
+        for word in set(self._take(indices[~np.isfinite(values)]).to_pylist()):  # to Arrow, 1e39 is infinity
             check_float(word)
         return values
 
-    def _cast(self, indices: np.ndarray, dtype: str) -> np.ndarray:
-        return self._spans.take(2 * indices).cast(dtype).to_numpy()
-
-    def _words(self, indices: np.ndarray) -> list[bytes]:
-        return self._spans.take(2 * indices).to_pylist()
+    def _take(self, indices: np.ndarray) -> Any:
+        return self._spans.take(2 * indices)

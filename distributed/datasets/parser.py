@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from .numbers import Words, check_float, read_integer
 from .slots import Column, Ragged, Samples, Slot
 
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_LARGEST_COUNT = 2**32 - 1
 
 
 class BadLine(PirkitError):
@@ -29,49 +29,63 @@ class SlotFormat:
     slots: Sequence[Slot]
     labels: Sequence[str] = ()
 
-    def parse(self, text: bytes) -> Samples:
+    def parse(self, text: bytes) -> tuple[Samples, int]:
+        """The samples of a text, and the number of its lines."""
         try:
-            return self._parse_all(Words(text))
+            words = Words(text)
+            edges = words.line_edges()
+            is_filled = edges[:-1] < edges[1:]
+            return self._read(words, edges[:-1][is_filled], edges[1:][is_filled]), len(is_filled)
         except ValueError:
             for index, line in enumerate(text.split(b"\n")):
                 if cause := self._fault(line):
                     raise BadLine(index, cause) from None
             raise
 
-    def _parse_all(self, words: Words) -> Samples:
-        """Works on all lines and slots at once. It only notices that some line is bad."""
-        starts, ends = words.lines()
+    @cached_property
+    def _widths(self) -> np.ndarray:
+        """The values in each field, or 0 where that differs between lines."""
+        return np.array([1] * len(self.labels) + [0 if slot.lod_level else slot.width for slot in self.slots])
+
+    @cached_property
+    def _kinds(self) -> dict[tuple[str, int], list[int]]:
+        """The slots that are read together: by dtype, and by width as `_widths` has it."""
+        kinds: dict[tuple[str, int], list[int]] = {}
+        widths = self._widths[len(self.labels) :].tolist()
+        for index, slot in enumerate(self.slots):
+            kinds.setdefault((slot.dtype, widths[index]), []).append(index)
+        return kinds
+
+    def _read(self, words: Words, starts: np.ndarray, ends: np.ndarray) -> Samples:
+        """From each line's first word and the word after its last. It only notices that some line is bad."""
         if not len(starts):
             return Samples.none(self.slots)
         heads = self._find_counts(words, starts, ends)[len(self.labels) :]
         columns: dict[int, Column] = {}
-        for dtype, read in (("int64", words.integers), ("float32", words.floats)):
-            chosen = np.flatnonzero([slot.dtype == dtype for slot in self.slots])
-            if not len(chosen):
-                continue
-            first = heads[chosen] + 1
-            places = Ragged.ranges(first.ravel(), (heads[chosen + 1] - first).ravel())
-            values, lines = read(places.values), len(starts)
-            for row, index in enumerate(chosen.tolist()):
-                slot, offsets = self.slots[index], places.offsets[row * lines : (row + 1) * lines + 1]
-                own = values[offsets[0] : offsets[-1]]
-                shape = (lines, *slot.sample_shape)
-                columns[index] = Ragged(own, offsets - offsets[0]) if slot.lod_level else own.reshape(shape)
+        for (dtype, width), indices in self._kinds.items():
+            read = words.integers if dtype == "int64" else words.floats
+            first = heads[indices].ravel() + 1
+            if width:
+                values = read(np.add.outer(first, np.arange(width)).ravel())
+                for index, own in zip(indices, values.reshape(len(indices), -1)):
+                    columns[index] = own.reshape(-1, *self.slots[index].sample_shape)
+            else:
+                places = Ragged.ranges(first, heads[1:][indices].ravel() - first)
+                rows = Ragged(read(places.values), places.offsets)
+                columns.update(zip(indices, rows.split(len(indices))))
         return Samples([columns[index] for index in range(len(self.slots))])
 
     def _find_counts(self, words: Words, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Where the counts stand: a row for each field, and a last one for the ends of the lines."""
-        widths = [1] * len(self.labels) + [0 if slot.lod_level else slot.width for slot in self.slots]
-        _expect(ends - starts >= len(widths) + sum(widths))
-        heads, last = np.empty((len(widths) + 1, len(starts)), np.int64), ends - 1
+        widths = self._widths
+        _expect(ends - starts >= len(widths) + widths.sum())
+        heads = np.empty((len(widths) + 1, len(starts)), np.int64)
         heads[0] = starts
-        for field, width in enumerate(widths):
-            at = heads[field]
-            # A wild count must not lead outside the words; the checks below find it.
-            heads[field + 1] = at + (1 + (width or words.counts(np.minimum(at, last)) & _LARGEST_COUNT))
+        for width, at, following in zip(widths.tolist(), heads, heads[1:]):
+            np.add(at, 1 + width if width else words.field_sizes(at), out=following)
         _expect(heads[-1] == ends)
-        counts = np.diff(heads, axis=0).ravel() - 1
-        _expect((counts > 0) & (counts == words.counts(heads[:-1].ravel())))
+        fixed = np.flatnonzero(widths)
+        _expect(words.field_sizes(heads[fixed]) == 1 + widths[fixed, None])
         return heads
 
     def _fault(self, line: bytes) -> str | None:

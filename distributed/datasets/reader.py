@@ -9,8 +9,6 @@ import queue
 import threading
 from collections.abc import Generator, Iterator, Sequence
 
-import numpy as np
-
 from ...dialects.errors import PirkitError
 from .parser import BadLine, SlotFormat
 from .pipe import Pipe, expect_files
@@ -32,15 +30,17 @@ def read_file(path: str, command: str, form: SlotFormat, stop: threading.Event) 
         size = CHUNK_BYTES if len(form.slots) <= _MANY_SLOTS else 2 * CHUNK_BYTES
         try:
             while chunk := pipe.read(size):
-                text, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
-                if newline:
-                    yield form.parse(_without_marks(text))
-                    line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))) + 1
+                end = chunk.rfind(b"\n")
+                if end >= 0:
+                    samples, lines = form.parse(_without_marks(unfinished + memoryview(chunk)[:end]))
+                    yield samples
+                    line, unfinished = line + lines, b""
+                unfinished += chunk[end + 1 :]
                 if len(unfinished) > LINE_LIMIT:
                     raise BadLine(0, f"the line is longer than {LINE_LIMIT >> 20} MiB")
             pipe.finish()
             if unfinished and not stop.is_set():
-                yield form.parse(_without_marks(unfinished))
+                yield form.parse(_without_marks(unfinished))[0]
         except BadLine as error:
             pipe.raise_failure(patience=0.5)  # a failing command is the likelier cause
             origin = f" (the line is counted in the output of pipe_command {command!r})" * pipe.is_filtered

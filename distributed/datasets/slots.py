@@ -1,6 +1,7 @@
 """Slots, and samples held column by column."""
 
 import contextlib
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -102,6 +103,13 @@ class Ragged:
         starts = self.offsets[rows]
         places = Ragged.ranges(starts, self.offsets[rows + 1] - starts)
         return Ragged(self.values[places.values], places.offsets)
+
+    def split(self, parts: int) -> list["Ragged"]:
+        """In parts with as many rows each."""
+        rows = len(self) // parts
+        offsets = np.lib.stride_tricks.sliding_window_view(self.offsets, rows + 1)[::rows]
+        values = (self.values[start:stop] for start, stop in itertools.pairwise(self.offsets[::rows].tolist()))
+        return list(map(Ragged, values, offsets - offsets[:, :1]))
 
     def without_zeros(self) -> "Ragged":
         """As Paddle holds a slot in memory: floats below 1e-6 count as zero, and an emptied row is one 0."""

@@ -19,7 +19,9 @@ GOOD = b"2 7 8 3 1 2 3 1 0.5\n"
 
 def values_of(words, dtype):
     text = "".join(f"1 {word}\n" for word in words).encode()
-    return SlotFormat([Slot("x", [-1], dtype)]).parse(text).columns[0]
+    slots = [Slot("x", [-1], dtype)]
+    samples, _ = SlotFormat(slots).parse(text)
+    return samples.batch(slots)["x"]
 
 
 def nearest_float32(word):
@@ -123,6 +125,23 @@ def test_a_bad_line_names_the_file_line_and_slot(tmp_path, monkeypatch, line, me
     assert str(caught.value).startswith(f"{tmp_path}/log.txt:7: slot ") and message in str(caught.value)
 
 
+def test_slots_of_several_kinds_in_any_order_with_counts_of_any_spelling(tmp_path):
+    slots = [Slot(f"s{n}", [-1, 1], dtype, 1) for n, dtype in enumerate(["int64", "float32", "int64"])]
+    slots[2:2] = [Slot("wide", [-1, 3, 4]), Slot("flat", [-1, 12]), Slot("one", [-1])]
+    lengths = [[1, 9, 10], [123, 2, 1], [10, 11, 3]]
+    lines = []
+    for line, (first, second, last) in enumerate(lengths):
+        counts = [first, second, 12, 12, 1, last]
+        fields = [(["", "0", "+"][line] + str(n), *[str(10 * line + slot)] * n) for slot, n in enumerate(counts)]
+        lines.append(" ".join(word for field in fields for word in field))
+    (batch,) = read(tmp_path, "\n".join([*lines, ""]).encode(), slots)
+    assert batch["wide"] == [[[n] * 4] * 3 for n in (2, 12, 22)]
+    assert (batch["flat"], batch["one"]) == ([[n] * 12 for n in (3, 13, 23)], [4, 14, 24])
+    for name, slot, own in zip(("s0", "s1", "s2"), (0, 1, 5), zip(*lengths)):
+        assert batch[name] == [[10 * line + slot] for line, n in enumerate(own) for _ in range(n)]
+        assert batch[f"{name}.lod"] == [0, *np.cumsum(own)]
+
+
 def test_a_line_without_end_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(slot_reader, "LINE_LIMIT", 1 << 20)
     with pytest.raises(PirkitError, match="log.txt:2: the line is longer than 1 MiB"):
@@ -181,7 +200,7 @@ def test_damaged_logs_are_read_exactly_or_refused_at_the_first_bad_line(seed):
     want = {index: plain_reading(line, slots) for index, line in enumerate(text.split(b"\n")) if line.strip()}
     bad = [index for index, sample in want.items() if sample is None]
     try:
-        samples = SlotFormat(slots).parse(text)
+        samples, _ = SlotFormat(slots).parse(text)
     except BadLine as error:
         assert [error.index] == bad[:1]
         return
