@@ -1,6 +1,7 @@
 """What bears on an op's placement, apart from the placements around it. Ops that are alike share their decisions."""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...dialects.define.call import Call
@@ -8,6 +9,12 @@ from ...dialects.dist.placement import Axes, Mesh, OpPlacement, Placement
 from ..attention import SEQUENCE, sequence_rule
 from .choice import Choice
 from .rule import Rule
+
+
+@lru_cache(maxsize=1 << 12)
+def _shared(placement: OpPlacement) -> OpPlacement:
+    """Equal placements as one object, so that a sweep sees at a glance that an op has stayed where it was."""
+    return placement
 
 
 class Situation(NamedTuple):
@@ -54,7 +61,7 @@ class Decisions:
         used = (sequence_rule(call) or rule) if has_split_keys else rule
         biases = (situation.protected_axes, situation.discounts, situation.barred_axes)
         choice = Choice(used, self.mesh, arriving, preferred, *biases)
-        placement = choice.best()
+        placement = _shared(choice.best())
 
         needs = [(index, at) for index, at in enumerate(placement.operands) if index not in rule.relation.shape_only]
         decision = Decision(placement, [(index, at.settled) for index, at in needs if at is not None])

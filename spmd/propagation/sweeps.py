@@ -107,7 +107,7 @@ class Propagation:
                 if placements.get(node.op) is not placement:
                     self._record(node.op, placement)
             elif type(node) is SourceNode:
-                stored = self._stored.get(node.value, node.replicated)
+                stored = self._stored.setdefault(node.value, node.replicated)
                 if node.op not in placements or self.value_placements[node.value] is not stored:
                     placements[node.op] = _source_placement(stored)
                     self._move(node.value, stored)
