@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import inspect
 import json
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -187,12 +188,31 @@ def _store_files(folder: Path) -> None:
         distributed.save_group_sharded_model(step, "sharded_checkpoint", optimizer=True)
 
 
+def _store_dataset(folder: Path) -> None:
+    """Shuffled, and with two slots mixed. Its batches are stored too, as they are and with those slots put back."""
+    slot = distributed.Slot
+    dataset = distributed.InMemoryDataset()
+    dataset.init(8, use_var=[slot("ids", [-1, 1], lod_level=1), slot("user", [-1]), slot("label", [-1])])
+    with contextlib.chdir(folder):
+        lines = (f"{n} {f'{n} ' * n}1 {10 * n} 1 {100 * n}\n" for n in range(1, 9))
+        Path("clicks.txt").write_text("".join(lines))
+        dataset.set_filelist(["clicks.txt"])
+        dataset.load_into_memory()
+    dataset.local_shuffle(seed=0)
+    dataset.slots_shuffle(["ids", "label"], seed=1)
+    (folder / "dataset.pickle").write_bytes(pickle.dumps(dataset))
+    np.savez(folder / "mixed_batch.npz", allow_pickle=False, **next(iter(dataset)))
+    dataset.slots_shuffle([])
+    np.savez(folder / "batch.npz", allow_pickle=False, **next(iter(dataset)))
+
+
 def main(commit: str) -> None:
     folder = RELEASES / commit
     folder.mkdir(parents=True)
     lines = (f"{json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in public_interface().items())
     (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     _store_files(folder)
+    _store_dataset(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Promise 2: what a release stored still opens, whole, and gives the results that it gave then."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import assert_same
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 PLANS = [path for folder in FOLDERS for path in sorted(folder.glob("*.toml"))]
+DATASETS = [path for folder in FOLDERS for path in folder.glob("dataset.pickle")]
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 each_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 
@@ -44,7 +46,7 @@ def keys_within(value, path=""):
 
 
 def test_a_release_is_stored():
-    assert FOLDERS and len(PLANS) >= 5
+    assert FOLDERS and DATASETS and len(PLANS) >= 5
 
 
 @each_plan
@@ -88,6 +90,14 @@ def test_a_ranks_files_open_and_are_written_as_they_were(folder, tmp_path):
         del group["ring_id"]  # Paddle keeps ring 0 for itself, so rings are numbered otherwise now
     assert {key: written[key] for key in stored} == stored
     assert_same(pir.load(tmp_path / "rank3.json").weights, pir.load(folder / "rank3.json").weights, 0)
+
+
+@pytest.mark.parametrize("path", DATASETS, ids=lambda path: path.parent.name)
+def test_a_pickled_dataset_gives_its_batches_and_puts_its_mixed_slots_back(path):
+    dataset = pickle.loads(path.read_bytes())
+    assert_same(next(iter(dataset)), dict(np.load(path.parent / "mixed_batch.npz")), 0)
+    dataset.slots_shuffle([])
+    assert_same(next(iter(dataset)), dict(np.load(path.parent / "batch.npz")), 0)
 
 
 @each_release
