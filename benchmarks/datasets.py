@@ -14,18 +14,23 @@ from pirkit.distributed import InMemoryDataset, QueueDataset, Slot
 from timing import best_in_turn
 
 LINES, COPIES, BATCH, REPEATS, GROWTH_TARGET = 5000, 12, 512, 7, 1.1
+FIXED = [Slot(f"c{n}", [-1, 1]) for n in range(26)]
+RAGGED = [Slot(f"c{n}", [-1, 1], lod_level=1) for n in range(200)]
 LOGS = {
-    "26 small ids, 13 floats": ([Slot(f"c{n}", [-1, 1]) for n in range(26)], 10**6, "{:.4f}"),
-    "26 64-bit ids, 13 long floats": ([Slot(f"c{n}", [-1, 1]) for n in range(26)], 2**64, "{!r}"),
-    "200 slots of 1 to 5 ids": ([Slot(f"c{n}", [-1, 1], lod_level=1) for n in range(200)], 10**9, "{:.4f}"),
+    "26 small ids, 13 floats": (FIXED, 1, 10**6, "{:.4f}"),
+    "26 64-bit ids, 13 long floats": (FIXED, 1, 2**64, "{!r}"),
+    "26 slots of 1 to 5 ids": (RAGGED[:26], 5, 10**9, "{:.4f}"),
+    "200 slots of 1 to 5 ids": (RAGGED, 5, 10**9, "{:.4f}"),
+    "200 slots of 1 to 20 ids": (RAGGED, 20, 10**9, "{:.4f}"),
+    "200 slots of 1 to 20 small ids": (RAGGED, 20, 10**4, "{:.4f}"),
 }
 DENSE = [Slot("dense", [-1, 13], "float32"), Slot("label", [-1, 1])]
 
 
-def click_log(slots, largest, spelling):
+def click_log(slots, longest, largest, spelling):
     random, lines = np.random.default_rng(0), []
     for _ in range(LINES * 26 // len(slots)):
-        counts = random.integers(1, 6 if slots[0].lod_level else 2, len(slots)).tolist()
+        counts = random.integers(1, longest + 1, len(slots)).tolist()
         ids = iter(random.integers(1, largest, sum(counts), np.uint64).tolist())
         words = [word for count in counts for word in (count, *(next(ids) for _ in range(count)))]
         words += [13, *map(spelling.format, random.standard_normal(13).tolist()), 1, random.integers(2)]

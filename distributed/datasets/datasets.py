@@ -5,7 +5,7 @@ import datetime
 import os
 import pickle
 import warnings
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..collectives.communication import all_gather_object, alltoall
 from ..collectives.groups import Group, get_rank, get_world_size
 from .reader import Loading, stream
 from .settings import Settings, whole_number
-from .slots import Batch, Ragged, Samples, Slot, regroup
+from .slots import Batch, Column, Ragged, Samples, Slot, regroup
 
 __all__ = ["BoxPSDataset", "InMemoryDataset", "QueueDataset", "Slot"]
 
@@ -77,22 +77,27 @@ class DatasetBase:
     def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
         raise NotImplementedError
 
-    def _deal(self, parts: Generator[Samples], trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
-        size, slots = self.batch_size, self._settings.use_var
-        with contextlib.closing(parts):
-            for whole in regroup(parts, size * trainers):
-                if len(whole) > (size * trainers - 1 if drop_last else size * trainer):
-                    own = whole if trainers == 1 else whole[size * trainer : size * (trainer + 1)]
-                    yield own.batch(slots)
+
+def _deal(samples: int, size: int, trainer: int, trainers: int, drop_last: bool) -> Iterator[np.ndarray]:
+    """Of so many samples, the rows of each of one trainer's batches."""
+    end = samples - samples % (size * trainers) if drop_last else samples
+    return (np.arange(start, min(start + size, end)) for start in range(size * trainer, end, size * trainers))
 
 
 class QueueDataset(DatasetBase):
     """Reads its files anew on each iteration, and holds only a few chunks of them."""
 
     def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
-        settings = self._settings
+        settings, size = self._settings, self.batch_size
         parts = stream(list(self.filelist), settings.pipe_command, settings.format(), settings.thread_num)
-        return self._deal(parts, trainer, trainers, drop_last)
+
+        def batches() -> Generator[Batch]:
+            with contextlib.closing(parts):
+                for whole in regroup(parts, size * trainers):
+                    for rows in _deal(len(whole), size, trainer, trainers, drop_last):
+                        yield whole.batch(settings.use_var, rows)
+
+        return batches()
 
 
 class InMemoryDataset(DatasetBase):
@@ -108,8 +113,10 @@ class InMemoryDataset(DatasetBase):
 
     def _hold(self, samples: Samples | None) -> None:
         self._samples = samples
+        self._order = np.arange(len(samples or ()))
+        """A shuffle changes this, and moves no sample."""
         self._displaced: list[int] = []
-        """The slots that `slots_shuffle` mixed. Their own columns follow those of the slots."""
+        """The slots that `slots_shuffle` mixed. Each has a column of its own, after all others."""
         self._dealt: tuple[int, int, int] | None = None
         """After a shuffle between processes: this trainer, the trainers, and the fewest samples that one has."""
 
@@ -124,6 +131,13 @@ class InMemoryDataset(DatasetBase):
         if self._samples is None:
             self.wait_preload_done()
         return self.__dict__ | {"_loading": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_order" not in state:  # pickled by a release that held a column for each slot
+            if self._samples is not None:
+                self._samples = _regrouped(self._samples.columns, self._displaced)
+            self._order = np.arange(len(self._samples or ()))
 
     def load_into_memory(self, is_shuffle: bool = False) -> None:
         """The files' samples replace those in memory."""
@@ -143,8 +157,7 @@ class InMemoryDataset(DatasetBase):
         loading, self._loading = self._loading, None
         if loading:
             self._hold(None)  # after an error, the last files must not pass for these
-            columns = loading.result().columns
-            self._hold(Samples([c.without_zeros() if isinstance(c, Ragged) else c for c in columns]))
+            self._hold(loading.result())
 
     def _cancel_loading(self) -> None:
         if self._loading:
@@ -174,8 +187,8 @@ class InMemoryDataset(DatasetBase):
         return np.random.default_rng([first, *more])
 
     def local_shuffle(self, *, seed: int | None = None) -> None:
-        samples = self._loaded()
-        self._samples = samples[self._random(seed).permutation(len(samples))]
+        size = len(self._loaded())
+        self._order = self._order[self._random(seed).permutation(size)]
 
     def global_shuffle(self, fleet: Any = None, thread_num: int = 12, *, seed: int | None = None) -> None:
         """Deals all trainers' samples out again, evenly. In a job of several processes, each must call this."""
@@ -184,17 +197,17 @@ class InMemoryDataset(DatasetBase):
         if trainers == 1:
             return self.local_shuffle(seed=seed)
         samples, random = self._loaded(), self._random(seed, trainer)
-        layout = [(slot.name, slot.sample_shape, slot.dtype, slot.lod_level) for slot in self.use_var], self._displaced
+        layout = [(slot.name, slot.sample_shape, slot.dtype, slot.lod_level) for slot in self.use_var], samples.kinds
         sizes, layouts = zip(*_of_each_trainer((len(samples), layout), fleet))
         if any(other != layout for other in layouts):
             raise PirkitError("global_shuffle: the trainers differ in use_var, or in their last slots_shuffle")
         # Each trainer deals on from where the one before it stopped, so the shares differ by one sample at most.
-        order, dealt = random.permutation(len(samples)), sum(sizes[:trainer])
-        parts = (samples[order[(peer - dealt) % trainers :: trainers]] for peer in range(trainers))
+        order, dealt = self._order[random.permutation(len(samples))], sum(sizes[:trainer])
+        parts = (samples.take(order[(peer - dealt) % trainers :: trainers]) for peer in range(trainers))
         received: list[np.ndarray] = []
         alltoall(received, [np.frombuffer(pickle.dumps(part, -1), np.uint8) for part in parts], group)
-        samples = Samples.join([pickle.loads(message.data) for message in received])
-        self._samples = samples[random.permutation(len(samples))]
+        self._samples = Samples.join([pickle.loads(message.data) for message in received])
+        self._order = random.permutation(len(self._samples))
         self._dealt = trainer, trainers, sum(sizes) // trainers
 
     def slots_shuffle(self, slots: Sequence[str], *, seed: int | None = None) -> None:
@@ -206,14 +219,14 @@ class InMemoryDataset(DatasetBase):
             if name not in names:
                 raise PirkitError(f"slots_shuffle: use_var has no slot {name!r}{suggest(str(name), names)}")
         samples = self._loaded()
-        order, columns = self._random(seed).permutation(len(samples)), list(samples.columns[: len(names)])
-        for index, own in zip(self._displaced, samples.columns[len(names) :]):
-            columns[index] = own
+        donors = np.empty_like(self._order)
+        donors[self._order] = self._order[self._random(seed).permutation(len(samples))]
+        own = slice(len(samples.kinds) - len(self._displaced))
         self._displaced = [index for index, name in enumerate(names) if name in slots]
-        for index in self._displaced:
-            columns.append(columns[index])
-            columns[index] = columns[index][order]
-        self._samples = Samples(columns)
+        self._samples = Samples(
+            [*samples.columns[own], *(samples.of_slot(index, donors) for index in self._displaced)],
+            [*samples.kinds[own], *([index] for index in self._displaced)],
+        )
 
     def set_date(self, date: str) -> None:
         """Keeps the day of the data, given as YYYYMMDD, in `date`."""
@@ -223,7 +236,7 @@ class InMemoryDataset(DatasetBase):
             raise PirkitError(f"set_date takes a day as YYYYMMDD, not {date!r}") from None
 
     def _share(self, trainer: int, trainers: int, drop_last: bool) -> Generator[Batch]:
-        samples = self._loaded()
+        samples, order, slots = self._loaded(), self._order, self.use_var
         if self._dealt:
             if (trainer, trainers) not in ((0, 1), self._dealt[:2]):
                 raise PirkitError(
@@ -231,8 +244,9 @@ class InMemoryDataset(DatasetBase):
                     f"so it cannot give that of trainer {trainer} of {trainers}"
                 )
             trainer, trainers = 0, 1
-            samples = samples[: self._dealt[2]] if drop_last else samples
-        return self._deal((part for part in [samples]), trainer, trainers, drop_last)
+            order = order[: self._dealt[2]] if drop_last else order
+        batches = _deal(len(order), self.batch_size, trainer, trainers, drop_last)
+        return (samples.batch(slots, order[rows]) for rows in batches)
 
 
 class BoxPSDataset(InMemoryDataset):
@@ -259,11 +273,20 @@ class BoxPSDataset(InMemoryDataset):
 
     def pass_ids(self) -> dict[str, np.ndarray]:
         """The distinct ids of each int64 slot: the rows that this pass can touch."""
-        return {
-            slot.name: np.unique(column.values if isinstance(column, Ragged) else column)
-            for slot, column in zip(self.use_var, self._loaded().columns)
-            if slot.dtype == "int64"
-        }
+        samples, ids = self._loaded(), dict[str, np.ndarray]()
+        for index, slot in enumerate(self.use_var):
+            if slot.dtype == "int64":
+                column = samples.of_slot(index, np.arange(len(samples)))
+                ids[slot.name] = np.unique(column.values if isinstance(column, Ragged) else column)
+        return ids
+
+
+def _regrouped(columns: Sequence[Column], displaced: Sequence[int]) -> Samples:
+    """From a column for each slot, and then the own columns of the mixed ones."""
+    columns, slots = list(columns), len(columns) - len(displaced)
+    for own, mixed in enumerate(displaced, slots):
+        columns[own], columns[mixed] = columns[mixed], columns[own]
+    return Samples(columns, [[index] for index in [*range(slots), *displaced]])
 
 
 def _group_of(fleet: Any) -> Group | None:

@@ -9,6 +9,10 @@ import numpy as np
 _INTEGER = re.compile(rb"([+-]?)0*(\d{1,20})")
 _FLOAT = re.compile(rb"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|(inf|infinity|nan))", re.IGNORECASE)
 _FLOAT32_OVERFLOW = 2**128 - 2**103
+_MOST_DIGITS = 4
+"""A text has room for few counts with more."""
+_LONE_READS = 4
+"""After so many calls to Arrow for a few counts each, it is cheaper to read all words as short as those in one."""
 
 
 def read_integer(word: bytes) -> int:
@@ -49,8 +53,9 @@ class Words:
 
         last_characters = self._bytes * is_blank[2:].view(np.uint8)
         digits = last_characters[self._edges[::2]] - np.uint8(ord("0"))
-        self._short_field_sizes = (1 + digits) * ((digits >= 1) & (digits <= 9))
-        """`field_sizes` of the words that are one digit, as most counts are, and 0 for the others."""
+        self._field_sizes = ((1 + digits) * ((digits >= 1) & (digits <= 9))).astype(np.uint16)
+        """Of each word, if it were a count, or 0 where unknown."""
+        self._known_digits, self._lone_reads = 1, 0
 
     def __len__(self) -> int:
         return len(self._edges) // 2
@@ -69,14 +74,29 @@ class Words:
 
         A wrong count may have led past the last word, which then stands in.
         """
-        sizes = self._short_field_sizes.take(indices, mode="clip").astype(np.int64)
+        sizes = self._field_sizes.take(indices, mode="clip").astype(np.int64)
         if np.count_nonzero(sizes) < sizes.size:
-            is_long = sizes == 0
-            counts = self.integers(np.minimum(indices[is_long], len(self) - 1))
+            is_unknown = sizes == 0
+            counts = self.integers(np.minimum(indices[is_unknown], len(self) - 1))
             if counts.min() < 1 or counts.max() > len(self):
                 raise ValueError("a wild count")
-            sizes[is_long] = counts + 1
+            sizes[is_unknown] = counts + 1
+            self._lone_reads += 1
+            digits = min(len(str(counts.max())), _MOST_DIGITS)
+            if self._lone_reads >= _LONE_READS and digits > self._known_digits:
+                self._read_short_words(digits)
         return sizes
+
+    def _read_short_words(self, digits: int) -> None:
+        import pyarrow.compute
+
+        lengths = self._edges[1::2] - self._edges[::2]
+        indices = np.flatnonzero((lengths > self._known_digits) & (lengths <= digits))
+        words = self._take(indices)
+        is_decimal = pyarrow.compute.call_function("ascii_is_decimal", [words.view("large_string")])
+        counts = words.filter(is_decimal).cast("uint16").to_numpy()
+        self._field_sizes[indices[np.asarray(is_decimal)]] = (1 + counts) * (counts >= 1)
+        self._known_digits = digits
 
     def integers(self, indices: np.ndarray) -> np.ndarray:
         words = self._take(indices)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...dialects.errors import PirkitError
 from .numbers import Words, check_float, read_integer
-from .slots import Column, Ragged, Samples, Slot
+from .slots import Column, Ragged, Samples, Slot, kinds_of
 
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
@@ -48,32 +48,26 @@ class SlotFormat:
         return np.array([1] * len(self.labels) + [0 if slot.lod_level else slot.width for slot in self.slots])
 
     @cached_property
-    def _kinds(self) -> dict[tuple[str, int], list[int]]:
-        """The slots that are read together: by dtype, and by width as `_widths` has it."""
-        kinds: dict[tuple[str, int], list[int]] = {}
-        widths = self._widths[len(self.labels) :].tolist()
-        for index, slot in enumerate(self.slots):
-            kinds.setdefault((slot.dtype, widths[index]), []).append(index)
-        return kinds
+    def _kinds(self) -> list[list[int]]:
+        return kinds_of(self.slots)
 
     def _read(self, words: Words, starts: np.ndarray, ends: np.ndarray) -> Samples:
         """From each line's first word and the word after its last. It only notices that some line is bad."""
         if not len(starts):
             return Samples.none(self.slots)
         heads = self._find_counts(words, starts, ends)[len(self.labels) :]
-        columns: dict[int, Column] = {}
-        for (dtype, width), indices in self._kinds.items():
-            read = words.integers if dtype == "int64" else words.floats
-            first = heads[indices].ravel() + 1
-            if width:
-                values = read(np.add.outer(first, np.arange(width)).ravel())
-                for index, own in zip(indices, values.reshape(len(indices), -1)):
-                    columns[index] = own.reshape(-1, *self.slots[index].sample_shape)
+        columns: list[Column] = []
+        for kind in self._kinds:
+            slot = self.slots[kind[0]]
+            read = words.integers if slot.dtype == "int64" else words.floats
+            first = heads[kind].T.ravel() + 1
+            if slot.lod_level:
+                places = Ragged.ranges(first, heads[1:][kind].T.ravel() - first)
+                columns.append(Ragged(read(places.values), places.offsets))
             else:
-                places = Ragged.ranges(first, heads[1:][indices].ravel() - first)
-                rows = Ragged(read(places.values), places.offsets)
-                columns.update(zip(indices, rows.split(len(indices))))
-        return Samples([columns[index] for index in range(len(self.slots))])
+                values = read(np.add.outer(first, np.arange(slot.width)).ravel())
+                columns.append(values.reshape(-1, *slot.sample_shape))
+        return Samples(columns, self._kinds)
 
     def _find_counts(self, words: Words, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Where the counts stand: a row for each field, and a last one for the ends of the lines."""

@@ -17,7 +17,7 @@ from .slots import Samples, regroup
 CHUNK_BYTES = 1 << 19
 """Small enough for the arrays made of it to stay in the cache."""
 _MANY_SLOTS = 64
-"""Each slot costs a few calls in each chunk, so beyond this many the chunks are twice as large."""
+"""A ragged slot costs a few calls in each chunk, so beyond this many the chunks are twice as large."""
 LINE_LIMIT = 1 << 24
 TURN = 1024
 _CHUNKS_AHEAD = 2
@@ -142,7 +142,8 @@ class Loading:
             except IndexError:
                 return
             try:
-                self._parts[index].extend(read_file(path, self._command, self._form, stop))
+                chunks = read_file(path, self._command, self._form, stop)
+                self._parts[index].extend(samples.without_zeros() for samples in chunks)
             except Exception as error:
                 self._errors.append(error)
                 stop.set()

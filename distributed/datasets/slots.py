@@ -1,4 +1,4 @@
-"""Slots, and samples held column by column."""
+"""Slots, and samples held in the order of their text until a batch deals them out."""
 
 import contextlib
 import itertools
@@ -71,6 +71,14 @@ def _slot_of(variable: Any) -> Slot:
     return slot
 
 
+def kinds_of(slots: Sequence[Slot]) -> list[list[int]]:
+    """The indices of the slots, grouped by all but their names."""
+    kinds: dict[Slot, list[int]] = {}
+    for index, slot in enumerate(slots):
+        kinds.setdefault(Slot("", (-1, *slot.sample_shape), slot.dtype, slot.lod_level), []).append(index)
+    return list(kinds.values())
+
+
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
@@ -86,23 +94,24 @@ class Ragged:
 
     @staticmethod
     def ranges(starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
-        """Row i counts up from `starts[i]`."""
+        """Row i counts up from `starts[i]`. No row is empty."""
         offsets = offsets_of(lengths)
-        values = np.repeat(starts - offsets[:-1], lengths)
-        values += np.arange(len(values))
-        return Ragged(values, offsets)
+        steps = np.ones(offsets[-1], np.int64)
+        steps[:1] = starts[:1]
+        steps[offsets[1:-1]] = starts[1:] - starts[:-1] - lengths[:-1] + 1
+        return Ragged(np.cumsum(steps, out=steps), offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Ragged":
-        if isinstance(rows, slice):
-            start, stop, _ = rows.indices(len(self))
-            offsets = self.offsets[start : stop + 1]
-            return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
-        starts = self.offsets[rows]
-        places = Ragged.ranges(starts, self.offsets[rows + 1] - starts)
-        return Ragged(self.values[places.values], places.offsets)
+    def __getitem__(self, rows: slice) -> "Ragged":
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        starts = self.offsets.take(rows)
+        places = Ragged.ranges(starts, self.offsets[1:].take(rows) - starts)
+        return Ragged(self.values.take(places.values), places.offsets)
 
     def split(self, parts: int) -> list["Ragged"]:
         """In parts with as many rows each."""
@@ -125,46 +134,76 @@ class Ragged:
 Column = np.ndarray | Ragged
 
 
+def _take(column: Column, rows: np.ndarray) -> Column:
+    return column.take(rows) if isinstance(column, Ragged) else column.take(rows, axis=0)
+
+
 def _join(columns: Sequence[Any]) -> Column:
     if not isinstance(columns[0], Ragged):
         return np.concatenate(columns)
-    lengths = np.concatenate([column.offsets[1:] - column.offsets[:-1] for column in columns])
-    return Ragged(np.concatenate([column.values for column in columns]), offsets_of(lengths))
+    bases = itertools.accumulate((len(column.values) for column in columns), initial=0)
+    offsets = np.concatenate([[0], *(column.offsets[1:] + base for column, base in zip(columns, bases))])
+    return Ragged(np.concatenate([column.values for column in columns]), offsets)
+
+
+def _rows(samples: np.ndarray, kind: Sequence[int]) -> np.ndarray:
+    """Where these samples lie in a kind's column: a row for each of its slots."""
+    return np.add.outer(np.arange(len(kind)), samples * len(kind))
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """A column for each slot, with a row for each sample."""
+    """A column for each kind of slot. With k slots in a kind, rows i * k to (i + 1) * k are sample i's."""
 
     columns: Sequence[Column]
+    kinds: Sequence[Sequence[int]]
 
     @staticmethod
     def none(slots: Sequence[Slot]) -> "Samples":
-        return Samples(
-            [
-                Ragged(np.zeros(0, slot.dtype), np.zeros(1, np.int64))
-                if slot.lod_level
-                else np.zeros((0, *slot.sample_shape), slot.dtype)
-                for slot in slots
-            ]
-        )
+        kinds = kinds_of(slots)
+        columns = [
+            Ragged(np.zeros(0, slot.dtype), np.zeros(1, np.int64))
+            if slot.lod_level
+            else np.zeros((0, *slot.sample_shape), slot.dtype)
+            for slot in (slots[kind[0]] for kind in kinds)
+        ]
+        return Samples(columns, kinds)
 
     @staticmethod
     def join(parts: Sequence["Samples"]) -> "Samples":
         if len(parts) == 1:
             return parts[0]
-        return Samples([_join(columns) for columns in zip(*(part.columns for part in parts), strict=True)])
+        columns = [_join(columns) for columns in zip(*(part.columns for part in parts), strict=True)]
+        return Samples(columns, parts[0].kinds)
 
     def __len__(self) -> int:
-        return len(self.columns[0])
+        return len(self.columns[0]) // len(self.kinds[0])
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Samples":
-        return Samples([column[rows] for column in self.columns])
+    def between(self, start: int, stop: int) -> "Samples":
+        columns = [column[start * len(kind) : stop * len(kind)] for kind, column in zip(self.kinds, self.columns)]
+        return Samples(columns, self.kinds)
 
-    def batch(self, slots: Sequence[Slot]) -> Batch:
-        """The arrays are copies, which the caller may change."""
+    def take(self, samples: np.ndarray) -> "Samples":
+        columns = [_take(column, _rows(samples, kind).T.ravel()) for kind, column in zip(self.kinds, self.columns)]
+        return Samples(columns, self.kinds)
+
+    def without_zeros(self) -> "Samples":
+        return Samples([c.without_zeros() if isinstance(c, Ragged) else c for c in self.columns], self.kinds)
+
+    def of_slot(self, index: int, samples: np.ndarray) -> Column:
+        kind, column = next((kind, column) for kind, column in zip(self.kinds, self.columns) if index in kind)
+        return _take(column, samples * len(kind) + kind.index(index))
+
+    def batch(self, slots: Sequence[Slot], samples: np.ndarray) -> Batch:
+        """A slot that is in two columns comes from the later."""
+        dealt: dict[int, Column] = {}
+        for kind, column in zip(self.kinds, self.columns):
+            rows = _rows(samples, kind)
+            parts = column.take(rows.ravel()).split(len(kind)) if isinstance(column, Ragged) else column.take(rows, 0)
+            dealt.update(zip(kind, parts))
         batch: Batch = {}
-        for slot, column in zip(slots, self.columns):
+        for index, slot in enumerate(slots):  # copies, so that keeping one array does not keep the others
+            column = dealt[index]
             if isinstance(column, Ragged):
                 batch[slot.name] = column.values[:, None].copy()
                 batch[slot.name + OFFSETS_SUFFIX] = column.offsets.copy()
@@ -179,10 +218,10 @@ def regroup(parts: Iterable[Samples], size: int) -> Iterator[Samples]:
     for part in parts:
         start, end = 0, len(part)
         while end - start >= missing:
-            yield Samples.join([*waiting, part[start : start + missing]])
+            yield Samples.join([*waiting, part.between(start, start + missing)])
             start, waiting, missing = start + missing, [], size
         if start < end:
-            waiting.append(part[start:])
+            waiting.append(part.between(start, end))
             missing -= end - start
     if waiting:
         yield Samples.join(waiting)

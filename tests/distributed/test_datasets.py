@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pirkit.distributed as dist
 import pytest
-from dataset_ranks import keys, shuffle
+from dataset_ranks import keys, mix_and_shuffle, shuffle
 from pirkit import pir
 from pirkit.dialects.errors import PirkitError, PirkitWarning
 from pirkit.distributed import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
@@ -168,6 +168,40 @@ def test_global_shuffle_between_processes(tmp_path):
         assert rank["shares"][1] == share != sorted(share) and min(share) <= 40 < max(share)
         assert rank["whole"] == [4, 4, 4] and "cannot give that of trainer" in rank["error"]
     assert sorted(ranks[1]["pair"] + ranks[2]["pair"]) == sorted(shares[1] + shares[2])
+
+
+ALIKE = [Slot(name, [-1, 1], lod_level=int(name[0] == "t")) for name in ("key", "tags", "user", "topics")]
+
+
+def alike(path, numbers):
+    """Slots of one kind are held together."""
+    path.write_text("".join(f"1 {n} {n % 3 + 1} {f'{n} ' * (n % 3 + 1)}1 -{n} 2 -{n} -{n}\n" for n in numbers))
+    return make(InMemoryDataset, [path], use_var=ALIKE)
+
+
+def test_slots_that_are_alike_are_mixed_apart_and_put_back_in_another_process(tmp_path):
+    datasets = [alike(tmp_path / "first", range(1, 21)), alike(tmp_path / "second", range(21, 41))]
+    dist.spawn(mix_and_shuffle, (datasets, tmp_path), nprocs=2)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    for rank in ranks:
+        mixed, restored = rank["mixed"], rank["restored"]
+        assert mixed["key"] == mixed["tags"] != mixed["user"] == mixed["topics"]
+        assert list(restored.values()) == [mixed["key"]] * 4 and min(mixed["key"]) <= 20 < max(mixed["key"])
+    assert sorted(ranks[0]["mixed"]["user"] + ranks[1]["mixed"]["user"]) == upto(40)
+
+
+def test_keeping_one_array_of_a_batch_keeps_no_other(tmp_path):
+    assert all(array.base is None for batch in alike(tmp_path / "log", upto(6)) for array in batch.values())
+
+
+def test_a_shuffle_does_not_copy_the_samples(tmp_path):
+    (tmp_path / "log").write_text(f"1 1 1000 {'5 ' * 1000}2 0 0\n" * 200)
+    dataset = make(InMemoryDataset, [tmp_path / "log"])
+    tracemalloc.start()
+    dataset.local_shuffle()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 200 * 1000 * 8 / 10
 
 
 def test_the_next_pass_loads_while_this_one_trains(tmp_path):

@@ -3,6 +3,7 @@
 import random
 from decimal import Decimal
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from pirkit.dialects.errors import PirkitError
 from pirkit.distributed import QueueDataset, Slot
 from pirkit.distributed.datasets import reader as slot_reader
+from pirkit.distributed.datasets.numbers import Words
 from pirkit.distributed.datasets.parser import BadLine, SlotFormat
 
 SLOTS = [Slot("ids", [-1, 2]), Slot("tags", [-1, 1], lod_level=1), Slot("x", [-1, 1], "float32")]
@@ -21,7 +23,7 @@ def values_of(words, dtype):
     text = "".join(f"1 {word}\n" for word in words).encode()
     slots = [Slot("x", [-1], dtype)]
     samples, _ = SlotFormat(slots).parse(text)
-    return samples.batch(slots)["x"]
+    return samples.batch(slots, np.arange(len(samples)))["x"]
 
 
 def nearest_float32(word):
@@ -142,6 +144,38 @@ def test_slots_of_several_kinds_in_any_order_with_counts_of_any_spelling(tmp_pat
         assert batch[f"{name}.lod"] == [0, *np.cumsum(own)]
 
 
+MANY = [Slot(f"s{n}", [-1, 1], "float32" if n % 5 == 4 else "int64", 1) for n in range(60)]
+
+
+def field(count, slot):
+    values = ["7", "00", "-3", "99", "123", "0042"] + [".5", "2."] * (slot.dtype == "float32")
+    return [str(count), *(values[n % len(values)] for n in range(int(count)))]
+
+
+@pytest.mark.parametrize("counts", [(1, 9, 10, 99), (12, 100, 999), (20, 1000, 3, 10000), ("+12", "007", 15, "00002")])
+def test_long_counts_in_many_slots(counts):
+    draw = random.Random(0)
+    lines = [" ".join(word for slot in MANY for word in field(draw.choice(counts), slot)) for _ in range(2)]
+    samples, _ = SlotFormat(MANY).parse("\n".join(lines).encode())
+    for row, line in enumerate(lines):
+        batch = samples.batch(MANY, np.array([row]))
+        assert [batch[slot.name].ravel().tolist() for slot in MANY] == plain_reading(line.encode(), MANY)
+
+
+@pytest.mark.parametrize("count", ["00", "0", "-1", "1.", "1x", "\N{SUPERSCRIPT TWO}"])
+def test_a_bad_count_after_many_long_ones(count):
+    words = [word for slot in MANY[:-1] for word in field(12, slot)] + [count] + ["5"] * (count[0] == "1")
+    with pytest.raises(BadLine, match=r"slot 's59' \(60 of 60\): expected a count above 0"):
+        SlotFormat(MANY).parse(" ".join(words).encode())
+
+
+def test_long_counts_do_not_cost_a_conversion_for_each_slot():
+    text = " ".join(word for n, slot in enumerate(MANY) for word in field(10 + 3 * n, slot)).encode()
+    with mock.patch.object(Words, "_take", autospec=True, side_effect=Words._take) as take:
+        SlotFormat(MANY).parse(text)
+    assert take.call_count <= 12
+
+
 def test_a_line_without_end_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(slot_reader, "LINE_LIMIT", 1 << 20)
     with pytest.raises(PirkitError, match="log.txt:2: the line is longer than 1 MiB"):
@@ -204,5 +238,5 @@ def test_damaged_logs_are_read_exactly_or_refused_at_the_first_bad_line(seed):
     except BadLine as error:
         assert [error.index] == bad[:1]
         return
-    batches = [samples[row : row + 1].batch(slots) for row in range(len(samples))]
+    batches = [samples.batch(slots, np.array([row])) for row in range(len(samples))]
     assert [[batch[slot.name].ravel().tolist() for slot in slots] for batch in batches] == list(want.values())

@@ -32,3 +32,24 @@ def shuffle(dataset, files, folder):
         dataset.global_shuffle(pair)
         found["pair"] = sum(keys(dataset), [])
     (folder / f"{rank}.json").write_text(json.dumps(found))
+
+
+def origins(dataset):
+    """For each slot, the keys of the samples that its values came from."""
+    found = {slot.name: [] for slot in dataset.use_var}
+    for batch in dataset:
+        for name, own in found.items():
+            firsts = batch[f"{name}.lod"][:-1] if f"{name}.lod" in batch else slice(None)
+            own += abs(batch[name][firsts]).ravel().tolist()
+    return found
+
+
+def mix_and_shuffle(datasets, folder):
+    dist.init_parallel_env()
+    dataset = datasets[dist.get_rank()]
+    dataset.local_shuffle(seed=0)
+    dataset.slots_shuffle(["user", "topics"], seed=1)
+    dataset.global_shuffle(seed=2)
+    mixed = origins(dataset)
+    dataset.slots_shuffle([])
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps({"mixed": mixed, "restored": origins(dataset)}))
