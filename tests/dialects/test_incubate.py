@@ -13,7 +13,7 @@ from pirkit.runtime import run
 from sample_programs import sample_program
 from samples import all_samples
 from samples.incubate import BIAS, SCALE, SCORES, SHIFT, X, Y
-from support import assert_close, assert_same, count, from_paddle
+from support import assert_close, assert_same, built_by_paddle, count, from_paddle
 
 SAMPLES = all_samples("incubate", "fused")
 SAVING = ["fused_attention", "fused_feedforward", "fused_bias_dropout_residual_layer_norm"]
@@ -101,5 +101,5 @@ def test_a_form_that_has_no_definition_is_carried_whole():
         return paddle.incubate.nn.functional.fused_rms_norm(x, scale, None, 1e-5, 1)[0]
 
     with pytest.warns(PirkitWarning, match="fused_rms_norm_quant with a norm over several dimensions"):
-        program, _ = from_paddle(model, x=X, scale=Y[0].ravel())
+        program, _ = built_by_paddle(model, x=X, scale=Y[0].ravel())  # its CPU kernel needs AVX-512
     assert count(program, "opaque") == 1 and "1.fused_rms_norm_quant" in write_paddle(program)

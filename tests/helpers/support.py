@@ -130,8 +130,8 @@ def with_gradients(loss, *sources):
     return [loss, *map(Symbol, backpropagate(forward, {loss.value: seed.value}, [x.value for x in sources]))]
 
 
-def from_paddle(function, **inputs):
-    """Paddle builds, saves and runs `function(paddle, **inputs)`. Returns the program and Paddle's results."""
+def built_by_paddle(function, **inputs):
+    """Paddle builds and saves `function(paddle, **inputs)`. Returns the program as we read it, and Paddle's own."""
     import paddle
 
     paddle.enable_static()
@@ -142,7 +142,13 @@ def from_paddle(function, **inputs):
         for index, result in enumerate(results if isinstance(results, tuple | list) else [results]):
             paddle._pir_ops.fetch(result, f"out{index}", index)
         paddle.base.core.serialize_pir_program(program, f"{folder}/model.json")
-        return load(f"{folder}/model.json"), _execute(program, inputs, {}, None)
+        return load(f"{folder}/model.json"), program
+
+
+def from_paddle(function, **inputs):
+    """Paddle runs it too. Returns the program and Paddle's results."""
+    ours, theirs = built_by_paddle(function, **inputs)
+    return ours, _execute(theirs, inputs, {}, None)
 
 
 def in_fresh_process(function, folder):
