@@ -115,8 +115,6 @@ class InMemoryDataset(DatasetBase):
         self._samples = samples
         self._order = np.arange(len(samples or ()))
         """A shuffle changes this, and moves no sample."""
-        self._displaced: list[int] = []
-        """The slots that `slots_shuffle` mixed. Each has a column of its own, after all others."""
         self._dealt: tuple[int, int, int] | None = None
         """After a shuffle between processes: this trainer, the trainers, and the fewest samples that one has."""
 
@@ -135,8 +133,9 @@ class InMemoryDataset(DatasetBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if "_order" not in state:  # pickled by a release that held a column for each slot
+            displaced = self.__dict__.pop("_displaced")
             if self._samples is not None:
-                self._samples = _regrouped(self._samples.columns, self._displaced)
+                self._samples = _regrouped(self.use_var, self._samples.columns, displaced)
             self._order = np.arange(len(self._samples or ()))
 
     def load_into_memory(self, is_shuffle: bool = False) -> None:
@@ -221,12 +220,8 @@ class InMemoryDataset(DatasetBase):
         samples = self._loaded()
         donors = np.empty_like(self._order)
         donors[self._order] = self._order[self._random(seed).permutation(len(samples))]
-        own = slice(len(samples.kinds) - len(self._displaced))
-        self._displaced = [index for index, name in enumerate(names) if name in slots]
-        self._samples = Samples(
-            [*samples.columns[own], *(samples.of_slot(index, donors) for index in self._displaced)],
-            [*samples.kinds[own], *([index] for index in self._displaced)],
-        )
+        mixed = {index: samples.of_slot(index, donors) for index, name in enumerate(names) if name in slots}
+        self._samples = samples.with_mixed(self.use_var, mixed)
 
     def set_date(self, date: str) -> None:
         """Keeps the day of the data, given as YYYYMMDD, in `date`."""
@@ -281,12 +276,12 @@ class BoxPSDataset(InMemoryDataset):
         return ids
 
 
-def _regrouped(columns: Sequence[Column], displaced: Sequence[int]) -> Samples:
+def _regrouped(slots: Sequence[Slot], columns: Sequence[Column], displaced: Sequence[int]) -> Samples:
     """From a column for each slot, and then the own columns of the mixed ones."""
-    columns, slots = list(columns), len(columns) - len(displaced)
-    for own, mixed in enumerate(displaced, slots):
-        columns[own], columns[mixed] = columns[mixed], columns[own]
-    return Samples(columns, [[index] for index in [*range(slots), *displaced]])
+    own = list(columns[: len(slots)])
+    for index, column in zip(displaced, columns[len(slots) :]):
+        own[index] = column
+    return Samples.from_slots(slots, own).with_mixed(slots, {index: columns[index] for index in displaced})
 
 
 def _group_of(fleet: Any) -> Group | None:

@@ -51,6 +51,7 @@ class Words:
         buffers = [None, pyarrow.py_buffer(self._edges), pyarrow.py_buffer(text)]
         self._spans = pyarrow.Array.from_buffers(pyarrow.large_binary(), max(0, len(self._edges) - 1), buffers)
 
+        # Only the last character of each word is kept, so a word of one digit is one that still starts with a digit.
         last_characters = self._bytes * is_blank[2:].view(np.uint8)
         digits = last_characters[self._edges[::2]] - np.uint8(ord("0"))
         self._field_sizes = ((1 + digits) * ((digits >= 1) & (digits <= 9))).astype(np.uint16)

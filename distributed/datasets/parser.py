@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from ...dialects.caching import cached_property
 from ...dialects.errors import PirkitError
 from .numbers import Words, check_float, read_integer
 from .slots import Column, Ragged, Samples, Slot, kinds_of

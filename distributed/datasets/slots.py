@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,9 +73,9 @@ def _slot_of(variable: Any) -> Slot:
 
 def kinds_of(slots: Sequence[Slot]) -> list[list[int]]:
     """The indices of the slots, grouped by all but their names."""
-    kinds: dict[Slot, list[int]] = {}
+    kinds: dict[object, list[int]] = {}
     for index, slot in enumerate(slots):
-        kinds.setdefault(Slot("", (-1, *slot.sample_shape), slot.dtype, slot.lod_level), []).append(index)
+        kinds.setdefault((slot.sample_shape, slot.dtype, slot.lod_level), []).append(index)
     return list(kinds.values())
 
 
@@ -170,6 +170,16 @@ class Samples:
         return Samples(columns, kinds)
 
     @staticmethod
+    def from_slots(slots: Sequence[Slot], by_slot: Sequence[Column]) -> "Samples":
+        """From a column for each slot."""
+        kinds, columns = kinds_of(slots), list[Column]()
+        for kind in kinds:
+            joined = _join([by_slot[index] for index in kind])
+            by_sample = np.arange(len(joined)).reshape(len(kind), -1).T
+            columns.append(_take(joined, by_sample.ravel()))
+        return Samples(columns, kinds)
+
+    @staticmethod
     def join(parts: Sequence["Samples"]) -> "Samples":
         if len(parts) == 1:
             return parts[0]
@@ -189,6 +199,11 @@ class Samples:
 
     def without_zeros(self) -> "Samples":
         return Samples([c.without_zeros() if isinstance(c, Ragged) else c for c in self.columns], self.kinds)
+
+    def with_mixed(self, slots: Sequence[Slot], mixed: Mapping[int, Column]) -> "Samples":
+        """Batches take these slots from these columns, which follow the others and replace any that did before."""
+        kinds = kinds_of(slots)
+        return Samples([*self.columns[: len(kinds)], *mixed.values()], [*kinds, *([index] for index in mixed)])
 
     def of_slot(self, index: int, samples: np.ndarray) -> Column:
         kind, column = next((kind, column) for kind, column in zip(self.kinds, self.columns) if index in kind)
